@@ -1,0 +1,57 @@
+"""Choose between the kernels and the reference, and run the chosen one in the right context."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fla.ops import reference
+from fla.ops.inputs import GateTensors, Impl, Tensors, read_offsets
+
+
+def load_kernels() -> Any:
+    """The kernels are imported on first use, so that `import fla` needs no Triton."""
+    try:
+        return importlib.import_module("fla.ops.kernels")
+    except ImportError as error:
+        raise RuntimeError(
+            f"the fused ops need Triton 3.6 or newer, which failed to import ({error}); use impl='reference'"
+        ) from error
+
+
+@torch.compiler.assume_constant_result
+def require_kernels(device_type: str) -> None:
+    interpreted = load_kernels().INTERPRETED
+    if device_type != "cuda" and not (interpreted and device_type == "cpu"):
+        raise RuntimeError(
+            f"impl='fused' needs tensors on a CUDA GPU, got {device_type}; use impl='reference', "
+            "or set TRITON_INTERPRET=1 before Python starts to run the kernels on the CPU"
+        )
+
+
+def resolve_impl(impl: Impl | str | None, device: torch.device) -> Impl:
+    """The implementation that runs on this device. Raises rather than fall back."""
+    if impl not in (None, "fused", "reference"):
+        raise ValueError(f"impl must be 'fused', 'reference' or None, got {impl!r}")
+    if impl == "reference" or (impl is None and device.type != "cuda"):
+        return Impl.REFERENCE
+    require_kernels(device.type)
+    return Impl.FUSED
+
+
+@contextlib.contextmanager
+def backend(impl: str, x: Tensors | GateTensors) -> Iterator[Any]:
+    """`fla.ops.kernels` with x's GPU current, or `fla.ops.reference` with autocast off."""
+    device = x.g.device
+    if isinstance(x, Tensors) and x.cu_seqlens_cpu is not None:
+        read_offsets(x.cu_seqlens_cpu, x.q.shape[1], "cu_seqlens_cpu")
+    if impl == Impl.REFERENCE:
+        with torch.autocast(device.type, enabled=False):
+            yield reference
+        return
+    if x.cu_seqlens is not None and x.cu_seqlens.is_cpu:
+        read_offsets(x.cu_seqlens, x.g.shape[1])
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        yield load_kernels()

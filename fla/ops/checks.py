@@ -1,0 +1,205 @@
+"""Turn the public ops' arguments into the values of inputs.py, or refuse them by name."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fla.ops.inputs import Impl, Options, Tensors
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+MAX_KEY_SIZE, MAX_VALUE_SIZE = 256, 512
+Shape = Sequence[int | str]  # A string names an axis of any size.
+
+
+class Activations(NamedTuple):
+    """The delta rules' options for what is computed inside the op."""
+
+    use_qk_l2norm_in_kernel: bool = False
+    use_gate_in_kernel: bool = False
+    use_beta_sigmoid_in_kernel: bool = False
+    allow_neg_eigval: bool = False
+    lower_bound: float | None = None
+    safe_gate: bool = False
+
+
+class Common(NamedTuple):
+    """The options that every op takes."""
+
+    scale: float | None = None
+    output_final_state: bool = False
+    impl: Impl | str | None = Impl.REFERENCE
+    state_v_first: bool = False
+    transpose_state_layout: bool | None = None
+    head_first: bool = False
+    kwargs: dict[str, Any] | None = None
+
+
+@torch.compiler.assume_constant_result
+def warn(message: str, deprecated: bool = False) -> None:
+    """Under torch.compile the warning comes once, while tracing."""
+    warnings.warn(message, DeprecationWarning if deprecated else UserWarning, stacklevel=2)
+
+
+def check_leftovers(head_first: bool, kwargs: dict[str, Any] | None) -> None:
+    if head_first:
+        raise ValueError("head_first=True is not supported: pass tensors as [B, T, H, ...]")
+    for name, value in (kwargs or {}).items():
+        if name != "cp_context":
+            warn(f"fla ignores the unknown argument '{name}'")
+        elif value is not None:
+            raise ValueError(
+                f"cp_context must be None, as no state is passed between ranks; got {type(value).__name__}"
+            )
+
+
+def check_tensor(
+    name: str,
+    x: object,
+    shape: Shape | None = None,
+    device: torch.device | None = None,
+    dtypes: tuple[torch.dtype, ...] = FLOATS,
+) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise ValueError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise ValueError(f"{name} must have one of the dtypes {dtypes}, got {x.dtype}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} must be on {device}, got {x.device}")
+    if shape is not None and not has_shape(x, shape):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(x.shape)}")
+    return x
+
+
+def has_shape(x: Tensor, shape: Shape) -> bool:
+    if x.ndim != len(shape):
+        return False
+    return all(isinstance(want, str) or got == want for got, want in zip(x.shape, shape, strict=True))
+
+
+def check_number(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not -math.inf < float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number or None, got {value!r}")
+    return float(value)
+
+
+def check_offsets(cu_seqlens: Tensor | None, tokens: Tensor) -> None:
+    if cu_seqlens is None:
+        return
+    if check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], tokens.device, INTEGERS).shape[0] == 0:
+        raise ValueError("cu_seqlens must hold N + 1 offsets starting with 0, got none")
+    if tokens.shape[0] != 1:
+        raise ValueError(f"cu_seqlens needs the sequences packed into batch size 1, got batch size {tokens.shape[0]}")
+
+
+def check_gate(
+    g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
+) -> tuple[str, float, Tensor | None, Tensor | None]:
+    """The gate's kind, its bound, A_log as [H] and dt_bias as [H,D], for g of shape [...,H,D]."""
+    H, D = g.shape[-2:]
+    if A_log is not None:
+        if not has_shape(check_tensor("A_log", A_log), (1, 1, H, 1)):
+            check_tensor("A_log", A_log, (H,))
+        A_log = check_tensor("A_log", A_log, device=g.device).reshape(H)
+    if dt_bias is not None:
+        if not has_shape(check_tensor("dt_bias", dt_bias), (H, D)):
+            check_tensor("dt_bias", dt_bias, (H * D,))
+        dt_bias = check_tensor("dt_bias", dt_bias, device=g.device).reshape(H, D)
+    if lower_bound is None:
+        if A_log is None:
+            raise ValueError(f"the gate needs A_log of shape [{H}] unless lower_bound is set, got None")
+        return "softplus", 0.0, A_log, dt_bias
+    if check_number("lower_bound", lower_bound) > 0:
+        raise ValueError(f"lower_bound is a log decay and must not be positive, got {lower_bound}")
+    return "bounded", float(lower_bound), A_log, dt_bias
+
+
+def check_qkv(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[int, int, int, int, int]:
+    """B, T, HV, K and V."""
+    B, T, H, K = check_tensor("q", q, ["B", "T", "H", "K"]).shape
+    check_tensor("k", k, q.shape, q.device)
+    HV, V = check_tensor("v", v, (B, T, "HV" if grouped else H, "V"), q.device).shape[2:]
+    if H == 0 or HV == 0 or K == 0 or V == 0:
+        raise ValueError(f"q and v need at least one head and one channel, got {list(q.shape)} and {list(v.shape)}")
+    if HV % H:
+        raise ValueError(f"v's number of heads must be a multiple of q's {H}, got {HV}")
+    return B, T, HV, K, V
+
+
+def common_dtype(x: Tensors) -> torch.dtype:
+    """The one dtype in which q, k and v are multiplied."""
+    if x.q.dtype == x.k.dtype == x.v.dtype:
+        return x.q.dtype
+    dtype, device = torch.promote_types(torch.promote_types(x.q.dtype, x.k.dtype), x.v.dtype), x.q.device.type
+    autocast = dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast else dtype
+
+
+def check_kernel_limits(x: Tensors) -> None:
+    K, V = x.k.shape[3], x.v.shape[3]
+    advice = "impl='reference' has no such limit"
+    if K > MAX_KEY_SIZE:
+        raise ValueError(f"the kernels take a key size K up to {MAX_KEY_SIZE}, got {K}; {advice}")
+    if V > MAX_VALUE_SIZE:
+        raise ValueError(f"the kernels take a value size V up to {MAX_VALUE_SIZE}, got {V}; {advice}")
+    if x.q.dtype == torch.float64:
+        raise ValueError(f"the kernels take q, k and v in float32, bfloat16 or float16, got float64; {advice}")
+
+
+def check_layout(common: Common) -> bool:
+    """Whether states are [..., V, K]."""
+    if common.transpose_state_layout is None:
+        return bool(common.state_v_first)
+    if common.state_v_first:
+        raise ValueError("transpose_state_layout is an alias of state_v_first: pass only state_v_first, got both")
+    warn("transpose_state_layout is deprecated: use state_v_first", deprecated=True)
+    return bool(common.transpose_state_layout)
+
+
+def check_inputs(
+    rule: str, x: Tensors, activations: Activations, common: Common, impl: Impl, pooled: bool = False
+) -> tuple[Tensors, Options]:
+    """Validate a call of the rule "kda", "gdn" or "gla". With `pooled`, initial_state may have any number of rows."""
+    check_leftovers(common.head_first, common.kwargs)
+    B, T, HV, K, V = check_qkv(x.q, x.k, x.v, grouped=rule != "gla")
+    device, v_first = x.q.device, check_layout(common)
+    g = check_tensor("g", x.g, (B, T, HV, K) if rule == "kda" else (B, T, HV), device)
+    g = g if rule == "kda" else g.unsqueeze(-1)
+    beta = None if rule == "gla" else check_tensor("beta", x.beta, (B, T, HV), device).unsqueeze(-1)
+    check_offsets(x.cu_seqlens, x.q)
+    if x.cu_seqlens_cpu is not None:
+        if x.cu_seqlens is None:
+            raise ValueError("cu_seqlens_cpu is a copy of cu_seqlens and needs it too, got cu_seqlens=None")
+        check_tensor("cu_seqlens_cpu", x.cu_seqlens_cpu, x.cu_seqlens.shape, torch.device("cpu"), INTEGERS)
+    if x.initial_state is not None:
+        shape = ("slots" if pooled else x.sequences, HV, *((V, K) if v_first else (K, V)))
+        check_tensor("initial_state", x.initial_state, shape, device)
+
+    gate, lower_bound, A_log, dt_bias = "none", 0.0, None, None
+    if activations.use_gate_in_kernel:
+        gate, lower_bound, A_log, dt_bias = check_gate(g, x.A_log, x.dt_bias, activations.lower_bound)
+        if activations.safe_gate and not -5 <= lower_bound < 0:
+            raise ValueError(f"safe_gate needs -5 <= lower_bound < 0, got lower_bound={activations.lower_bound}")
+    if activations.allow_neg_eigval and not activations.use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True, got False")
+
+    dtype = common_dtype(x)
+    q, k, v = (y if y.dtype == dtype else y.to(dtype) for y in (x.q, x.k, x.v))
+    x = Tensors(q, k, v, g, beta, A_log, dt_bias, x.initial_state, x.cu_seqlens, x.cu_seqlens_cpu)
+    if impl == Impl.FUSED:
+        check_kernel_limits(x)
+    return x, Options(
+        impl=impl.value,
+        scale=K**-0.5 if common.scale is None else check_number("scale", common.scale),
+        l2norm=bool(activations.use_qk_l2norm_in_kernel),
+        gate=gate,
+        lower_bound=lower_bound,
+        beta_range=(2 if activations.allow_neg_eigval else 1) if activations.use_beta_sigmoid_in_kernel else 0,
+        state_v_first=v_first,
+        output_final_state=bool(common.output_final_state),
+    )

@@ -1,0 +1,147 @@
+"""What the public chunked and recurrent ops do with their arguments."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from fla.ops import library
+from fla.ops.backend import backend, resolve_impl
+from fla.ops.checks import INTEGERS, Activations, Common, check_inputs, check_tensor
+from fla.ops.inputs import Impl, Options, Tensors, working_dtype
+from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
+from fla.ops.splitting import choose_split_size
+
+P, R = ParamSpec("P"), TypeVar("R")
+Result = tuple[Tensor, Any]  # o, and the final state or None
+ChunkResult = tuple[Any, ...]  # The same, then the intermediate states if they are asked for
+
+
+class Chunks(NamedTuple):
+    """The options of the chunked ops."""
+
+    chunk_size: int | None = None
+    split_size: int | None = None
+    fastmath: bool = False
+    return_intermediate_states: bool = False
+
+
+class Pool(NamedTuple):
+    """The options of the recurrent ops."""
+
+    state_indices: Tensor | None = None
+    inplace_final_state: bool = False
+
+
+def needs_grad(x: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in x)
+
+
+def is_eager(x: Tensors) -> bool:
+    """Whether the tensors hold data and nothing traces them, so that a call may skip the dispatcher."""
+    return not torch.compiler.is_compiling() and type(x.q) is Tensor and not x.q.is_meta
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def chunk_options(x: Tensors, options: Options, chunks: Chunks) -> Options:
+    size, split_size = 64 if chunks.chunk_size is None else chunks.chunk_size, chunks.split_size
+    if not isinstance(size, int) or size not in (16, 32, 64):
+        raise ValueError(f"chunk_size must be 16, 32 or 64, got {size!r}")
+    if split_size is not None and (not isinstance(split_size, int) or split_size < 0 or split_size % size):
+        raise ValueError(f"split_size must be None, 0 or a positive multiple of chunk_size {size}, got {split_size!r}")
+    if chunks.fastmath and options.impl == Impl.REFERENCE:
+        raise ValueError("fastmath=True needs impl='fused', but this call runs the reference")
+    if chunks.return_intermediate_states and needs_grad(x):
+        raise ValueError(
+            "return_intermediate_states=True has no backward, but an input requires a gradient: use torch.no_grad()"
+        )
+    return options._replace(
+        chunk_size=size,
+        split_size=choose_split_size(x, split_size) if options.impl == Impl.FUSED else 0,
+        fastmath=bool(chunks.fastmath),
+        output_states=bool(chunks.return_intermediate_states),
+    )
+
+
+def chunk(rule: str, given: Tensors, activations: Activations, common: Common, chunks: Chunks) -> ChunkResult:
+    impl = resolve_impl(common.impl, check_tensor("q", given.q).device)
+    x, options = check_inputs(rule, given, activations, common, impl)
+    options = chunk_options(x, options, chunks)
+    results = library.EagerChunk.apply(options, *x) if is_eager(x) else library.chunk(*x, *options)
+    o, final_state = cast(results[0], given.q.dtype), results[1] if options.output_final_state else None
+    if not options.output_states:
+        return o, final_state
+    states = compact_states(results[1 + options.output_final_state], x, options.chunk_size)
+    return o, final_state, cast(states if options.state_v_first else states.mT.contiguous(), given.k.dtype)
+
+
+def unsplit(op: Callable[P, R], module: str) -> Callable[P, R]:
+    """The `fused_` form of a chunked op."""
+
+    @functools.wraps(op)
+    def fused(*args: Any, split_size: int | None = None, **kwargs: Any) -> R:
+        return op(*args, split_size=0 if split_size is None else split_size, **kwargs)  # type: ignore[arg-type]
+
+    fused.__name__ = fused.__qualname__ = f"fused_{op.__name__}"
+    fused.__doc__ = f"`{op.__name__}`, except that `split_size=None` never splits a sequence."
+    fused.__module__ = module
+    return fused  # type: ignore[return-value]
+
+
+def check_pool(x: Tensors, pool: Pool) -> None:
+    if pool.state_indices is not None:
+        check_tensor("state_indices", pool.state_indices, (x.sequences,), x.q.device, INTEGERS)
+        if x.initial_state is None:
+            raise ValueError("state_indices needs initial_state, the pool of states that it indexes; got None")
+    if pool.inplace_final_state:
+        check_tensor("initial_state, with inplace_final_state=True,", x.initial_state, dtypes=(working_dtype(x.q),))
+        state: Any = x.initial_state
+        if any(stride == 0 and size > 1 for size, stride in zip(state.shape, state.stride(), strict=True)):
+            raise ValueError(
+                f"inplace_final_state=True cannot write an expanded initial_state: strides {state.stride()}"
+            )
+        if needs_grad(x):
+            raise ValueError(
+                "inplace_final_state=True has no backward, but an input requires a gradient: use torch.no_grad()"
+            )
+
+
+def step(x: Tensors, options: Options, pool: Pool) -> Sequence[Any]:
+    slots, inplace = pool
+    if is_eager(x) and not needs_grad(x):
+        with backend(options.impl, x) as ops:
+            return ops.step(x, options, slots, inplace)
+    if inplace:
+        return library.step_inplace(*x._replace(initial_state=None), *options, slots, x.initial_state), x.initial_state
+    if slots is None:
+        return *library.step(*x, *options), None
+    if not needs_grad(x):
+        return *library.step_pooled(*x, *options, slots), None
+    o, *final_state = library.step(*read_slots(x, slots), *options)
+    return zero_padded(o, final_state[0] if final_state else None, slots, x.cu_seqlens)
+
+
+def recurrent(
+    rule: str, given: Tensors, activations: Activations, common: Common, pool: Pool, reverse: bool = False
+) -> Result:
+    impl = resolve_impl(common.impl, check_tensor("q", given.q).device)
+    x, options = check_inputs(rule, given, activations, common, impl, pooled=pool.state_indices is not None)
+    check_pool(x, pool)
+    if reverse:
+        order = reversed_tokens(x.q, x.cu_seqlens)
+        x = x._replace(q=x.q[:, order], k=x.k[:, order], v=x.v[:, order], g=x.g[:, order])
+    o, final_state = step(x, options, pool)[:2]
+    return cast(o[:, order] if reverse else o, (given.q if rule == "gla" else given.v).dtype), final_state
+
+
+def naive(rule: str, given: Tensors, common: Common) -> Result:
+    """The token-by-token reference, differentiated by autograd."""
+    x, options = check_inputs(rule, given, Activations(), common, Impl.REFERENCE)
+    with backend(options.impl, x) as ops:
+        o, final_state = ops.step(x, options)
+    return cast(o, (given.q if rule == "gla" else given.v).dtype), final_state

@@ -1,0 +1,74 @@
+"""The gated delta rule, token by token."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fla.ops import dispatch
+from fla.ops.checks import Activations, Common, check_qkv, check_tensor
+from fla.ops.dispatch import Pool, Result
+from fla.ops.gated_delta_rule.gate import fused_gdn_gate
+from fla.ops.inputs import Impl, Tensors, working_dtype
+
+__all__ = ["fused_recurrent_gated_delta_rule", "fused_recurrent_gdn"]
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    state_indices: Tensor | None = None,
+    inplace_final_state: bool = False,
+    head_first: bool = False,
+    transpose_state_layout: bool | None = None,
+    impl: Impl | str | None = None,
+    **kwargs: Any,
+) -> Result:
+    """`chunk_gated_delta_rule` in one launch, for decoding.
+
+    g None is 0 and beta None is 1, with no activation. gk [B,T,HV,K] is a further log decay for each key channel, and
+    is never gated.
+
+    With `state_indices` [N], `initial_state` is a pool and sequence n uses slot `state_indices[n]`; a negative one is
+    padding. `inplace_final_state` writes the final state over the initial one and returns that tensor.
+    """
+    if gv is not None:
+        raise ValueError("gv must be None: a decay for each value channel is not supported")
+    B, T, HV, K, _ = check_qkv(q, k, v, grouped=True)
+    if g is None:
+        g, use_gate_in_kernel = q.new_zeros(()).expand(B, T, HV), False
+    if beta is None:
+        beta = q.new_ones(()).expand(B, T, HV)
+        if use_beta_sigmoid_in_kernel:
+            use_beta_sigmoid_in_kernel = allow_neg_eigval = False
+    if gk is not None:  # The two decays add up to KDA's.
+        g = check_tensor("g", g, (B, T, HV), q.device).to(working_dtype(q))
+        if use_gate_in_kernel:
+            g, use_gate_in_kernel = fused_gdn_gate(g, A_log, dt_bias, g.dtype, impl=impl), False
+        g = g.unsqueeze(-1) + check_tensor("gk", gk, (B, T, HV, K), q.device)
+    return dispatch.recurrent(
+        "gdn" if gk is None else "kda",
+        Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
+        Activations(use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
+        Pool(state_indices, inplace_final_state),
+    )
+
+
+fused_recurrent_gdn = fused_recurrent_gated_delta_rule

@@ -1,0 +1,70 @@
+"""What the public gates and cumsums do with their arguments."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fla.ops import library
+from fla.ops.backend import resolve_impl
+from fla.ops.checks import FLOATS, check_gate, check_number, check_offsets, check_tensor
+from fla.ops.inputs import GateOptions, GateTensors, Impl
+
+
+class Gate(NamedTuple):
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+    lower_bound: float | None = None
+
+
+def run(
+    g: Tensor,
+    gate: Gate | None,
+    cu_seqlens: Tensor | None,
+    dtype: torch.dtype | None,
+    impl: Impl | str | None,
+    *cumsum: int | bool | float,
+) -> Tensor:
+    """Run the op on g [B,T,H,D]. `cumsum` holds the last fields of GateOptions."""
+    impl, dtype = resolve_impl(impl, g.device), g.dtype if dtype is None else dtype
+    if dtype not in FLOATS:
+        raise ValueError(f"output_dtype must be None or one of {FLOATS}, got {dtype!r}")
+    if impl == Impl.FUSED and torch.float64 in (g.dtype, dtype):
+        raise ValueError(
+            f"the kernels compute in float32, got g in {g.dtype} and output_dtype {dtype}; use impl='reference'"
+        )
+    if g.shape[2] == 0 or g.shape[3] == 0:
+        raise ValueError(f"g needs at least one head and one channel, got {g.shape[2]} heads of {g.shape[3]}")
+    kind, lower_bound, A_log, dt_bias = ("none", 0.0, None, None) if gate is None else check_gate(g, *gate)
+    options = GateOptions(impl.value, dtype, kind, lower_bound, *cumsum)  # type: ignore[arg-type]
+    return library.gate(*GateTensors(g, A_log, dt_bias, cu_seqlens), *options)[0]
+
+
+def activate(g: Tensor, gate: Gate, per_channel: bool, dtype: torch.dtype | None, impl: Impl | str | None) -> Tensor:
+    """The gate of g [...,H,K] or [...,H]."""
+    if check_tensor("g", g).ndim < 1 + per_channel:
+        raise ValueError(f"g must have shape {'[..., H, K]' if per_channel else '[..., H]'}, got {list(g.shape)}")
+    *tokens, H, D = g.shape if per_channel else (*g.shape, 1)
+    return run(g.reshape(1, math.prod(tokens), H, D), gate, None, dtype, impl).view(g.shape)
+
+
+def cumsum(
+    g: Tensor,
+    gate: Gate | None,
+    chunk_size: int,
+    reverse: bool,
+    scale: float | None,
+    cu_seqlens: Tensor | None,
+    dtype: torch.dtype | None,
+    impl: Impl | str | None,
+) -> Tensor:
+    """Sums within chunks of g [B,T,H] or [B,T,H,D], or of its gate."""
+    if check_tensor("g", g).ndim not in (3, 4):
+        raise ValueError(f"g must have shape [B, T, H] or [B, T, H, D], got {list(g.shape)}")
+    if not isinstance(chunk_size, int) or chunk_size not in (1, 2, 4, 8, 16, 32, 64, 128, 256):
+        raise ValueError(f"chunk_size must be a power of two up to 256, got {chunk_size!r}")
+    check_offsets(cu_seqlens, g)
+    scale = 1.0 if scale is None else check_number("scale", scale)
+    channels = g if g.ndim == 4 else g.unsqueeze(-1)
+    return run(channels, gate, cu_seqlens, dtype, impl, chunk_size, bool(reverse), scale).view(g.shape)

@@ -1,0 +1,85 @@
+"""Kimi Delta Attention, chunk by chunk."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fla.ops import dispatch
+from fla.ops.checks import Activations, Common
+from fla.ops.dispatch import ChunkResult, Chunks
+from fla.ops.inputs import Impl, Tensors
+
+__all__ = ["chunk_kda"]
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: None = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int | None = 64,
+    split_size: int | None = None,
+    fastmath: bool = False,
+    head_first: bool = False,
+    transpose_state_layout: bool | None = None,
+    impl: Impl | str | None = None,
+    **kwargs: Any,
+) -> ChunkResult:
+    """The delta rule with a decay for each key channel, for training and prefill.
+
+    For each token: `S = exp(g) * S; S += k (beta * (v - S^T k))^T; o = scale * S^T q`.
+
+    Args:
+        q, k: [B,T,H,K].
+        v: [B,T,HV,V], where H divides HV.
+        g: [B,T,HV,K], the log of the decay. With `use_gate_in_kernel` it is raw, and becomes
+            `-exp(A_log) * softplus(g + dt_bias)`, or else `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`.
+        beta: [B,T,HV].
+        cu_seqlens: [N+1] offsets of independent sequences packed into B = 1.
+
+    Returns:
+        o [B,T,HV,V], and the float32 final state [N,HV,K,V] or None. docs/ops.md describes every option.
+    """
+    return dispatch.chunk(
+        "kda",
+        Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),
+        Activations(
+            use_qk_l2norm_in_kernel,
+            use_gate_in_kernel,
+            use_beta_sigmoid_in_kernel,
+            allow_neg_eigval,
+            lower_bound,
+            safe_gate,
+        ),
+        Common(
+            scale,
+            output_final_state,
+            impl,
+            state_v_first,
+            transpose_state_layout,
+            head_first,
+            {**kwargs, "cp_context": cp_context},
+        ),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states),
+    )

@@ -1,0 +1,41 @@
+"""The recurrence, token by token. Autograd can differentiate it."""
+
+import torch
+from torch import Tensor
+
+from fla.ops.inputs import Options, Tensors
+from fla.ops.reference.activations import Activated
+from fla.ops.sequences import read_slots, zero_padded
+
+
+def recurrence(x: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    a = Activated(x, options, size=1)
+    state = a.sort_state(x.initial_state)
+    outputs, finished = [a.v[:0]], []
+    for tokens, running in a.chunking.steps:
+        if running < len(state):
+            finished.insert(0, state[running:])
+        state = state[:running] * a.g[tokens].mT.exp2()
+        error = a.v[tokens] if a.beta is None else a.v[tokens] - a.k[tokens] @ state
+        state = state + a.w[tokens].mT * error
+        outputs.append(a.q[tokens] @ state)
+    o = a.chunking.merge(torch.cat(outputs) * options.scale, x.v.dtype)
+    return o, a.unsort_state(torch.cat([state, *finished]))
+
+
+def step(
+    x: Tensors, options: Options, slots: Tensor | None = None, inplace: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """o and the final state. With slots, initial_state is a pool that they index."""
+    pool = x.initial_state
+    if slots is not None and pool is not None:
+        used = slots[slots >= 0].tolist()
+        if len(set(used)) < len(used) or max(used, default=0) >= len(pool):
+            raise ValueError(f"state_indices must be distinct and below the pool's size {len(pool)}, got {used}")
+    o, state = recurrence(x if slots is None else read_slots(x, slots), options)
+    final_state = state if options.output_final_state else None
+    if slots is not None:
+        o, final_state = zero_padded(o, final_state, slots, x.cu_seqlens)
+    if not inplace or pool is None:
+        return o, final_state
+    return o, pool.copy_(state) if slots is None else pool.index_put_((slots[slots >= 0],), state[slots >= 0])

@@ -1,0 +1,54 @@
+"""Index arithmetic on sequences and pools of states, in torch and without reading offsets on the host."""
+
+import torch
+from torch import Tensor
+
+from fla.ops.inputs import Tensors
+
+
+def sequence_of_tokens(T: int, cu_seqlens: Tensor) -> Tensor:
+    """Each token's sequence, and N for those past the last offset."""
+    t = torch.arange(T, device=cu_seqlens.device, dtype=cu_seqlens.dtype)
+    return torch.searchsorted(cu_seqlens[1:].clone(), t, right=True)
+
+
+def reversed_tokens(tokens: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """The order along T that reverses each sequence. It is its own inverse."""
+    T = tokens.shape[1]
+    t = torch.arange(T, device=tokens.device)
+    if cu_seqlens is None:
+        return T - 1 - t
+    sequence, edges = sequence_of_tokens(T, cu_seqlens), torch.cat([cu_seqlens, cu_seqlens.new_full((1,), T)])
+    return (edges[sequence] + edges[sequence + 1] - 1 - t).clamp(0, T - 1)  # The op itself refuses bad offsets.
+
+
+def read_slots(x: Tensors, slots: Tensor) -> Tensors:
+    """Replace the pool of states by each sequence's own."""
+    return x if x.initial_state is None else x._replace(initial_state=x.initial_state[slots.clamp(min=0)])
+
+
+def zero_padded(
+    o: Tensor, final_state: Tensor | None, slots: Tensor, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Zero the results of sequences with a negative slot."""
+    padded = (slots < 0)[:, None, None, None]
+    final_state = None if final_state is None else final_state.masked_fill(padded, 0)
+    if cu_seqlens is not None:
+        padded = torch.cat([slots, slots.new_zeros(1)])[sequence_of_tokens(o.shape[1], cu_seqlens), None, None] < 0
+    return o.masked_fill(padded, 0), final_state
+
+
+def compact_states(by_slot: Tensor, x: Tensors, size: int) -> Tensor:
+    """The chunks' states as [B,chunks,HV,V,K], without the empty slots of packed input.
+
+    The result's shape depends on the offsets, so without cu_seqlens_cpu this waits for the device.
+    """
+    B, T = x.q.shape[:2]
+    if x.cu_seqlens is None:
+        return by_slot.unflatten(0, (B, (T + size - 1) // size))
+    known = x.cu_seqlens if x.cu_seqlens_cpu is None else x.cu_seqlens_cpu
+    total = ((known.diff() + size - 1) // size).sum().item()
+    counts = (x.cu_seqlens.diff() + size - 1) // size
+    chunk, ends = torch.arange(total, device=by_slot.device), counts.cumsum(0)
+    sequence = torch.searchsorted(ends, chunk, right=True)
+    return by_slot[chunk + sequence + (x.cu_seqlens[:-1] // size - ends + counts)[sequence]].unsqueeze(0)
