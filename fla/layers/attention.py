@@ -1,0 +1,193 @@
+"""Causal softmax attention with rotary positions, for the hybrid models."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig
+from transformers.cache_utils import Cache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from fla.layers.utils import allowed, packed_offsets
+from fla.utils import autocast_once, widened
+
+# A mask never spans more queries than this, which keeps memory linear in the length.
+QUERIES_AT_ONCE = 1024
+
+
+class Layout(NamedTuple):
+    """Where T queries stand among L keys. A field that is None restricts nothing."""
+
+    seen: int | Tensor = 0  # keys before the first query; a tensor in a static cache, which has keys to spare
+    mask: Tensor | None = None  # [B, 1, 1 or T, L], True where a key may be read
+    positions: Tensor | None = None  # [B, L], if they differ from the keys' indices
+    packed: bool = False  # positions restart with each document
+
+
+def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
+    """Turn each pair (i, i + d/2) of x `[B, T, H, d]` by `position * theta ** (-2i / d)`."""
+    first, second = widened(x).chunk(2, dim=-1)
+    exponents = torch.arange(0, x.shape[-1], 2, device=x.device, dtype=first.dtype) / x.shape[-1]
+    angles = positions[:, :, None, None] * theta**-exponents
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def eager_attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scaling: float, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    weights = widened(q @ k.transpose(2, 3) * scaling + mask).softmax(-1).to(v.dtype)
+    return (weights @ v).transpose(1, 2), weights
+
+
+class Attention(nn.Module):
+    """Computes through the function that `config._attn_implementation` names in transformers' attention interface."""
+
+    is_causal = True
+    # Key heads are repeated here: given grouped float32 heads, SDPA on a GPU forms all T * T scores.
+    num_key_value_groups = 1
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        layer_idx: int,
+        num_heads: int,
+        num_kv_heads: int,
+        qkv_bias: bool,
+        window_size: int | None,
+        rope_theta: float,
+    ) -> None:
+        super().__init__()
+        self.config, self.layer_idx = config, layer_idx
+        self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, config.hidden_size // num_heads
+        self.window_size, self.rope_theta = window_size, rope_theta
+        self.q_proj = nn.Linear(config.hidden_size, num_heads * self.head_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(config.hidden_size, num_kv_heads * self.head_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(config.hidden_size, num_kv_heads * self.head_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(num_heads * self.head_dim, config.hidden_size, bias=False)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        output_attentions: bool | None = False,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None, Cache | None]:
+        x, cache = autocast_once(hidden_states), past_key_values
+        cu_seqlens = packed_offsets(kwargs, x)
+        layout = self._layout(x, attention_mask, cu_seqlens, cache)
+        index = torch.arange(x.shape[1], device=x.device) + layout.seen
+        positions = index[None] if layout.positions is None else layout.positions[:, index]
+
+        q, k, v = (proj(x).unflatten(2, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if cache is not None:
+            if cache.offloading and self.layer_idx < len(cache.layers):
+                cache.layers[
+                    self.layer_idx
+                ].prefetch()  # The cache fetches ahead only from one softmax layer to the next.
+            cached = cache.update(k, v, self.layer_idx)
+            if cu_seqlens is None:
+                k, v = cached
+        if self.num_heads != self.num_kv_heads:
+            k, v = (part.repeat_interleave(self.num_heads // self.num_kv_heads, dim=1) for part in (k, v))
+
+        weights = None
+        if output_attentions:
+            bias = self._bias(layout, slice(0, q.shape[2]), slice(0, k.shape[2]), q)
+            o, weights = eager_attention(self, q, k, v, bias, self.head_dim**-0.5)
+        elif (
+            cu_seqlens is None
+            or torch.compiler.is_compiling()
+            or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        ):
+            o = self._attend(q, k, v, layout)
+        else:
+            o = self._attend_by_document(q, k, v, cu_seqlens)
+        return self.o_proj(o.flatten(2)), weights, cache
+
+    def _layout(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, cache: Cache | None) -> Layout:
+        length = x.shape[1]
+        seen = 0 if cache is None else cache.get_seq_length(self.layer_idx)
+        if cu_seqlens is not None:
+            if seen > 0:
+                raise ValueError("packed input cannot continue a non-empty key-value cache")
+            token = torch.arange(length, device=x.device)
+            start = cu_seqlens[torch.bucketize(token, cu_seqlens, right=True) - 1]
+            return Layout(positions=(token - start)[None], packed=True)
+        if isinstance(seen, Tensor):
+            seen = seen.clone()  # The cache counts in place.
+        if mask is None:
+            return Layout(seen)
+
+        keys = length if cache is None else cache.get_mask_sizes(length, self.layer_idx)[0]
+        if (
+            mask.ndim not in (2, 4)
+            or mask.shape[-1] > keys
+            or (isinstance(seen, int) and mask.shape[-1] < seen + length)
+        ):
+            raise ValueError(
+                f"attention_mask must cover the cached tokens and the new ones, {seen} + {length}, "
+                f"got shape {tuple(mask.shape)}"
+            )
+        mask = mask.bool()[:, None, None] if mask.ndim == 2 else allowed(mask)
+        mask = F.pad(mask.to(x.device), (0, keys - mask.shape[-1]))
+        return Layout(seen, mask, positions=mask[:, 0].any(1).cumsum(1) - 1)
+
+    def _attend_by_document(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
+        """Waits for the offsets, and in return spends no work on pairs from different documents."""
+        offsets = [*cu_seqlens.tolist(), q.shape[2]]
+        if offsets[0] != 0 or offsets != sorted(offsets):
+            raise ValueError(f"cu_seqlens must start at 0, never decrease and end at {q.shape[2]} or before")
+        lengths = [end - start for start, end in pairwise(offsets) if end > start]
+        documents = zip(q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
+        return torch.cat([self._attend(*document, Layout()) for document in documents], dim=1)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+        """q `[B, H, T, d]`, k and v `[B, H, L, d]` -> `[B, T, H, d]`."""
+        name, length, seen = self.config._attn_implementation, q.shape[2], layout.seen
+        attention = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention)
+        scaling = self.head_dim**-0.5
+
+        def block(q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
+            rows, first, last = slice(start, min(start + QUERIES_AT_ONCE, length)), 0, k.shape[2]
+            if isinstance(seen, int):
+                last = seen + rows.stop
+                if self.window_size is not None and layout.mask is None:
+                    first = max(0, seen + start - self.window_size + 1)
+            bias = self._bias(layout, rows, slice(first, last), q)
+            return attention(self, q[:, :, rows], k[:, :, first:last], v[:, :, first:last], bias, scaling=scaling)[0]
+
+        if name == "sdpa" and layout.positions is None and isinstance(seen, int):
+            last = seen + length
+            if (seen == 0 or length == 1) and (self.window_size is None or last <= self.window_size):
+                return attention(self, q, k[:, :, :last], v[:, :, :last], None, scaling=scaling)[0]
+        if length <= QUERIES_AT_ONCE:
+            return block(q, k, v, 0)
+        # Recomputed in the backward, or the saved masks would add up to T * T.
+        starts = [i * QUERIES_AT_ONCE for i in range((length - 1) // QUERIES_AT_ONCE + 1)]
+        return torch.cat([checkpoint(block, q, k, v, start, use_reentrant=False) for start in starts], dim=1)
+
+    def _bias(self, layout: Layout, rows: slice, columns: slice, like: Tensor) -> Tensor:
+        """The additive mask `[B or 1, 1, rows, columns]`."""
+        query = torch.arange(rows.start, rows.stop, device=like.device)[:, None] + layout.seen
+        key = torch.arange(columns.start, columns.stop, device=like.device)
+        query_position, key_position = query[None, None], key
+        if layout.positions is not None:
+            query_position, key_position = layout.positions[:, None, query], layout.positions[:, None, None, columns]
+
+        visible = (key <= query)[None, None]
+        if layout.packed:
+            visible = visible & (key >= query - query_position)
+        if self.window_size is not None:
+            visible = visible & (key_position > query_position - self.window_size)
+        if layout.mask is not None:
+            mask = layout.mask if layout.mask.shape[2] == 1 else layout.mask[:, :, rows]
+            # A padded query reads itself, so that no row is empty.
+            visible = (visible & mask[..., columns]) | (key == query)
+        return torch.zeros_like(visible, dtype=like.dtype).masked_fill_(~visible, float("-inf"))

@@ -1,0 +1,167 @@
+"""A recurrent layer's place in a transformers cache."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin, StaticLayer
+
+
+class State(NamedTuple):
+    """All that a layer remembers of N sequences."""
+
+    recurrent: Tensor  # [N, HV, V, K]
+    convolutions: tuple[Tensor, ...]  # [N, channels, W] for q, k and v, or none
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.recurrent, *self.convolutions
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> "State":
+        return State(fn(self.recurrent), tuple(fn(state) for state in self.convolutions))
+
+
+# From the state before a forward, and a count of its tokens, to the state after that many.
+Replay = Callable[[State | None, int], State | None]
+
+
+class Recorded(NamedTuple):
+    entry: State | None
+    length: int
+    replay: Replay
+
+
+class RecurrentCacheLayer(CacheLayerMixin):
+    """Holds a layer's state, counts its tokens (padding included) and can take back recorded ones.
+
+    With `max_cache_len` it is static: its tensors keep their addresses, as a CUDA graph needs.
+    """
+
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, max_cache_len: int | None = None, record_past: bool = False) -> None:
+        super().__init__()
+        self.max_cache_len = max_cache_len
+        self.record_past = record_past
+        self.state: State | None = None
+        self.seen: int | Tensor = 0
+        self.history: list[Recorded] = []
+
+    @property
+    def is_compileable(self) -> bool:  # type: ignore[override]
+        return self.max_cache_len is not None and not self.record_past
+
+    def advance(self, state: State, length: int, replay: Replay | None) -> None:
+        """Store the state that `length` more tokens led to. Without a replay they cannot be taken back."""
+        if self.record_past and replay is not None:
+            overwritten = self.state if self.max_cache_len is not None else None
+            self.history.append(Recorded(overwritten.map(torch.clone) if overwritten else self.state, length, replay))
+        elif self.history:
+            self.history = []
+        self._store(state)
+        self.seen += length
+
+    def _store(self, state: State | None) -> None:
+        if self.max_cache_len is None:
+            self.state = state
+        elif self.state is not None:
+            for buffer, new in zip(
+                self.state.tensors(), (state or self.state.map(torch.zeros_like)).tensors(), strict=True
+            ):
+                buffer.copy_(new)
+        elif state is not None:
+            self.state = state.map(torch.clone)
+            self.seen = torch.zeros((), dtype=torch.long, device=state.recurrent.device)
+            if not torch.compiler.is_compiling():
+                for buffer in (*self.state.tensors(), self.seen):
+                    torch._dynamo.mark_static_address(buffer)
+        self.is_initialized = self.state is not None
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self.record_past = True
+
+    def crop(self, tokens_to_remove: int | Tensor) -> None:
+        """`crop(-n)` takes back the last n tokens, and commits those before them."""
+        count = -int(tokens_to_remove)
+        recorded = sum(forward.length for forward in self.history)
+        if count < 0:
+            raise ValueError(f"crop takes minus the number of tokens to remove, got {-count}")
+        if count > recorded:
+            raise ValueError(
+                f"cannot take back {count} tokens: {recorded} are recorded. Call activate_past_recording() on the "
+                "cache before the forward; crops, reordering and packed input end the record"
+            )
+        self.seen -= count
+        while count > 0:
+            entry, length, replay = self.history.pop()
+            if count <= length:
+                self._store(entry if count == length else replay(entry, length - count))
+            count -= length
+        self.history = []
+
+    def reset(self) -> None:
+        self._store(None)
+        self.seen *= 0
+        self.history = []
+
+    def _select_rows(self, select: Callable[[Tensor], Tensor]) -> None:
+        if self.state is not None:
+            selected = self.state.map(select)
+            if len(selected.recurrent) == len(self.state.recurrent):
+                self._store(selected)
+            else:
+                self.state = selected
+        self.history = []
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._select_rows(lambda state: state.index_select(0, beam_idx.to(state.device)))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._select_rows(lambda state: state[indices])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select_rows(lambda state: state.repeat_interleave(repeats, dim=0))
+
+    def get_seq_length(self) -> int | Tensor:  # type: ignore[override]
+        return self.seen
+
+    def get_max_length(self) -> int:
+        return self.max_cache_len or -1
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.max_cache_len or int(self.seen) + query_length, 0
+
+    def offload(self) -> None:
+        """The state does not grow, so it stays on its device."""
+
+    prefetch = offload
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("this cache layer holds a recurrent state, not keys and values: is its layer_idx used twice?")
+
+    lazy_initialization = update
+
+
+def recurrent_cache_layer(cache: Cache, layer_idx: int | None) -> RecurrentCacheLayer:
+    """The layer's entry in any transformers cache. On first use it replaces the empty stock entry there."""
+    if not isinstance(cache, Cache):
+        raise ValueError(f"past_key_values must be a transformers Cache, got {type(cache).__name__}")
+    if layer_idx is None:
+        raise ValueError("a layer needs layer_idx to use a cache")
+    while len(cache.layers) <= layer_idx:
+        if cache.layer_class_to_replicate is None:
+            raise ValueError(f"layer_idx is {layer_idx}, but the cache has {len(cache.layers)} layers")
+        cache.layers.append(cache.layer_class_to_replicate())
+    stock = cache.layers[layer_idx]
+    if isinstance(stock, RecurrentCacheLayer):
+        return stock
+    if isinstance(stock, CacheLayerMixin) and stock.is_initialized and stock.get_seq_length() > 0:
+        raise ValueError(f"the cache holds keys and values at layer_idx {layer_idx}, where a recurrent state belongs")
+    layer = RecurrentCacheLayer(
+        max_cache_len=stock.max_cache_len if isinstance(stock, StaticLayer) else None,
+        record_past=getattr(stock, "record_past", False) or getattr(cache, "record_past", False),
+    )
+    cache.layers[layer_idx] = layer
+    return layer

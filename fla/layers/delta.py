@@ -1,0 +1,244 @@
+"""What the two delta-rule layers share: everything but the shape of their gates."""
+
+import math
+import warnings
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import initialization
+from transformers.cache_utils import Cache
+
+from fla.layers.cache import State, recurrent_cache_layer
+from fla.layers.utils import packed_offsets, real_tokens
+from fla.modules import ShortConvolution
+from fla.ops import Impl
+from fla.ops.utils.index import prepare_cu_seqlens_from_mask
+from fla.utils import autocast_once, check_choice, check_positive, check_sizes
+
+MODES = ("chunk", "fused_recurrent")
+IMPLS = (None, *(impl.value for impl in Impl))
+DECAY_PARAMETERS = ("A_log", "dt_bias")
+
+
+class Tokens(NamedTuple):
+    """The projections that feed the recurrence, each `[B, T, channels]` and not yet activated."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+
+
+def value_heads(head_dim: int, expand_v: float, num_heads: int, num_v_heads: int | None) -> tuple[int, int]:
+    """Check the head sizes and return the number and size of the value heads."""
+    num_v_heads = num_heads if num_v_heads is None else num_v_heads
+    check_sizes(head_dim=head_dim, num_heads=num_heads, num_v_heads=num_v_heads)
+    check_positive(expand_v=expand_v)
+    if num_v_heads % num_heads:
+        raise ValueError(f"num_v_heads ({num_v_heads}) must be a multiple of num_heads ({num_heads})")
+    if not math.isclose(head_dim * expand_v, round(head_dim * expand_v), rel_tol=1e-5):
+        raise ValueError(f"expand_v ({expand_v}) times head_dim ({head_dim}) must be a whole number")
+    return num_v_heads, round(head_dim * expand_v)
+
+
+class DeltaLayer(nn.Module):
+    """y = o_proj(o_norm(rule(conv(q), conv(k), conv(v), g, beta), gate)).
+
+    A subclass adds the decay's projection, `g_proj` and `o_norm`, and names its rule.
+    """
+
+    per_channel_decay: ClassVar[bool]
+    g_proj: nn.Module | None
+    o_norm: nn.Module
+
+    def __init__(
+        self,
+        hidden_size: int,
+        expand_v: float,
+        head_dim: int,
+        num_heads: int,
+        num_v_heads: int | None,
+        mode: str,
+        use_short_conv: bool,
+        allow_neg_eigval: bool,
+        conv_size: int,
+        conv_bias: bool,
+        layer_idx: int | None,
+        impl: Impl | str | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__()
+        check_sizes(hidden_size=hidden_size, conv_size=conv_size)
+        check_choice("mode", mode, MODES)
+        check_choice("impl", impl, IMPLS)
+        for name in unknown:
+            warnings.warn(f"{type(self).__name__} ignores the unknown option {name!r}", stacklevel=3)
+        self.hidden_size, self.expand_v, self.layer_idx = hidden_size, expand_v, layer_idx
+        self.mode, self.impl, self.allow_neg_eigval = mode, impl, allow_neg_eigval
+        self.use_short_conv, self.conv_size = use_short_conv, conv_size
+        self.num_heads, self.head_k_dim = num_heads, head_dim
+        self.num_v_heads, self.head_v_dim = value_heads(head_dim, expand_v, num_heads, num_v_heads)
+        self.key_dim, self.value_dim = num_heads * head_dim, self.num_v_heads * self.head_v_dim
+
+        self.q_proj = nn.Linear(hidden_size, self.key_dim, bias=False)
+        self.k_proj = nn.Linear(hidden_size, self.key_dim, bias=False)
+        self.v_proj = nn.Linear(hidden_size, self.value_dim, bias=False)
+        self.b_proj = nn.Linear(hidden_size, self.num_v_heads, bias=False)
+        self.o_proj = nn.Linear(self.value_dim, hidden_size, bias=False)
+        if use_short_conv:
+            self.q_conv1d = ShortConvolution(self.key_dim, conv_size, conv_bias)
+            self.k_conv1d = ShortConvolution(self.key_dim, conv_size, conv_bias)
+            self.v_conv1d = ShortConvolution(self.value_dim, conv_size, conv_bias)
+        # Their rounding compounds over every token, so they start in float32 under a 16-bit default dtype too.
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        decays = self.num_v_heads * (head_dim if self.per_channel_decay else 1)
+        self.A_log = nn.Parameter(torch.empty(self.num_v_heads, dtype=dtype))
+        self.dt_bias = nn.Parameter(torch.empty(decays, dtype=dtype))
+
+    def _rate_range(self) -> tuple[float, float]:
+        """The interval that exp(A_log) is drawn from."""
+        raise NotImplementedError
+
+    def _project_decay(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _rule(self, recurrent: bool, **arguments: Any) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw A_log and dt_bias. Submodules reset their own parameters."""
+        rate = torch.empty_like(self.A_log, dtype=torch.float32).uniform_(*self._rate_range())
+        dt = torch.empty_like(self.dt_bias, dtype=torch.float32).uniform_(math.log(1e-3), math.log(0.1)).exp()
+        # This copy spares a parameter that a checkpoint has filled.
+        initialization.copy_(self.A_log, rate.clamp(min=torch.finfo(torch.float32).tiny).log())
+        initialization.copy_(self.dt_bias, dt.expm1().log())  # softplus(dt_bias) = dt
+        self._exempt_from_weight_decay()
+
+    def _exempt_from_weight_decay(self) -> None:
+        for name in DECAY_PARAMETERS:
+            if (parameter := self._parameters.get(name)) is not None:
+                parameter._no_weight_decay = True  # type: ignore[attr-defined]
+
+    # Loading, leaving the meta device and copying each make new parameter objects, without the mark.
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._exempt_from_weight_decay()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._exempt_from_weight_decay()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._exempt_from_weight_decay()
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        use_cache: bool | None = False,
+        output_attentions: bool | None = False,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None, Cache | None]:
+        """Mix `hidden_states` `[B, T, D]` along T. Returns `(y, None, past_key_values)`.
+
+        Padded tokens are skipped and give zero. `cu_seqlens` (or `cu_seq_lens_q`) marks packed documents and
+        overrides the mask. A given cache is read and updated, whatever `use_cache` says.
+        """
+        if hidden_states.ndim != 3 or hidden_states.shape[2] != self.hidden_size:
+            raise ValueError(f"hidden_states must be [B, T, {self.hidden_size}], got {tuple(hidden_states.shape)}")
+        if kwargs.get("cp_context") is not None:
+            raise ValueError("cp_context is not supported: no state passes between ranks")
+        x = autocast_once(hidden_states)
+        cache = kwargs.get("cache") if past_key_values is None else past_key_values
+        memory = None if cache is None else recurrent_cache_layer(cache, self.layer_idx)
+        cu_seqlens, real = packed_offsets(kwargs, x), None
+        if cu_seqlens is None and attention_mask is not None:
+            real = real_tokens(attention_mask, x, 0 if memory is None else memory.seen)
+
+        tokens = Tokens(self.q_proj(x), self.k_proj(x), self.v_proj(x), self._project_decay(x), self.b_proj(x))
+        # Read now: by the time of a replay, offloading may have taken the parameters away.
+        decay = {"A_log": self.A_log, "dt_bias": self.dt_bias}
+        entry = None if memory is None else memory.state
+        o, state = self._mix(tokens, decay, real, cu_seqlens, entry, keep_state=memory is not None)
+
+        if memory is not None and state is not None:
+
+            def replay(entry: State | None, count: int) -> State | None:
+                prefix = Tokens(*(part[:, :count] for part in tokens))
+                return self._mix(prefix, decay, None if real is None else real[:, :count], None, entry, True)[1]
+
+            memory.advance(state, x.shape[1], replay if cu_seqlens is None else None)
+
+        o = self.o_norm(o) if self.g_proj is None else self.o_norm(o, self.g_proj(x).view(o.shape))
+        return self.o_proj(o.flatten(2)), None, cache
+
+    def _mix(
+        self,
+        tokens: Tokens,
+        decay: dict[str, Any],
+        real: Tensor | None,
+        cu_seqlens: Tensor | None,
+        entry: State | None,
+        keep_state: bool,
+    ) -> tuple[Tensor, State | None]:
+        """Convolution and recurrence over the real tokens. Returns o `[B, T, HV, V]` and the state after them."""
+        batch, length = tokens.q.shape[:2]
+        sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
+        if entry is not None and len(entry.recurrent) != sequences:
+            raise ValueError(f"the cache holds {len(entry.recurrent)} sequences, but the input has {sequences}")
+        if real is not None:
+            # Pack the rows, and move the padding past the last offset, where it gives zero. No shape depends on the
+            # mask's values, so nothing waits for the device.
+            cu_seqlens, flat = prepare_cu_seqlens_from_mask(real), real.flatten()
+            slots = torch.where(flat, flat.cumsum(0), cu_seqlens[-1] + (~flat).cumsum(0)) - 1
+            order = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
+            tokens = Tokens(*(part.flatten(0, 1).index_select(0, order)[None] for part in tokens))
+
+        (q, k, v), convolutions = self._convolve(tokens, cu_seqlens, entry, keep_state)
+        o, recurrent = self._rule(
+            recurrent=self.mode == "fused_recurrent" or length == 1,
+            q=q.unflatten(2, (self.num_heads, self.head_k_dim)),
+            k=k.unflatten(2, (self.num_heads, self.head_k_dim)),
+            v=v.unflatten(2, (self.num_v_heads, self.head_v_dim)),
+            g=tokens.g.unflatten(2, (self.num_v_heads, self.head_k_dim)) if self.per_channel_decay else tokens.g,
+            beta=tokens.beta,
+            **decay,
+            initial_state=None if entry is None else entry.recurrent,
+            output_final_state=keep_state,
+            use_qk_l2norm_in_kernel=True,
+            use_gate_in_kernel=True,
+            use_beta_sigmoid_in_kernel=True,
+            allow_neg_eigval=self.allow_neg_eigval,
+            state_v_first=True,
+            cu_seqlens=cu_seqlens,
+            impl=self.impl,
+        )
+        if real is not None:
+            o = o[0].index_select(0, slots).unflatten(0, (batch, length))
+        return o, State(recurrent, convolutions) if keep_state else None
+
+    def _convolve(
+        self, tokens: Tokens, cu_seqlens: Tensor | None, entry: State | None, keep_state: bool
+    ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """Activated q, k and v, and the convolutions' new states."""
+        if not self.use_short_conv:
+            return tuple(F.silu(part) for part in tokens[:3]), ()
+        results = [
+            convolution(
+                tokens[i],
+                cache=None if entry is None else entry.convolutions[i],
+                output_final_state=keep_state,
+                cu_seqlens=cu_seqlens,
+                inplace=False,
+            )
+            for i, convolution in enumerate((self.q_conv1d, self.k_conv1d, self.v_conv1d))
+        ]
+        return tuple(y for y, _ in results), tuple(state for _, state in results)

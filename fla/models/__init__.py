@@ -1,0 +1,23 @@
+"""The Hugging Face model types. Importing them registers them with the Auto classes."""
+
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from fla.models.gated_deltanet import GatedDeltaNetConfig, GatedDeltaNetForCausalLM, GatedDeltaNetModel
+from fla.models.kda import KDAConfig, KDAForCausalLM, KDAModel
+
+__all__ = [
+    "GatedDeltaNetConfig",
+    "GatedDeltaNetForCausalLM",
+    "GatedDeltaNetModel",
+    "KDAConfig",
+    "KDAForCausalLM",
+    "KDAModel",
+]
+
+for _config, _model, _causal_lm in (
+    (KDAConfig, KDAModel, KDAForCausalLM),
+    (GatedDeltaNetConfig, GatedDeltaNetModel, GatedDeltaNetForCausalLM),
+):
+    AutoConfig.register(_config.model_type, _config, exist_ok=True)
+    AutoModel.register(_config, _model, exist_ok=True)
+    AutoModelForCausalLM.register(_config, _causal_lm, exist_ok=True)

@@ -1,0 +1,104 @@
+"""The decoder with its language-modelling head and loss."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from fla.layers.utils import real_tokens
+from fla.models.config import DeltaConfig
+from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, document_offsets
+from fla.models.generation import DeltaGenerationMixin
+from fla.modules.loss import IGNORED, cross_entropy, linear_cross_entropy, next_token_targets
+
+L2WARP = 1e-4
+
+
+def kept_tokens(hidden: Tensor, logits_to_keep: int | Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+    """The hidden states whose logits are asked for."""
+    if isinstance(logits_to_keep, Tensor):
+        return hidden[:, logits_to_keep]
+    length = hidden.shape[1]
+    if logits_to_keep == 0 or mask is None or length == 1:
+        return hidden[:, -logits_to_keep:]
+    # `generate` reads the last column, so padding stands in for the real token before it.
+    real = real_tokens(mask, hidden, 0 if cache is None else cache.get_seq_length() - length)
+    latest = (real * torch.arange(length, device=hidden.device)).cummax(1).values[:, -logits_to_keep:]
+    return hidden.take_along_dim(latest[..., None], dim=1)
+
+
+class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
+    decoder_class: ClassVar[type[DeltaModel]]
+    _tied_weights_keys = {"lm_head.weight": "model.embeddings.weight"}  # noqa: RUF012
+
+    def __init__(self, config: DeltaConfig) -> None:
+        super().__init__(config)
+        self.model = self.decoder_class(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        num_items_in_batch: int | Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast | tuple:
+        """`labels` are shifted here, within each document; `shift_labels` are taken as they are. Both skip -100.
+
+        The loss is the mean over the tokens that count, or their sum over `num_items_in_batch`.
+        """
+        kwargs["position_ids"] = position_ids
+        decoded = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            inputs_embeds=inputs_embeds,
+            past_key_values=past_key_values,
+            use_cache=use_cache,
+            output_attentions=output_attentions,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
+            **kwargs,
+        )
+        hidden, cache = decoded.last_hidden_state, getattr(decoded, CACHE_KEY)
+        targets = shift_labels
+        if targets is None and labels is not None:
+            if labels.shape != hidden.shape[:2]:
+                raise ValueError(f"labels must be {tuple(hidden.shape[:2])}, got {tuple(labels.shape)}")
+            targets = next_token_targets(labels, document_offsets(hidden, attention_mask, kwargs))
+
+        loss = logits = None
+        if targets is None or not (self.training and self.config.fuse_linear_cross_entropy):
+            logits = self.lm_head(kept_tokens(hidden, logits_to_keep, attention_mask, cache))
+        if targets is not None:
+            loss = self._loss(hidden, logits, targets, num_items_in_batch)
+
+        fields: dict[str, Any] = {"loss": loss, "logits": logits, CACHE_KEY: cache}
+        output = CausalLMOutputWithPast(**fields, hidden_states=decoded.hidden_states, attentions=decoded.attentions)
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+    def _loss(self, hidden: Tensor, logits: Tensor | None, targets: Tensor, count: int | Tensor | None) -> Tensor:
+        if count is None:
+            count = (targets != IGNORED).sum().clamp(min=1)
+        # The sum is divided by the count below, and the warp is not to be.
+        l2warp = L2WARP / targets.numel() * count if self.config.use_l2warp else None
+        if logits is not None and logits.shape[:2].numel() == targets.numel():
+            total = cross_entropy(logits, targets, l2warp)
+        elif hidden.shape[:2].numel() == targets.numel():
+            total = linear_cross_entropy(self.lm_head, hidden, targets, self.config.vocab_size, l2warp)
+        else:
+            raise ValueError(f"shift_labels must be {tuple(hidden.shape[:2])}, got {tuple(targets.shape)}")
+        return total / (count.to(total.device) if isinstance(count, Tensor) else count)

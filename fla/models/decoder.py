@@ -1,0 +1,162 @@
+"""The decoder of both model types: an embedding, pre-norm blocks and a final norm."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from fla.layers.attention import Attention
+from fla.layers.delta import DECAY_PARAMETERS, DeltaLayer
+from fla.layers.utils import packed_offsets
+from fla.models.config import DeltaConfig, is_ours
+from fla.models.utils import Cache
+from fla.modules import GatedMLP, RMSNorm
+
+# The name that this release of transformers gives the cache, in outputs and inside `generate`.
+CACHE_KEY = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+def document_offsets(inputs: Tensor, attention_mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
+    """Offsets of packed documents in the flattened batch: as given, or else where `position_ids` restart."""
+    position_ids, (batch, length) = kwargs.get("position_ids"), inputs.shape[:2]
+    offsets = packed_offsets(kwargs, inputs)
+    if offsets is not None or attention_mask is not None or position_ids is None or length < 2:
+        return offsets
+    if position_ids.shape not in ((1, length), (batch, length)):
+        raise ValueError(f"position_ids must be [{batch}, {length}], got {tuple(position_ids.shape)}")
+    starts = F.pad(position_ids.diff() <= 0, (1, 0), value=True).expand(batch, -1)
+    offsets = F.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten()
+    return offsets.to(inputs.device, torch.int32) if len(offsets) > batch + 1 else None
+
+
+class DeltaBlock(GradientCheckpointingLayer):
+    """h += attn(attn_norm(h));  h += mlp(mlp_norm(h))"""
+
+    def __init__(self, config: DeltaConfig, layer_idx: int) -> None:
+        super().__init__()
+        softmax = config.softmax_layers().get(layer_idx)
+        self.attn_norm = RMSNorm(config.hidden_size, eps=config.norm_eps)
+        self.attn = (
+            config.layer_class(**config.layer_options(), layer_idx=layer_idx)
+            if softmax is None
+            else Attention(config, layer_idx, **softmax)
+        )
+        self.mlp_norm = RMSNorm(config.hidden_size, eps=config.norm_eps)
+        self.mlp = GatedMLP(config.hidden_size, config.hidden_ratio, config.intermediate_size, config.hidden_act)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("past_key_values") is None:
+            return super().__call__(*args, **kwargs)
+        # Never checkpointed: the replay would write the cache twice, and dropping the cache would lose the context.
+        return nn.Module.__call__(self, *args, **kwargs)
+
+    def forward(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        mixed, weights, _ = self.attn(self.attn_norm(hidden_states), **kwargs)
+        hidden_states = hidden_states + mixed
+        return hidden_states + self.mlp(self.mlp_norm(hidden_states)), weights
+
+
+class DeltaPreTrainedModel(PreTrainedModel):
+    config: DeltaConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _input_embed_layer = "embeddings"
+    _no_split_modules = ["DeltaBlock"]  # noqa: RUF012
+    _skip_keys_device_placement = ["past_key_values", "cache"]  # noqa: RUF012
+    _keys_to_ignore_on_load_unexpected = [r"attn\.D$"]  # noqa: RUF012
+    _keep_in_fp32_modules_strict = list(DECAY_PARAMETERS)  # noqa: RUF012
+    _supports_sdpa = True
+    _can_compile_fullgraph = True
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, DeltaLayer):
+            module.reset_parameters()
+        else:
+            super()._init_weights(module)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        # As in the config: the saved loader imports the package, whose source is not to be copied.
+        if not is_ours(cls):
+            super().register_for_auto_class(auto_class)
+
+
+class DeltaModel(DeltaPreTrainedModel):
+    def __init__(self, config: DeltaConfig) -> None:
+        config.check()  # `from_pretrained` sets its overrides after the config is built.
+        super().__init__(config)
+        self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.layers = nn.ModuleList(DeltaBlock(config, i) for i in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, eps=config.norm_eps)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        past_key_values: transformers.Cache | None = None,
+        use_cache: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast | tuple:
+        """Further keywords reach the layers. `cu_seqlens`, `cu_seq_lens_q` or `position_ids` mark packed documents."""
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give exactly one of input_ids and inputs_embeds")
+        if output_attentions is None:
+            output_attentions = self.config.output_attentions
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        cache = self._choose_cache(kwargs.pop("cache", None) if past_key_values is None else past_key_values, use_cache)
+
+        hidden = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
+        shape = hidden.shape
+        kwargs["cu_seqlens"] = document_offsets(hidden, attention_mask, kwargs)
+        if kwargs["cu_seqlens"] is not None:
+            hidden = hidden.flatten(0, 1)[None]
+
+        inputs, attentions = [], []
+        for block in self.layers:
+            if output_hidden_states:
+                inputs.append(hidden.view(shape))
+            hidden, weights = block(
+                hidden,
+                attention_mask=attention_mask,
+                past_key_values=cache,
+                output_attentions=output_attentions,
+                **kwargs,
+            )
+            attentions.append(weights)
+        hidden = self.norm(hidden).view(shape)
+
+        fields: dict[str, Any] = {
+            "last_hidden_state": hidden,
+            CACHE_KEY: cache,
+            "hidden_states": (*inputs, hidden) if output_hidden_states else None,
+            "attentions": tuple(attentions) if output_attentions else None,
+        }
+        output = BaseModelOutputWithPast(**fields)
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+    def _choose_cache(self, given: transformers.Cache | None, use_cache: bool | None) -> transformers.Cache | None:
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training
+        if (
+            (use_cache or given is not None)
+            and self.gradient_checkpointing
+            and self.training
+            and torch.is_grad_enabled()
+        ):
+            choice = "use_cache" if given is None else "gradient checkpointing"
+            warnings.warn(f"gradient checkpointing cannot write a cache: {choice} is off for this call", stacklevel=2)
+            return given
+        return Cache() if use_cache and given is None else given

@@ -1,0 +1,45 @@
+"""The SwiGLU feed-forward layer."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fla.utils import autocast_once, check_choice, check_positive, check_sizes
+
+
+def mlp_width(hidden_size: int, hidden_ratio: float | None, intermediate_size: int | None, hidden_act: str) -> int:
+    """Check the MLP's options and return its inner width."""
+    check_choice("hidden_act", hidden_act, ["swish"])
+    if intermediate_size is None:
+        ratio = 4 if hidden_ratio is None else hidden_ratio
+        check_positive(hidden_ratio=ratio)
+        # Two thirds, so that three matrices hold as many weights as a plain MLP's two.
+        intermediate_size = 256 * math.ceil(int(hidden_size * ratio * 2 / 3) / 256)
+    check_sizes(intermediate_size=intermediate_size)
+    return intermediate_size
+
+
+class GatedMLP(nn.Module):
+    """`down_proj(silu(gate_proj(x)) * up_proj(x))`. `fuse_swiglu` and `powglu_power` do not change the result."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        hidden_ratio: float | None = None,
+        intermediate_size: int | None = None,
+        hidden_act: str = "swish",
+        fuse_swiglu: bool = True,
+        powglu_power: float = 3.0,
+    ) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+        self.intermediate_size = mlp_width(hidden_size, hidden_ratio, intermediate_size, hidden_act)
+        self.gate_proj = nn.Linear(hidden_size, self.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, self.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(self.intermediate_size, hidden_size, bias=False)
+
+    def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
+        x = autocast_once(x)
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))

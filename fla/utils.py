@@ -1,0 +1,62 @@
+"""Small helpers that depend on nothing else in the package."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+__all__ = ["tensor_cache"]
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+
+def tensor_cache(fn: Callable[Params, Result]) -> Callable[Params, Result]:
+    """Remember the results of the last four calls, by the identity of their arguments.
+
+    A tensor changed in place is still the same argument.
+    """
+    calls: deque[tuple[dict[Any, Any], Result]] = deque(maxlen=4)
+
+    @functools.wraps(fn)
+    def cached(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        for seen, result in tuple(calls):
+            if seen.keys() == given.keys() and all(seen[name] is given[name] for name in given):
+                return result
+        result = fn(*args, **kwargs)
+        calls.append((given, result))
+        return result
+
+    return cached
+
+
+def check_sizes(**sizes: object) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+
+
+def check_positive(**numbers: object) -> None:
+    for name, number in numbers.items():
+        if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < float("inf"):
+            raise ValueError(f"{name} must be a positive number, got {number!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """x in float32, or in float64 if it has that already."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def autocast_once(x: torch.Tensor) -> torch.Tensor:
+    """Cast x as autocast would, so that the projections that read it share one copy for their backward."""
+    if x.dtype == torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
