@@ -1,0 +1,58 @@
+# Each target builds .venv and runs in it. With PYTHON=/path/to/python it runs there instead and installs nothing.
+# ARGS goes to the trainer or to pytest: make train ARGS="--steps 50", make test ARGS="tests/ops -x".
+
+VENV := .venv
+
+ifdef PYTHON
+SETUP :=
+else
+PYTHON := $(VENV)/bin/python
+SETUP := $(VENV)/installed
+endif
+
+ifeq ($(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo found),found)
+PINS := "torch==2.11.*" "triton==3.6.*"
+else
+PINS := "torch==2.13.0"
+endif
+
+PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8
+
+.PHONY: train test test-all lint
+
+train: $(SETUP)
+	$(PYTHON) -m fla.train $(ARGS)
+
+test: $(SETUP)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+ifdef SETUP
+test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6
+	$(PYTHON) -m pip install --quiet --upgrade transformers
+	$(PYTEST) $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) $(PYTEST) tests/layers tests/models $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/with/triton-3.6) $(PYTEST) tests/ops $(ARGS)
+else
+test-all:
+	@echo "Testing only the versions of transformers and Triton that $(PYTHON) has."
+	$(PYTEST) $(ARGS)
+endif
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
+
+$(VENV)/installed: pyproject.toml
+	@python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("python3 must be Python 3.11 or newer")'
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install $(PINS) --editable ".[dev]"
+	touch $@
+
+# with/NAME-VERSION holds another release of one package. On PYTHONPATH it hides the environment's own,
+# which spares a second copy of torch.
+$(VENV)/with/%: $(VENV)/installed
+	rm -rf $@ $@.partial
+	$(PYTHON) -m pip install --quiet --no-warn-conflicts --target $@.partial "$(subst -,==,$*).*"
+	mv $@.partial $@
