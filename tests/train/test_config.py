@@ -1,0 +1,84 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from fla.train import TrainConfig, load_config
+from fla.train.model_config import build_model_config
+from fla.train.tokenizer import byte_tokenizer
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8", **overrides):
+        (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
+        config = load_config(tmp_path / "run.yaml", **overrides)
+        build_model_config(config.model, byte_tokenizer())
+        return config
+
+    return load
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_exponents_are_numbers(load, encoding):
+    config = load("learning_rate: 3e-4\r\nsteps: 1.5E3\r\nmodel: {model_type: kda, norm_eps: 1e-5}", encoding)
+    assert (config.learning_rate, config.steps, config.model["norm_eps"]) == (0.0003, 1500, 0.00001)
+
+
+def test_an_override_wins_over_its_key(load):
+    config = load("steps: 5\nseed: 3", steps=7)
+    assert (config.steps, config.seed) == (7, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learning_rte: 1", "'learning_rte'; the nearest valid one is 'learning_rate'"),
+        ("model: {model_type: kda, hiden_size: 8}", "'model.hiden_size'; the nearest valid one is 'model.hidden_size'"),
+        ("model: {model_type: kda, use_gate: false}", "unknown key 'model.use_gate'"),
+        ("model: {model_type: gdn}", "model_type must be kda or gated_deltanet, not 'gdn'"),
+        ("model: {hidden_size: 8}", "model_type must be"),
+        ("model: {model_type: kda, hidden_size: big}", "hidden_size"),
+        ("model: {model_type: kda, use_short_conv: flase}", "model.use_short_conv must be true or false"),
+        ("model: {model_type: kda, impl: auto}", "impl"),
+        ("model: {model_type: kda, vocab_size: 100}", "vocab_size is 100"),
+        ("model: {model_type: kda, eos_token_id: 2}", "eos_token_id follows from the tokenizer"),
+        ("model: kda", "model must be a mapping"),
+        ("steps: 1.5", "steps must be a whole number"),
+        ("steps: yes", "steps must be a whole number"),
+        ("steps:", "steps must be a whole number"),
+        ("steps: 0", "steps must be at least 1"),
+        ("learning_rate: 0,001", "learning_rate must be a number"),
+        ("learning_rate: .nan", "learning_rate must be above 0"),
+        ("precision: fp16", "bf16 or float32"),
+        ("steps: 1\nseed: 1\nsteps: 2", "run.yaml, line 3: the key 'steps' is given twice"),
+        ("model:\n\tmodel_type: kda", "run.yaml, line 2"),
+        ("Once upon a time", "--data"),
+    ],
+)
+def test_bad_configs_are_refused(load, text, message):
+    with pytest.raises(ValueError, match=message):
+        load(text)
+
+
+def test_the_defaults_are_kda_tiny():
+    assert load_config(ROOT / "configs/kda-tiny.yaml") == TrainConfig()
+
+
+@pytest.mark.parametrize("name", ["kda", "gated-deltanet"])
+@pytest.mark.parametrize(("size", "low", "high", "impl"), [("tiny", 1e5, 1e6, None), ("340m", 335e6, 345e6, "fused")])
+def test_shipped_configs(name, size, low, high, impl):
+    config = build_model_config(load_config(ROOT / f"configs/{name}-{size}.yaml").model, byte_tokenizer())
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    assert (config.model_type, config.impl) == (name.replace("-", "_"), impl)
+    assert low < model.num_parameters() < high
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    assert [field.name for field in dataclasses.fields(TrainConfig) if f"`{field.name}`" not in page] == []
