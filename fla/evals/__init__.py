@@ -1,0 +1,1 @@
+"""Evaluations of trained models, each run as `python -m fla.evals.NAME`."""
