@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when the kernels are first imported.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

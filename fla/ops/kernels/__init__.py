@@ -1,0 +1,15 @@
+"""The ops as Triton kernels. Only this package imports Triton."""
+
+import triton
+
+from fla.ops.kernels.chunk import chunk_backward, chunk_forward, new_saved
+from fla.ops.kernels.cumsum import gate_backward, gate_forward
+from fla.ops.kernels.step import step
+
+__all__ = ["INTERPRETED", "chunk_backward", "chunk_forward", "gate_backward", "gate_forward", "new_saved", "step"]
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+if INTERPRETED:
+    from fla.ops.kernels.interpreter import mend_interpreter
+
+    mend_interpreter()

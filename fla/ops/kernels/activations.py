@@ -1,0 +1,132 @@
+"""The gate, beta's sigmoid and l2norm, as the kernels compute them in passing."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla.ops import inputs
+from fla.ops.kernels.tiles import Rows, Span, contiguous, inside, like, load_scalars, load_tile
+
+LOG2E, MIN_LOG2_DECAY = tl.constexpr(inputs.LOG2E), tl.constexpr(inputs.MIN_LOG2_DECAY)
+MAX_A_LOG, NORM_EPS = tl.constexpr(inputs.MAX_A_LOG), tl.constexpr(inputs.NORM_EPS)
+
+
+class Gate(NamedTuple):
+    A_log: Any  # [HV] or None
+    dt_bias: Any  # [HV,K], [HV] or None
+    lower_bound: float
+
+
+class Inputs(NamedTuple):
+    q: Rows
+    k: Rows
+    v: Rows
+    g: Any  # Rows, except that the chunked kernels take one decay a head as a contiguous [B,T,HV]
+    beta: Any  # Likewise, or None
+    gate: Gate
+    scale: float
+    last: None = None
+
+
+def gate_of(x: inputs.Tensors | inputs.GateTensors, options: inputs.Options | inputs.GateOptions) -> Gate:
+    return Gate(contiguous(x.A_log), contiguous(x.dt_bias), options.lower_bound)
+
+
+def parameter_grads(x: inputs.Tensors | inputs.GateTensors, sums: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of A_log and dt_bias, from the kernels' partial sums [slots,HV,2,D]."""
+    if sums is None:
+        return None, None
+    dA_log, ddt_bias = sums.sum(0).unbind(1)
+    return (
+        None if x.A_log is None else dA_log.sum(1).to(x.A_log.dtype),
+        None if x.dt_bias is None else like(x.dt_bias).copy_(ddt_bias),
+    )
+
+
+@triton.jit
+def log1p(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """log(1 + x) on [0,1], to a small relative error even near 0."""
+    if spec.softplus == "exact":  # 2 atanh(x / (2 + x)), as a series
+        s = x / (2 + x)
+        u = s * s
+        return s * (2 + u * (2 / 3 + u * (2 / 5 + u * (2 / 7 + u * (2 / 9 + u * (2 / 11 + u * (2 / 13)))))))
+    elif spec.softplus == "close":  # Minimax polynomials
+        return x * (0.999943 + x * (-0.496978 + x * (0.306302 + x * (-0.157428 + x * 0.041348))))
+    else:
+        return x * (0.999607 + x * (-0.486416 + x * (0.254027 + x * -0.074344)))
+
+
+@triton.jit
+def sigmoid_and_slope(x: tl.tensor) -> tuple:
+    small = tl.exp2(-LOG2E * tl.abs(x))
+    large = 1 / (1 + small)
+    return tl.where(x > 0, large, small * large), small * large * large
+
+
+@triton.jit
+def activate_gate(raw: tl.tensor, gate: Gate, head: tl.tensor, channel: tl.tensor, spec: tl.constexpr) -> tuple:
+    """The log decay, and its derivatives by the raw input and by A_log. `head` and `channel` index the parameters."""
+    x, rate = raw.to(tl.float32), 1.0
+    if gate.dt_bias is not None:
+        x += tl.load(gate.dt_bias + channel).to(tl.float32)
+    if gate.A_log is not None:
+        rate = tl.exp(tl.minimum(tl.load(gate.A_log + head).to(tl.float32), MAX_A_LOG, tl.PropagateNan.ALL))
+    if spec.gate == "softplus":
+        g = -rate * (tl.maximum(x, 0.0) + log1p(tl.exp2(-LOG2E * tl.abs(x)), spec))
+        return g, -rate * sigmoid_and_slope(x)[0], g
+    elif spec.gate == "bounded":
+        sigmoid, slope = sigmoid_and_slope(rate * x)
+        slope *= gate.lower_bound * rate
+        return gate.lower_bound * sigmoid, slope, slope * x
+    else:
+        return x, 1.0, 0.0
+
+
+@triton.jit
+def bias_index(head: tl.tensor, d: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    if spec.K % d.numel != 0:
+        d = tl.minimum(d, spec.K - 1)
+    return head * spec.K + d
+
+
+@triton.jit
+def chunk_gate(x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexpr) -> tuple:
+    """A chunk's floored log2 decay, and the log decay's derivatives. All are zero outside the span.
+
+    With one decay a head, d is None.
+    """
+    if d is None:
+        live = t < s.length
+        g, by_raw, by_A_log = activate_gate(load_scalars(x.g, s, t, spec), x.gate, s.head, s.head, spec)
+    else:
+        live = inside(t < s.length, d, spec.K)
+        g, by_raw, by_A_log = activate_gate(load_tile(x.g, s, t, d), x.gate, s.head, bias_index(s.head, d, spec), spec)
+    g = tl.maximum(g * LOG2E, MIN_LOG2_DECAY, tl.PropagateNan.ALL)
+    varies = live & (g > MIN_LOG2_DECAY)
+    return tl.where(live, g, 0.0), tl.where(varies, by_raw, 0.0), tl.where(varies, by_A_log, 0.0)
+
+
+@triton.jit
+def activate_beta(raw: tl.tensor, spec: tl.constexpr) -> tuple:
+    """beta and its derivative."""
+    if spec.beta_range:
+        sigmoid, slope = sigmoid_and_slope(raw)
+        return spec.beta_range * sigmoid, spec.beta_range * slope
+    else:
+        return raw, 1.0
+
+
+@triton.jit
+def chunk_beta(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
+    if spec.delta:
+        return activate_beta(load_scalars(x.beta, s, t, spec), spec)
+    else:
+        return tl.full(t.shape, 1.0, tl.float32), 0.0
+
+
+@triton.jit
+def inverse_norm(x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(x * x, -1) + NORM_EPS)

@@ -1,0 +1,206 @@
+"""Which kernels the chunked ops run, in what order, and what the forward keeps for the backward."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from fla.ops.inputs import Options, Tensors, new_state, span_slots
+from fla.ops.kernels import launch
+from fla.ops.kernels.activations import Inputs, gate_of, parameter_grads
+from fla.ops.kernels.combine import combine
+from fla.ops.kernels.grads import InputGrads, Scanned, ScoreGrads, channel_grads, head_grads, score_grads
+from fla.ops.kernels.packing import span_tables, zero_tails
+from fla.ops.kernels.prepare import Prepared, channel_prepare, head_prepare
+from fla.ops.kernels.scan import ScanResults, scan, scan_back
+from fla.ops.kernels.tiles import Rows, States, contiguous, like, rows, states
+
+
+class Saved(NamedTuple):
+    """What the forward keeps: Prepared's last fields, then the split's. What a call does not use has no elements."""
+
+    factors: Tensor
+    decay: Tensor
+    scores: Tensor
+    inverse: Tensor
+    norms: Tensor
+    closed_at: Tensor
+    transitions: Tensor
+    starts: Tensor  # The state entering each segment
+
+
+def new_saved(x: Tensors, options: Options) -> Saved:
+    """Also the op's fake, so sizes may be symbolic."""
+    (HV, V), K, C, delta, per_channel = (
+        x.v.shape[2:],
+        int(x.k.shape[3]),
+        int(options.chunk_size),
+        x.beta is not None,
+        x.g.shape[3] > 1,
+    )
+    spec, slots = launch.make_spec(C, 0, K), span_slots(x.q, x.cu_seqlens, C)
+    segments = span_slots(x.q, x.cu_seqlens, options.split_size) if options.split_size else 0
+
+    def new(count: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return like(x.q, count, HV, *shape, dtype=dtype)
+
+    starts = new(segments, V, K)
+    return Saved(
+        factors=new(slots if delta and not per_channel else 0, 3, C),
+        decay=new(slots if delta else 0, spec.padded_key if per_channel else 1),
+        scores=new(slots if delta else 0, C, C, dtype=x.q.dtype),
+        inverse=new(slots if delta else 0, C, C, dtype=x.q.dtype),
+        norms=new(slots if options.l2norm else 0, 2, C),
+        closed_at=new(slots if per_channel else 0, spec.level_blocks, C, dtype=torch.int8),
+        transitions=new(segments, *((K, K) if delta else (1, 1))),
+        starts=starts.zero_() if options.split_size and x.cu_seqlens is not None else starts,  # Empty slots stay zero.
+    )
+
+
+class Call:
+    """One forward or backward call: its inputs as the kernels take them, and a method for each launch."""
+
+    def __init__(self, x: Tensors, options: Options, saved: Saved) -> None:
+        self.x, self.options, self.saved = x, options, saved
+        self.spec, self.card = spec, card = launch.spec_of(x, options), launch.card_of(x.q.device)
+        launch.check_fits(spec, card)
+        self.T, self.slots = x.q.shape[1], span_slots(x.q, x.cu_seqlens, spec.C)
+        self.size = options.split_size or self.T + 1
+        self.segments = span_slots(x.q, x.cu_seqlens, self.size) if options.split_size else x.sequences
+        self.chunk_table, self.segment_table = span_tables(x.q, x.cu_seqlens, spec.C, self.size)
+        self.scan_config = launch.scan_config(spec, card, self.segments * spec.heads)
+        q, k, g = rows(x.q, spec.heads), rows(x.k, spec.heads), rows(x.g) if spec.per_channel else x.g.contiguous()
+        self.inputs = Inputs(q, k, rows(x.v), g, contiguous(x.beta), gate_of(x, options), options.scale)
+        self.prepared = Prepared(q, k, k, *saved[:6])
+
+    def user_states(self, state: Tensor | None) -> States | None:
+        return states(state, self.options.state_v_first)
+
+    def new_keys(self) -> Tensor:
+        return like(self.x.k, *self.x.v.shape[:3], self.spec.K)
+
+    def new_chunk_states(self) -> Tensor:
+        return like(self.x.k, self.slots, self.spec.heads, self.spec.V, self.spec.K)
+
+    def per_chunk(self, kernel: Any, *args: Any, parts: int = 1, **config: int) -> None:
+        kernel[(self.slots * self.spec.heads * parts,)](
+            self.inputs, *args, self.chunk_table, self.T, self.spec, **config
+        )
+
+    def per_segment(self, kernel: Any, *args: Any, extra_rows: int = 0) -> None:
+        blocks = sum(triton.cdiv(count, self.scan_config["BV"]) for count in (self.spec.V, extra_rows))
+        kernel[(self.segments * self.spec.heads * blocks,)](
+            self.inputs, self.prepared, *args, self.segment_table, self.T, self.size, self.spec, **self.scan_config
+        )
+
+    def prepare(self, scores: bool) -> None:
+        if self.spec.per_channel:
+            self.prepared = Prepared(
+                rows(self.new_keys()), rows(self.new_keys()), rows(self.new_keys()), *self.saved[:6]
+            )
+            self.per_chunk(channel_prepare, self.prepared, SCORES=scores)
+        elif self.spec.delta and scores:
+            self.per_chunk(head_prepare, self.prepared)
+
+    def combine(self, shifts: Tensor, start: States | None, starts: Tensor, end: States | None, back: bool) -> None:
+        N, config = self.x.sequences, launch.combine_config(self.spec, self.card)
+        combine[(N * self.spec.heads * triton.cdiv(self.spec.V, config["BV"]),)](
+            self.saved.transitions,
+            shifts,
+            start,
+            starts,
+            end,
+            contiguous(self.x.cu_seqlens),
+            N,
+            self.T,
+            self.size,
+            self.spec,
+            BACK=back,
+            **config,
+        )
+
+    def scan(self, final_state: Tensor | None, o: Tensor, chunk_states: Tensor | None) -> None:
+        start, end = self.user_states(self.x.initial_state), self.user_states(final_state)
+        if self.options.split_size:
+            shifts = like(self.saved.starts)
+            maps = ScanResults(states(shifts), transitions=self.saved.transitions)
+            self.per_segment(scan, None, maps, extra_rows=self.spec.K if self.spec.delta else 0)
+            self.combine(shifts, start, self.saved.starts, end, back=False)
+            start, end = states(self.saved.starts), None
+        self.per_segment(scan, start, ScanResults(end, rows(o), chunk_states))
+
+    def scan_again(self) -> tuple[Tensor, Rows]:
+        """The state entering each chunk, and E."""
+        start = states(self.saved.starts) if self.options.split_size else self.user_states(self.x.initial_state)
+        chunk_states, errors = self.new_chunk_states(), rows(like(self.x.v)) if self.spec.delta else None
+        self.per_segment(scan, start, ScanResults(states=chunk_states, errors=errors))
+        return chunk_states, errors or self.inputs.v
+
+    def scan_back(self, do: Rows, final_grad: Tensor | None, initial_grad: Tensor | None, dv: Tensor) -> Tensor:
+        """Returns the gradient of the state leaving each chunk."""
+        start, end = self.user_states(final_grad), self.user_states(initial_grad)
+        if self.options.split_size:
+            shifts, starts = like(self.saved.starts), like(self.saved.starts)
+            self.per_segment(scan_back, do, None, ScanResults(states(shifts)))
+            self.combine(shifts, start, starts, end, back=True)
+            start, end = states(starts), None
+        state_grads = self.new_chunk_states()
+        self.per_segment(scan_back, do, start, ScanResults(end, rows(dv), state_grads))
+        return state_grads
+
+    def score_grads(self, y: Scanned) -> ScoreGrads:
+        vectors = like(self.x.q, self.slots, self.spec.heads, 3, self.spec.C, dtype=torch.float32)
+        out = ScoreGrads(like(self.saved.scores), like(self.saved.scores), vectors)
+        self.per_chunk(score_grads, y, out)
+        return out
+
+    def grads(self, y: Scanned) -> list[Tensor | None]:
+        """The gradients of q, k, v, g, beta, A_log and dt_bias."""
+        x, spec, config = self.x, self.spec, launch.grads_config(self.spec)
+        self.prepared = Prepared(self.inputs.q, self.inputs.k, self.inputs.k, *self.saved[:6])  # Free Qg, Kg and Wd.
+        dq, dk, dg, dbeta, sums = self.new_keys(), self.new_keys(), like(x.g), None, None
+        if spec.gate != "none":
+            sums = like(x.g, self.slots, spec.heads, 2, x.g.shape[3], dtype=torch.float32)
+            sums = sums if x.cu_seqlens is None else sums.zero_()  # No program writes an empty slot's.
+        if spec.per_channel:
+            parts = triton.cdiv(spec.K, config["BK"])
+            dbeta = like(x.g, *x.g.shape[:3], parts, dtype=torch.float32)
+            out = InputGrads(rows(dq), rows(dk), rows(dg), dbeta, sums)
+            self.per_chunk(channel_grads, self.prepared, y, self.score_grads(y), out, parts=parts, **config)
+        else:
+            dbeta = None if x.beta is None else like(x.beta)
+            self.per_chunk(head_grads, self.prepared, y, InputGrads(rows(dq), rows(dk), dg, dbeta, sums), **config)
+        zero_tails(x.cu_seqlens, dq, dk, y.dv.data, dg, dbeta)
+        if x.q.shape[2] != spec.heads:
+            dq, dk = (grad.unflatten(2, (x.q.shape[2], spec.heads // x.q.shape[2])).sum(3) for grad in (dq, dk))
+        if spec.per_channel and dbeta is not None and x.beta is not None:
+            dbeta = dbeta.sum(3, keepdim=True).to(x.beta.dtype)
+        return [dq, dk, y.dv.data, dg, dbeta, *parameter_grads(x, sums)]
+
+
+def chunk_forward(x: Tensors, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None, Saved]:
+    """o, the final state, the [slots,HV,V,K] states entering the chunks, and what the backward needs."""
+    call = Call(x, options, new_saved(x, options))
+    o, final_state = like(x.v), new_state(x, options) if options.output_final_state else None
+    chunk_states = call.new_chunk_states().zero_() if options.output_states else None
+    call.prepare(scores=True)
+    call.scan(final_state, o, chunk_states)
+    zero_tails(x.cu_seqlens, o)
+    return o, final_state, chunk_states, call.saved
+
+
+def chunk_backward(
+    x: Tensors, options: Options, o: Tensor | None, saved: Sequence[Tensor], do: Tensor, final_grad: Tensor | None
+) -> list[Tensor | None]:
+    """The gradients of x's first eight fields."""
+    call, output_grad, dv = Call(x, options, Saved(*(y.contiguous() for y in saved))), rows(do), like(x.v)
+    initial_grad = None if x.initial_state is None else like(x.initial_state)
+    call.prepare(scores=False)
+    chunk_states, errors = call.scan_again()
+    state_grads = call.scan_back(output_grad, final_grad, initial_grad, dv)
+    y = Scanned(
+        rows(o) if o is not None and options.l2norm else None, output_grad, rows(dv), errors, chunk_states, state_grads
+    )
+    return [*call.grads(y), initial_grad]

@@ -1,0 +1,121 @@
+"""What the kernels are compiled for, and their launch configurations: plain functions of the shape and the card."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fla.ops.inputs import Options, Tensors
+
+OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+KIB = 1024
+LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
+STEP_CONFIG = {"BV": 32, "num_warps": 4, "num_stages": 1}
+
+
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_memory: int  # Bytes that one program may use
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card(90, 132, 227 * KIB)  # The interpreter runs an H100's configurations.
+    card = torch.cuda.get_device_properties(device)
+    return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+@dataclasses.dataclass(eq=False)
+class Spec:
+    """The kernels' one compile-time argument. No field depends on the batch size or a length."""
+
+    C: int  # Tokens in a chunk
+    heads: int  # Value heads
+    K: int
+    V: int = 0
+    per_channel: bool = True  # A decay for each key channel, or one for the head
+    delta: bool = False  # The delta rule, or GLA
+    l2norm: bool = False
+    gate: str = "none"
+    beta_range: int = 0
+    softplus: str = "exact"  # Or "close" (relative error 6e-5), or "fast" (4e-4)
+    operand: Any = tl.float32  # The dtype in which tiles are multiplied
+    precision: str = "tf32"  # How float32 tiles are multiplied
+
+    # These follow from the above. They are fields because Triton's disk cache tells specs apart by their repr.
+    exact: bool = dataclasses.field(init=False)  # Whether the inputs are float32
+    operand_parts: int = dataclasses.field(init=False)  # How many bfloat16 numbers hold an operand's bits
+    whole_key: int = dataclasses.field(init=False)  # A tile of all key channels
+    level_blocks: int = dataclasses.field(init=False)
+    padded_key: int = dataclasses.field(init=False)  # The channels in all those blocks
+    key_block: int = dataclasses.field(init=False)  # The most channels that one product of grads.py sums over
+    value_block: int = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.exact = self.operand == tl.float32
+        self.operand_parts = {tl.bfloat16: 1, tl.float16: 2, tl.float32: 3}[self.operand]
+        self.whole_key = tile(self.K)
+        self.level_blocks = triton.cdiv(self.K, LEVEL_BLOCK.value)
+        self.padded_key = self.level_blocks * LEVEL_BLOCK.value
+        self.key_block, self.value_block = (min(64 if self.exact else 128, tile(size)) for size in (self.K, self.V))
+
+
+make_spec = functools.cache(Spec)  # One object for each value, so Triton's cache can compare by identity.
+
+
+def tile(size: int) -> int:
+    return max(64, triton.next_power_of_2(size))
+
+
+def spec_of(x: Tensors, options: Options, recurrent: bool = False) -> Spec:
+    exact = recurrent or x.q.dtype == torch.float32
+    split_tf32 = x.q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return make_spec(
+        C=options.chunk_size,
+        heads=x.v.shape[2],
+        K=x.k.shape[3],
+        V=x.v.shape[3],
+        per_channel=x.g.shape[3] > 1,
+        delta=x.beta is not None,
+        l2norm=options.l2norm,
+        gate=options.gate,
+        beta_range=options.beta_range,
+        softplus="fast" if options.fastmath else "exact" if exact else "close",
+        operand=OPERANDS[x.q.dtype],
+        precision="tf32x3" if split_tf32 else "tf32",
+    )
+
+
+def check_fits(spec: Spec, card: Card) -> None:
+    if spec.exact and spec.K > 128 and card.shared_memory < 200 * KIB:
+        raise ValueError(
+            f"in float32 the kernels take a key size K up to 128 on this card, with its {card.shared_memory // KIB} KiB "
+            f"of shared memory, got {spec.K}; use bfloat16, float16 or impl='reference'"
+        )
+
+
+def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
+    """For both scans. `lanes` counts the pairs of a segment and a head."""
+    rows = 64
+    if spec.whole_key > 128:
+        rows = 32 if spec.exact or card.capability != 90 else rows
+    elif card.capability == 90 and not spec.exact and spec.V > 64 and spec.C == 64:
+        # Wide blocks read each chunk fewer times, which pays once narrow ones would not all be resident.
+        rows = 128 if lanes * triton.cdiv(spec.V, 64) > card.multiprocessors else 64
+    stage = spec.C * (3 * spec.whole_key + 2 * spec.C + rows) * spec.operand.primitive_bitwidth // 8
+    stages = 2 if not spec.exact and 2 * stage + 32 * KIB <= card.shared_memory else 1
+    return {"BV": rows, "num_warps": 8 if rows == 128 else 4, "num_stages": stages}
+
+
+def combine_config(spec: Spec, card: Card) -> dict[str, int]:
+    stages = 2 if spec.whole_key <= 128 and card.shared_memory >= 200 * KIB else 1
+    return {"BV": 16, "num_warps": 4, "num_stages": stages}
+
+
+def grads_config(spec: Spec) -> dict[str, int]:
+    return {"BK": 32 if spec.per_channel or spec.exact else 64, "num_warps": 4}

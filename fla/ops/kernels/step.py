@@ -1,0 +1,110 @@
+"""The recurrence, token by token, in one launch. One program takes a block of one head's values through a sequence."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla.ops.inputs import Options, Tensors, new_state
+from fla.ops.kernels import launch
+from fla.ops.kernels.activations import Inputs, activate_beta, activate_gate, bias_index, gate_of, inverse_norm
+from fla.ops.kernels.packing import CHECKED, sequence_bounds, zero_tail
+from fla.ops.kernels.tiles import Rows, States, constant, contiguous, like, row_start, state_at, state_mask, states
+
+
+@triton.jit
+def load_token(x: Rows, batch: tl.tensor, head: tl.tensor, token: tl.tensor, d: tl.tensor) -> tl.tensor:
+    return tl.load(row_start(x, batch, head, token) + d.to(tl.int64) * x.channel, d < x.width, 0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["pool_size", "N", "T"])
+def step_kernel(
+    x: Inputs,
+    o: Rows,
+    start: States,
+    end: States,
+    slots: tl.tensor,
+    pool_size: int,
+    cu_seqlens: tl.tensor,
+    N: int,
+    T: int,
+    spec: tl.constexpr,
+    BV: tl.constexpr,
+    INPLACE: tl.constexpr,
+) -> None:
+    blocks: tl.constexpr = (spec.V + BV - 1) // BV
+    lane, values = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BV + tl.arange(0, BV)
+    n, head, d = lane // spec.heads, lane % spec.heads, tl.arange(0, spec.whole_key)
+    if cu_seqlens is None:
+        batch, first, last = n.to(tl.int64), n * 0, T
+    else:
+        zero_tail(o.data, spec.heads * spec.V, cu_seqlens, N, T)
+        batch = n.to(tl.int64) * 0
+        first, last = sequence_bounds(cu_seqlens, n, N, T)
+    slot, used = n, n < N
+    if slots is not None:
+        slot = tl.load(slots + n, n < N, -1)
+        tl.device_assert(slot < pool_size, "state_indices must be below the number of slots in initial_state")
+        used = (slot >= 0) & (slot < pool_size)
+
+    mask = state_mask(values[:, None], d[None, :], spec.V, spec.K)
+    state = tl.full([BV, spec.whole_key], 0.0, tl.float32)
+    if start is not None:
+        state = tl.load(state_at(start, slot, head, values[:, None], d[None, :]), mask & used, 0.0).to(tl.float32)
+    for t in range(first, last):
+        token = tl.cast(t, tl.int64)
+        q, k = load_token(x.q, batch, head, token, d), load_token(x.k, batch, head, token, d)
+        if spec.l2norm:
+            q, k = q * inverse_norm(q), k * inverse_norm(k)
+        if spec.per_channel:
+            g = activate_gate(load_token(x.g, batch, head, token, d), x.gate, head, bias_index(head, d, spec), spec)[0]
+            state *= tl.exp(g)[None, :]
+        else:
+            state *= tl.exp(activate_gate(tl.load(row_start(x.g, batch, head, token)), x.gate, head, head, spec)[0])
+        error = load_token(x.v, batch, head, token, values)
+        if spec.delta:
+            beta = activate_beta(tl.load(row_start(x.beta, batch, head, token)).to(tl.float32), spec)[0]
+            error = beta * (error - tl.sum(state * k[None, :], 1))
+        state += error[:, None] * k[None, :]
+        output = tl.where(used, tl.sum(state * q[None, :], 1) * x.scale, 0.0)
+        tl.store(row_start(o, batch, head, token) + values, output, values < spec.V)
+    if INPLACE:
+        tl.store(state_at(start, slot, head, values[:, None], d[None, :]), state, mask & used)
+    elif end is not None:
+        tl.store(state_at(end, n, head, values[:, None], d[None, :]), tl.where(used, state, 0.0), mask & (n < N))
+
+
+def any_rows(x: Tensor, heads: int) -> Rows:
+    """x as it lies. Strides that no index multiplies are dropped, so that they compile no variant."""
+    batch, token, head, channel = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
+    return Rows(x, batch, token, head, channel, constant(x.shape[3]), constant(heads // x.shape[2]))
+
+
+def step(
+    x: Tensors, options: Options, slots: Tensor | None = None, inplace: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """o and the final state. With slots, initial_state is a pool that they index."""
+    spec, N, o = launch.spec_of(x, options, recurrent=True), x.sequences, like(x.v)
+    final_state = new_state(x, options) if options.output_final_state and not inplace else None
+    q, k, v, g, output = (any_rows(y, spec.heads) for y in (x.q, x.k, x.v, x.g, o))
+    inputs = Inputs(
+        q, k, v, g, None if x.beta is None else any_rows(x.beta, spec.heads), gate_of(x, options), options.scale
+    )
+    start, end = (states(state, options.state_v_first) for state in (x.initial_state, final_state))
+    config = launch.STEP_CONFIG | ({} if slots is None and x.cu_seqlens is None else CHECKED)
+    programs = (N if x.cu_seqlens is None else max(N, 1)) * spec.heads * triton.cdiv(spec.V, config["BV"])
+    pool_size = 0 if x.initial_state is None else len(x.initial_state)
+    step_kernel[(programs,)](
+        inputs,
+        output,
+        start,
+        end,
+        contiguous(slots),
+        pool_size,
+        contiguous(x.cu_seqlens),
+        N,
+        x.q.shape[1],
+        spec,
+        INPLACE=inplace,
+        **config,
+    )
+    return o, x.initial_state if inplace else final_state
