@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fla.layers.utils import allowed, packed_offsets
+from fla.ops.inputs import read_offsets
 from fla.utils import autocast_once, widened
 
 # A mask never spans more queries than this, which keeps memory linear in the length.
@@ -25,6 +26,11 @@ class Layout(NamedTuple):
     mask: Tensor | None = None  # [B, 1, 1 or T, L], True where a key may be read
     positions: Tensor | None = None  # [B, L], if they differ from the keys' indices
     packed: bool = False  # positions restart with each document
+
+
+def can_wait(x: Tensor) -> bool:
+    """Whether the host may read values from x's device now."""
+    return not (torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
@@ -135,15 +141,15 @@ class Attention(nn.Module):
                 f"attention_mask must cover the cached tokens and the new ones, {seen} + {length}, "
                 f"got shape {tuple(mask.shape)}"
             )
+        if mask.ndim == 2 and length > 1 and can_wait(x) and mask.all():
+            return Layout(seen)  # Worth the wait: SDPA's fastest kernels take no mask.
         mask = mask.bool()[:, None, None] if mask.ndim == 2 else allowed(mask)
         mask = F.pad(mask.to(x.device), (0, keys - mask.shape[-1]))
         return Layout(seen, mask, positions=mask[:, 0].any(1).cumsum(1) - 1)
 
     def _attend_by_document(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
         """Waits for the offsets, and in return spends no work on pairs from different documents."""
-        offsets = [*cu_seqlens.tolist(), q.shape[2]]
-        if offsets[0] != 0 or offsets != sorted(offsets):
-            raise ValueError(f"cu_seqlens must start at 0, never decrease and end at {q.shape[2]} or before")
+        offsets = [*read_offsets(cu_seqlens, q.shape[2]), q.shape[2]]
         lengths = [end - start for start, end in pairwise(offsets) if end > start]
         documents = zip(q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
         return torch.cat([self._attend(*document, Layout()) for document in documents], dim=1)

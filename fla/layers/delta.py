@@ -177,7 +177,7 @@ class DeltaLayer(nn.Module):
 
             memory.advance(state, x.shape[1], replay if cu_seqlens is None else None)
 
-        o = self.o_norm(o) if self.g_proj is None else self.o_norm(o, self.g_proj(x).view(o.shape))
+        o = self.o_norm(o) if self.g_proj is None else self.o_norm(o, self.g_proj(x).reshape(o.shape))
         return self.o_proj(o.flatten(2)), None, cache
 
     def _mix(

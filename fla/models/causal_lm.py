@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from fla.layers.utils import real_tokens
+from fla.layers.utils import packed_offsets, real_tokens
 from fla.models.config import DeltaConfig
 from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, document_offsets
 from fla.models.generation import DeltaGenerationMixin
@@ -54,13 +54,14 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
         num_items_in_batch: int | Tensor | None = None,
         *,
         position_ids: Tensor | None = None,
-        shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast | tuple:
-        """`labels` are shifted here, within each document; `shift_labels` are taken as they are. Both skip -100.
+        """`labels` are shifted here, within each document; the keyword `shift_labels` is not. Both skip -100.
 
         The loss is the mean over the tokens that count, or their sum over `num_items_in_batch`.
         """
+        # Not in the signature: `Trainer` would expect it in every batch that it evaluates.
+        targets = kwargs.pop("shift_labels", None)
         kwargs["position_ids"] = position_ids
         decoded = self.model(
             input_ids=input_ids,
@@ -74,7 +75,6 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
             **kwargs,
         )
         hidden, cache = decoded.last_hidden_state, getattr(decoded, CACHE_KEY)
-        targets = shift_labels
         if targets is None and labels is not None:
             if labels.shape != hidden.shape[:2]:
                 raise ValueError(f"labels must be {tuple(hidden.shape[:2])}, got {tuple(labels.shape)}")
@@ -82,8 +82,19 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
 
         loss = logits = None
         if targets is None or not (self.training and self.config.fuse_linear_cross_entropy):
-            logits = self.lm_head(kept_tokens(hidden, logits_to_keep, attention_mask, cache))
-        if targets is not None:
+            mask = attention_mask if packed_offsets(kwargs, hidden) is None else None
+            logits = self.lm_head(kept_tokens(hidden, logits_to_keep, mask, cache))
+        if targets is not None and hasattr(self, "_loss_function"):  # The user has set `loss_function`.
+            if logits is None:
+                raise ValueError("a custom loss_function needs the logits: turn fuse_linear_cross_entropy off")
+            loss = self.loss_function(
+                logits=logits,
+                labels=labels,
+                vocab_size=self.config.vocab_size,
+                shift_labels=targets,
+                num_items_in_batch=num_items_in_batch,
+            )
+        elif targets is not None:
             loss = self._loss(hidden, logits, targets, num_items_in_batch)
 
         fields: dict[str, Any] = {"loss": loss, "logits": logits, CACHE_KEY: cache}

@@ -10,6 +10,7 @@ from transformers.cache_utils import Cache as BaseCache
 from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
 from fla.models.utils import Cache
+from fla.utils import check_sizes
 
 
 class DeltaGenerationMixin(GenerationMixin):
@@ -33,7 +34,7 @@ class DeltaGenerationMixin(GenerationMixin):
         """Positions follow from the mask and the cache. Given ones would be searched for restarts."""
 
     def _get_static_cache_init_shape(self) -> None:
-        """No one head shape fits all layers: `_prefill` allocates instead."""
+        """No one head shape fits all layers, so each allocates its buffers in the first forward."""
 
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, **kwargs: Any) -> Tensor | None:
@@ -45,20 +46,43 @@ class DeltaGenerationMixin(GenerationMixin):
             raise ValueError(f"{attention_mask.shape[1]} tokens exceed the static cache's max_cache_len")
         return F.pad(attention_mask.bool(), (0, spare))[:, None, None]
 
-    def _prefill(  # type: ignore[override]
-        self: Any, input_ids: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any
+    def _prefill(
+        self: Any,
+        input_ids: Any,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        is_first_iteration: bool = True,
     ) -> Any:
-        cache, mask = model_kwargs.get(CACHE_KEY), model_kwargs.get("attention_mask")
-        chunk_size = generation_config.prefill_chunk_size
-        if chunk_size is not None and cache is not None and input_ids.shape[1] > 0:
-            new_tokens = max(1, input_ids.shape[1] - int(cache.get_seq_length()))
-            if mask is not None and not mask[:, -(new_tokens % chunk_size or chunk_size) :].any(1).all():
-                raise ValueError("a row's last chunk of prefill_chunk_size tokens is all padding: pad on the left")
-            if cache.is_compileable and cache.get_seq_length() == 0:
-                # The chunks run compiled, and buffers allocated inside a CUDA graph do not outlive its next replay.
-                self.model(input_ids[:, :1].to(self.device), past_key_values=cache)
-                cache.reset()
-        return super()._prefill(input_ids, generation_config, model_kwargs, **kwargs)  # type: ignore[misc]
+        """Unlike the stock loop over chunks, this one takes embeddings, a used cache and padding on the right."""
+        cache, chunk_size = model_kwargs.get(CACHE_KEY), generation_config.prefill_chunk_size
+        if cache is None or chunk_size is None:
+            return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc]
+        check_sizes(prefill_chunk_size=chunk_size)
+        mask, embeds = model_kwargs.get("attention_mask"), model_kwargs.get("inputs_embeds")
+        embeds = embeds if is_first_iteration else None
+        length = (input_ids if embeds is None else embeds).shape[1]
+        # The mask spans all tokens, and the prompt may leave out the cached ones. `generate` may have dropped a mask
+        # of ones, noting its length.
+        total = getattr(generation_config, "_mask_length", length) if mask is None else mask.shape[1]
+        first = int(cache.get_seq_length()) if total == length else 0
+        if first >= length:
+            raise ValueError(f"the cache holds {first} tokens, which leaves nothing of a prompt of {length}")
+
+        logits = None
+        for start in range(first, length, chunk_size):
+            end = min(start + chunk_size, length)
+            mask_so_far = None if mask is None else mask[:, : total - length + end]
+            chunk = {"attention_mask": mask_so_far, "inputs_embeds": None if embeds is None else embeds[:, start:end]}
+            inputs = self.prepare_inputs_for_generation(
+                input_ids[:, start:end], is_first_iteration=is_first_iteration, **model_kwargs | chunk
+            )
+            outputs = self(**inputs, return_dict=True)
+            if logits is not None and mask_so_far is not None:
+                # A row that is all padding here keeps the logits of its last real token.
+                has_real = mask_so_far[:, start - end :].bool().any(1).to(logits.device)
+                outputs.logits = outputs.logits[:, -1:].where(has_real[:, None, None], logits[:, -1:])
+            logits = outputs.logits
+        return outputs
 
     def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
+from fla.ops.inputs import read_offsets
 from fla.utils import check_choice, widened
 
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
@@ -83,8 +84,8 @@ def causal_conv1d(
 ) -> tuple[Tensor, Tensor | None]:
     """Convolve x `[B, T, D]` with weight `[D, W]`. Returns y and, if asked for, a new state `[N, D, W]`.
 
-    With `cu_seqlens`, B is 1 and tokens past the last offset give zero. `backend`, `cu_seqlens_cpu`, `chunk_indices`
-    and further keywords have no effect.
+    With `cu_seqlens`, B is 1 and tokens past the last offset give zero. Offsets on the host are checked.
+    `backend`, `chunk_indices` and further keywords have no effect.
     """
     check_choice("activation", activation, ACTIVATIONS)
     if cp_context is not None:
@@ -94,6 +95,9 @@ def causal_conv1d(
         raise ValueError(f"x must be [B, T, D] and weight [D, W], got {tuple(x.shape)} and {shape}")
     if cu_seqlens is not None and len(x) != 1:
         raise ValueError(f"cu_seqlens needs a batch of 1, got {len(x)}")
+    for offsets in (cu_seqlens, cu_seqlens_cpu):
+        if offsets is not None and offsets.is_cpu and not torch.compiler.is_compiling():
+            read_offsets(offsets, x.shape[1])
     sequences, (channels, width) = len(x) if cu_seqlens is None else len(cu_seqlens) - 1, weight.shape
     if initial_state is None:
         history = x.new_zeros(sequences, width, channels)

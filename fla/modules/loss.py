@@ -30,6 +30,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, l2warp: float | Tensor | None
     loss = F.cross_entropy(widened(logits), targets.flatten().to(logits.device), ignore_index=IGNORED, reduction="sum")
     if l2warp is None:
         return loss
+    l2warp = l2warp.to(logits.device) if isinstance(l2warp, Tensor) else l2warp
     penalty = widened(logits.max(-1).values).square().sum() * l2warp / 2
     return loss + (penalty - penalty.detach())
 

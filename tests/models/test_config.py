@@ -1,0 +1,89 @@
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from fla import GatedDeltaNetConfig, KDAConfig
+from fla.ops import Impl
+from tests.models.common import tiny_config, tiny_model
+
+
+def softmax(**entries):
+    return {"attn": {"layers": [0], "num_heads": 2} | entries}
+
+
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [
+        ("hidden_size", {"hidden_size": 0}),
+        ("num_hidden_layers", {"num_hidden_layers": -1}),
+        ("vocab_size", {"vocab_size": "100"}),
+        ("num_heads", {"num_heads": 0}),
+        ("num_v_heads", {"num_v_heads": 3}),
+        ("head_dim", {"head_dim": 1.5}),
+        ("expand_v", {"expand_v": 1.3}),
+        ("conv_size", {"conv_size": 0}),
+        ("hidden_ratio", {"hidden_ratio": 0, "intermediate_size": None}),
+        ("intermediate_size", {"intermediate_size": 0}),
+        ("hidden_act", {"hidden_act": "powlu"}),
+        ("norm_eps", {"norm_eps": -1e-6}),
+        ("initializer_range", {"initializer_range": -1}),
+        ("pad_token_id", {"pad_token_id": 100}),
+        ("attn_mode", {"attn_mode": "parallel"}),
+        ("impl", {"impl": "auto"}),
+        ("attnres_block_size", {"attnres_block_size": 2}),
+        ("layer_types", {"layer_types": ["full_attention", "hybrid"]}),
+        ("attn", {"attn": "all"}),
+        ("layers", {"attn": {"num_heads": 2}}),
+        ("layers", softmax(layers=[2])),
+        ("layers", {"attn": [softmax()["attn"]] * 2}),
+        ("num_heads", {"attn": {"layers": [0]}}),
+        ("num_heads", softmax(num_heads=64)),
+        ("num_kv_heads", softmax(num_kv_heads=3)),
+        ("window_size", softmax(window_size=0)),
+        ("rope_theta", softmax(rope_theta=0)),
+        ("window", softmax(window=4)),
+    ],
+)
+@pytest.mark.parametrize("name", ["kda", "gdn"])
+def test_unworkable_config_is_refused_by_name(name, key, options):
+    with pytest.raises(ValueError, match=key):
+        tiny_config(name, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("kda", {"safe_gate": True}),
+        ("kda", {"safe_gate": True, "lower_bound": -6}),
+        ("kda", {"lower_bound": 1.0}),
+        ("gdn", {"output_gate_activation": "relu"}),
+    ],
+)
+def test_unworkable_gate_is_refused_by_name(name, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        tiny_config(name, **options)
+
+
+def test_override_at_loading_is_checked(tmp_path):
+    tiny_model("kda", "cpu").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="attnres_block_size"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, attnres_block_size=2)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path, impl="reference").model.layers[0].attn.impl == "reference"
+
+
+def test_qk_norm_warns():
+    with pytest.warns(UserWarning, match="qk_norm"):
+        tiny_config("kda", **softmax(qk_norm=True))
+
+
+def test_defaults():
+    keys = ("hidden_size", "num_hidden_layers", "num_heads", "head_dim", "expand_v", "vocab_size", "norm_eps")
+    assert [getattr(KDAConfig(), key) for key in keys] == [2048, 24, 16, 128, 1.0, 32000, 1e-6]
+    assert [getattr(GatedDeltaNetConfig(), key) for key in keys] == [2048, 21, 6, 256, 2.0, 32000, 1e-6]
+
+
+def test_config_survives_saving(variant, tmp_path):
+    config = tiny_config(variant, impl=Impl.REFERENCE, note="kept")
+    config.save_pretrained(tmp_path)
+    loaded = AutoConfig.from_pretrained(tmp_path)
+    assert (type(loaded), loaded.note, loaded.impl) == (type(config), "kept", "reference")
+    assert loaded.to_diff_dict() == config.to_diff_dict()

@@ -1,0 +1,144 @@
+import copy
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import CompileConfig, DynamicCache, PreTrainedTokenizerFast, StaticCache, pipeline
+
+from fla.models.utils import Cache
+from tests.layers.common import assert_agree
+from tests.models.common import greedy_by_full_passes, pad, tiny_model, tokens
+
+STATIC = {"cache_implementation": "static", "disable_compile": True}
+WITH_CACHE = {"return_dict_in_generate": True}
+
+
+def test_greedy_with_any_fresh_cache(model, device):
+    ids = tokens(device, 2, 12)
+    expected = greedy_by_full_passes(model, ids, 8)
+    for cache in (None, Cache(), DynamicCache(), DynamicCache(config=model.config), StaticCache(model.config, 30)):
+        assert torch.equal(model.generate(ids, max_new_tokens=8, past_key_values=cache, disable_compile=True), expected)
+    assert torch.equal(model.generate(ids, max_new_tokens=8, use_cache=False), expected)
+    embeds = model.get_input_embeddings()(ids)
+    assert torch.equal(model.generate(inputs_embeds=embeds, max_new_tokens=8), expected[:, 12:])
+
+
+def test_sampling_several_sequences(model, device):
+    def sample(**options):
+        torch.manual_seed(1)
+        return model.generate(tokens(device, 2, 8), max_new_tokens=6, do_sample=True, num_return_sequences=3, **options)
+
+    sampled = sample()
+    assert len(sampled.unique(dim=0)) == 6
+    assert torch.equal(sampled, sample(use_cache=False))
+
+
+@pytest.mark.parametrize("options", [{}, STATIC], ids=["dynamic", "static"])
+def test_beam_search_moves_the_states(model, device, options):
+    beams = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 10, "output_scores": True} | WITH_CACHE
+    ids = tokens(device, 2, 8)
+    cached, plain = model.generate(ids, **beams, **options), model.generate(ids, **beams, use_cache=False)
+    assert torch.equal(cached.sequences, plain.sequences)
+    assert_agree(cached.sequences_scores, plain.sequences_scores)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padded_batch_generates_as_its_rows_alone(model, device, side):
+    rows = [tokens(device, 1, length, seed=length)[0] for length in (14, 9, 11)]
+    ids, mask = pad(rows, 14, side)
+    expected = torch.cat([greedy_by_full_passes(model, row[None], 6)[:, -6:] for row in rows])
+    for options in ({}, STATIC, {"use_cache": False}, {"prefill_chunk_size": 4}):
+        assert torch.equal(model.generate(ids, attention_mask=mask, max_new_tokens=6, **options)[:, 14:], expected)
+
+
+@pytest.mark.parametrize("options", [STATIC, {"prefill_chunk_size": 16}, STATIC | {"prefill_chunk_size": 16}])
+def test_static_shapes_and_pieces(model, device, options):
+    ids, mask = pad([tokens(device, 1, 49)[0], tokens(device, 1, 20, seed=1)[0]], 49, "left")
+    embeds = model.get_input_embeddings()(ids[:1])
+    for inputs in ({"input_ids": ids, "attention_mask": mask}, {"input_ids": ids[:1]}, {"inputs_embeds": embeds}):
+        expected = model.generate(**inputs, max_new_tokens=8)
+        assert torch.equal(model.generate(**inputs, max_new_tokens=8, **options), expected)
+
+
+def test_static_cache_is_reused_after_a_reset(model, device):
+    cache = StaticCache(model.config, 30)
+    for seed in range(2):
+        ids = tokens(device, 2, 12, seed)
+        generated = model.generate(ids, max_new_tokens=5, past_key_values=cache, disable_compile=True)
+        assert torch.equal(generated, model.generate(ids, max_new_tokens=5))
+        assert cache.get_seq_length() == 16
+        cache.reset()
+
+
+def test_static_cache_compiles_whole(model, device, fresh_compiler):
+    """On a GPU these are transformers' defaults, which replay CUDA graphs."""
+    backend = {} if device.type == "cuda" else {"backend": "eager", "mode": None}
+    config = CompileConfig(fullgraph=True, **backend)
+    config._compile_all_devices = True
+    ids, mask = pad([tokens(device, 1, 16)[0], tokens(device, 1, 9, seed=1)[0]], 16, "left")
+    options = {"attention_mask": mask, "max_new_tokens": 6, "prefill_chunk_size": 8}
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compiled = model.generate(ids, cache_implementation="static", compile_config=config, **options)
+    assert torch.equal(compiled, model.generate(ids, **options))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs == 1
+
+
+@pytest.mark.gpu
+def test_offloaded_cache(variant, device):
+    model = tiny_model(variant, device, num_hidden_layers=4, attn={"layers": [0, 2], "num_heads": 2})
+    ids = tokens(device, 2, 12)
+    offloaded = model.generate(ids, max_new_tokens=8, cache_implementation="offloaded")
+    assert torch.equal(offloaded, model.generate(ids, max_new_tokens=8))
+
+
+def test_continuing_from_a_returned_cache(model, device):
+    first = model.generate(tokens(device, 2, 12), max_new_tokens=4, **WITH_CACHE)
+    assert isinstance(first.past_key_values, Cache) and first.past_key_values.get_seq_length() == 15
+    for seed, pieces in ((1, None), (2, 4)):
+        ids = torch.cat([first.sequences, tokens(device, 2, 5, seed)], dim=1)
+        cache = copy.deepcopy(first.past_key_values)
+        continued = model.generate(ids, max_new_tokens=6, past_key_values=cache, prefill_chunk_size=pieces)
+        assert torch.equal(continued, greedy_by_full_passes(model, ids, 6))
+
+
+@pytest.mark.parametrize("make_cache", [lambda: None, Cache, DynamicCache], ids=["none", "ours", "default"])
+def test_assistant_model_gives_the_greedy_result(model, variant, device, make_cache, monkeypatch):
+    # A noisy copy, so that drafts are accepted in part.
+    assistant = tiny_model(variant, device)
+    with torch.no_grad():
+        assistant.lm_head.weight.add_(0.04 * torch.randn(100, 64).to(device))
+    assistant.generation_config.update(num_assistant_tokens=5, assistant_confidence_threshold=0.0)
+    crops, crop = [], DynamicCache.crop
+    monkeypatch.setattr(DynamicCache, "crop", lambda cache, count: (crops.append(int(count)), crop(cache, count)))
+
+    ids = tokens(device, 1, 12)
+    options = {"max_new_tokens": 30, "output_logits": True} | WITH_CACHE
+    assisted = model.generate(ids, assistant_model=assistant, past_key_values=make_cache(), **options)
+    plain = model.generate(ids, **options)
+    assert torch.equal(assisted.sequences, plain.sequences)
+    assert_agree(torch.stack(assisted.logits), torch.stack(plain.logits))
+    assert any(-5 < count < 0 for count in crops)
+    assert not any(getattr(layer, "record_past", False) for layer in assisted.past_key_values.layers)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_prompt_lookup_gives_the_greedy_result(model, device, side):
+    # Every token occurs in the prompt, so there is a draft at every step.
+    prompt = torch.randperm(100, generator=torch.Generator().manual_seed(0)).to(device)
+    ids, mask = pad([prompt], 103, side)
+    generated = model.generate(ids, attention_mask=mask, max_new_tokens=12, prompt_lookup_num_tokens=4)
+    assert torch.equal(generated[:, 103:], model.generate(prompt[None], max_new_tokens=12)[:, 100:])
+
+
+def test_text_generation_pipeline(model, device, tmp_path):
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(100)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", padding_side="left")
+    tokenizer.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    prompts = ["w5 w6 w7 w8 w9", "w40 w41"]
+    generate = pipeline("text-generation", str(tmp_path), device=device)
+    results = generate(prompts, max_new_tokens=5, do_sample=False, batch_size=2, return_full_text=False)
+    for prompt, (result,) in zip(prompts, results, strict=True):
+        expected = greedy_by_full_passes(model, torch.tensor([tokenizer.encode(prompt)], device=device), 5)
+        assert result["generated_text"].split() == tokenizer.decode(expected[0, -5:], skip_special_tokens=True).split()

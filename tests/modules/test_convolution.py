@@ -1,0 +1,109 @@
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fla.modules.convolution import ShortConvolution, causal_conv1d, causal_conv1d_update
+from tests.layers.common import assert_agree
+
+
+def draw(device, *shapes, dtype=torch.float32):
+    torch.manual_seed(0)
+    return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+def by_conv1d(x, weight, bias, residual, state):
+    line = torch.cat([state, x.mT], dim=2).double()
+    y = F.conv1d(line, weight.double()[:, None], bias.double(), groups=len(weight))[..., 1:]
+    return F.silu(y).mT + residual, line[..., -weight.shape[1] :]
+
+
+def assert_same_with_gradients(actual, expected, inputs, tolerance):
+    output_grads = [torch.randn_like(output) for output in actual]
+    ours, exact = (torch.autograd.grad(outputs, inputs, output_grads) for outputs in (actual, expected))
+    for result, wanted in zip((*actual, *ours), (*expected, *exact), strict=True):
+        assert_agree(result, wanted, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize(("length", "width"), [(30, 4), (2, 4), (1, 3), (9, 1)])
+def test_dense(device, length, width, dtype, tolerance):
+    inputs = draw(device, (2, length, 24), (24, width), (24,), (2, length, 24), (2, 24, width), dtype=dtype)
+    actual = causal_conv1d(*inputs, output_final_state=True, activation="silu")
+    assert actual[0].dtype == actual[1].dtype == dtype
+    assert_same_with_gradients(actual, by_conv1d(*inputs), inputs, tolerance)
+
+
+@pytest.mark.parametrize("offsets", [[0, 0, 1, 66, 66, 130], [0, 2, 40, 100]])
+def test_packed(device, offsets):
+    inputs = x, weight, bias, residual, state = draw(
+        device, (1, 130, 8), (8, 4), (8,), (1, 130, 8), (len(offsets) - 1, 8, 4)
+    )
+    with torch.no_grad():
+        x[:, offsets[-1] :] = torch.nan
+    actual = causal_conv1d(*inputs, True, "swish", cu_seqlens=torch.tensor(offsets, device=device, dtype=torch.int32))
+    ys, states = zip(
+        *(
+            by_conv1d(x[:, a:b], weight, bias, residual[:, a:b], state[n, None])
+            for n, (a, b) in enumerate(pairwise(offsets))
+        ),
+        strict=True,
+    )
+    expected = F.pad(torch.cat(ys, dim=1), (0, 0, 0, 130 - offsets[-1])), torch.cat(states)
+    assert_same_with_gradients(actual, expected, inputs, 1e-5)
+
+
+def test_thousands_of_sequences(device):
+    x, weight = draw(device, (2050, 16, 32), (32, 4))
+    y, state = causal_conv1d(x, weight, output_final_state=True)
+    cu_seqlens = torch.arange(2051, device=device) * 16
+    packed = causal_conv1d(x.view(1, -1, 32), weight, output_final_state=True, cu_seqlens=cu_seqlens)
+    assert_agree(packed[0].view(y.shape), y, 1e-6)
+    assert torch.equal(packed[1], state)
+    before = x[:, 11:15].mT.detach().clone()
+    assert_agree(causal_conv1d_update(x[:, 15], before, weight=weight)[0], y[:, 15], 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (3, 1, 8), (1, 3, 8)])
+@torch.no_grad()
+def test_update_shifts_the_cache_in_place(device, shape):
+    x, weight, bias, residual, cache = draw(device, (3, 1, 8), (8, 4), (8,), (3, 1, 8), (3, 8, 4))
+    expected, expected_cache = by_conv1d(x, weight, bias, residual, cache)
+    y, returned = causal_conv1d_update(x.view(shape), cache, residual.view(shape), weight, bias, "silu")
+    assert_agree(y, expected.reshape(shape), 1e-5)
+    assert returned is cache and torch.equal(cache.double(), expected_cache)
+
+
+def test_module(device):
+    conv, (x,) = ShortConvolution(8, 4, bias=True, device=device), draw(device, (2, 10, 8))
+    assert isinstance(conv, torch.nn.Conv1d) and conv.weight.shape == (8, 1, 4)
+    mask = torch.arange(20, device=device).view(2, 10) % 3 > 0
+    y, nothing = conv(x, mask=mask, unknown=1)
+    assert nothing is None
+    assert_agree(y, by_conv1d(x * mask[..., None], conv.weight[:, 0], conv.bias, 0, x.new_zeros(2, 8, 4))[0], 1e-5)
+
+    cache = conv(x[:, :9], output_final_state=True)[1].detach()
+    before = cache.clone()
+    step, new_cache = conv(x[:, 9:], cache=cache, output_final_state=True)
+    assert torch.equal(cache, before)
+    assert_agree(step, conv(x)[0][:, 9:], 1e-5)
+    with torch.no_grad():
+        assert conv(x[:, 9:], cache=cache)[1] is cache
+    assert torch.equal(cache, new_cache)
+
+
+def test_bad_input_is_refused():
+    x, weight, cu_seqlens = torch.ones(1, 6, 8), torch.ones(8, 4), torch.tensor([0, 6])
+    for message, call in {
+        "activation": lambda: ShortConvolution(8, 4, activation="relu"),
+        "not both": lambda: ShortConvolution(8, 4)(x, mask=torch.ones(1, 6), cu_seqlens=cu_seqlens),
+        "weight": lambda: causal_conv1d(x, weight[:3]),
+        "state must be": lambda: causal_conv1d(x, weight, initial_state=torch.ones(1, 8, 3)),
+        "batch of 1": lambda: causal_conv1d(x.view(2, 3, 8), weight, cu_seqlens=cu_seqlens),
+        "cu_seqlens": lambda: causal_conv1d(x, weight, cu_seqlens=cu_seqlens + 1),
+        "cp_context": lambda: causal_conv1d(x, weight, cp_context=object()),
+        "one token": lambda: causal_conv1d_update(x, torch.ones(1, 8, 4), weight=weight),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            call()
