@@ -51,10 +51,14 @@ class DeltaBlock(GradientCheckpointingLayer):
         self.mlp = GatedMLP(config.hidden_size, config.hidden_ratio, config.intermediate_size, config.hidden_act)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("past_key_values") is None:
+        if not self.gradient_checkpointing or kwargs.get("past_key_values") is None:
             return super().__call__(*args, **kwargs)
         # Never checkpointed: the replay would write the cache twice, and dropping the cache would lose the context.
-        return nn.Module.__call__(self, *args, **kwargs)
+        self.gradient_checkpointing = False
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            self.gradient_checkpointing = True
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         mixed, weights, _ = self.attn(self.attn_norm(hidden_states), **kwargs)

@@ -1,7 +1,6 @@
 """transformers' own linear-attention models find the ops by themselves."""
 
 import copy
-import importlib
 import inspect
 import sys
 from contextlib import contextmanager
@@ -66,10 +65,8 @@ def test_model_calls_our_ops_and_matches_its_torch_path(model_type, device, monk
         logits, grads, generated = run(model, ids)
     assert called == our_ops
 
-    modeling = importlib.import_module(type(model).__module__)
-    for name, function in list(vars(modeling).items()):
-        if name.endswith(("gated_delta_rule", "kimi_delta_attention")):
-            monkeypatch.setattr(modeling, name, inspect.unwrap(function))
+    # While it exports a model, transformers takes its own torch path.
+    monkeypatch.setattr(hub_kernels, "is_torchdynamo_exporting", lambda: True)
     with calls_of(our_ops) as called:
         expected_logits, expected_grads, expected_generated = run(model, ids)
     assert not called
