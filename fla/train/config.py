@@ -132,8 +132,13 @@ _Loader.add_constructor("!exponent", _construct_exponent)
 def _read_yaml(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"no config file at {path}")
+    text = read_text(path)
+    # Pasted from a web page, it looks like a space but becomes part of a key or a value.
+    if pasted := re.search("^[^#\"'\n]*\xa0", text, re.MULTILINE):
+        number = text.count("\n", 0, pasted.start()) + 1
+        raise ValueError(f"{path}, line {number}: a no-break space; replace it with a plain one")
     try:
-        settings = yaml.load(read_text(path), _Loader)
+        settings = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{path}{line}: {error.problem}") from None

@@ -53,7 +53,7 @@ def read_documents(source: str | None) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    """The file's text with no byte order mark and with every line, the last included, ended by a line feed."""
+    """The file's text with no byte order mark, with line feeds as line ends, and with exactly one at its end."""
     raw = path.read_bytes()
     signatures = (name for signature, name in _FORMAT_OF_SIGNATURE.items() if raw.startswith(signature))
     if name := next(signatures, _FORMAT_OF_SUFFIX.get(path.suffix.lower())):
@@ -70,7 +70,8 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{path}, line {line}: a NUL character; the file is binary, or should be saved as UTF-8")
-    return text + "\n" if text and not text.endswith("\n") else text
+    text = text.rstrip("\n")
+    return text + "\n" if text else ""
 
 
 def _detect_encoding(raw: bytes) -> str:

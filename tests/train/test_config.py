@@ -57,6 +57,7 @@ def test_an_override_wins_over_its_key(load):
         ("precision: fp16", "bf16 or float32"),
         ("steps: 1\nseed: 1\nsteps: 2", "run.yaml, line 3: the key 'steps' is given twice"),
         ("model:\n\tmodel_type: kda", "run.yaml, line 2"),
+        ("seed: 1\nsteps:\xa05", "run.yaml, line 2: a no-break space"),
         ("Once upon a time", "--data"),
     ],
 )

@@ -17,7 +17,9 @@ def test_encodings_and_line_ends_give_the_same_text(tmp_path, encoding, mark, ne
     assert read_text(path) == TEXT
 
 
-@pytest.mark.parametrize("raw", [TEXT[:-1].encode(), TEXT.encode("utf-32")], ids=["no last newline", "utf-32"])
+@pytest.mark.parametrize(
+    "raw", [TEXT[:-1].encode(), TEXT.encode() + b"\n\n", TEXT.encode("utf-32")], ids=["no newline", "blank", "utf-32"]
+)
 def test_other_forms_give_the_same_text(tmp_path, raw):
     (tmp_path / "a.txt").write_bytes(raw)
     assert read_text(tmp_path / "a.txt") == TEXT
