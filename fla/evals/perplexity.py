@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
+from fla.models.decoder import CACHE_KEY
 from fla.train.text import read_documents
 
 __all__ = ["evaluate"]
@@ -55,9 +57,20 @@ def _total_loss(model: PreTrainedModel, ids: torch.Tensor, piece_size: int) -> f
     for start in range(0, ids.shape[1] - 1, piece_size):
         piece = ids[:, start : start + piece_size + 1].to(model.device)
         result = model(input_ids=piece[:, :-1], past_key_values=cache, use_cache=True)
-        cache = result.past_key_values
+        cache = getattr(result, CACHE_KEY)
         total += F.cross_entropy(result.logits[0].float(), piece[0, 1:], reduction="sum").item()
     return total
+
+
+def _load_model(name: str) -> Any:
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        raise FileNotFoundError(f"{name} has no config.json; a run keeps its model in the subfolder final")
+    try:
+        return AutoModelForCausalLM.from_pretrained(name)
+    except OSError as error:
+        if Path(name).is_dir():
+            raise
+        raise FileNotFoundError(f"{name} is not a folder, and did not load as a hub name: {error}") from error
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -70,13 +83,11 @@ def main(argv: list[str] | None = None) -> None:
 
     logging.disable_progress_bar()
     try:
-        if Path(args.model).is_dir() and not Path(args.model, "config.json").is_file():
-            raise ValueError(f"{args.model} has no config.json; a run keeps its model in the subfolder final")
         # A first pass, so that a bad file shows before the scoring starts.
         count = sum(1 for _ in read_documents(args.data))
         if args.output:
             args.output.parent.mkdir(parents=True, exist_ok=True)
-        model = AutoModelForCausalLM.from_pretrained(args.model).to("cuda" if torch.cuda.is_available() else "cpu")
+        model = _load_model(args.model).to("cuda" if torch.cuda.is_available() else "cpu")
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         documents = tqdm(read_documents(args.data), total=count, unit="file", disable=None)
         result = evaluate(model, tokenizer, documents, args.piece_size)

@@ -48,5 +48,7 @@ def test_the_command_scores_a_uniform_model(tmp_path, capsys, monkeypatch):
 
     with pytest.raises(SystemExit, match="subfolder final"):
         main([".", "--data", "*.txt"])
+    with pytest.raises(SystemExit, match="not a folder"):
+        main(["./runs/missing/final", "--data", "*.txt"])
     with pytest.raises(SystemExit, match="piece size"):
         main(["final", "--data", "*.txt", "--piece-size", "0"])
