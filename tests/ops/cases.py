@@ -10,6 +10,14 @@ from tests.ops import oracle
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 RULES, IMPLS = ("kda", "gdn", "gla"), ("fused", "reference")
 NAMES = {"kda": "kda", "gdn": "gated_delta_rule", "gla": "simple_gla"}
+TOKENS = ("q", "k", "v", "g", "beta")
+LAYOUTS = {
+    "slices": lambda y: torch.cat([y, y, y], -1)[..., y.shape[-1] : 2 * y.shape[-1]],
+    "tokens last": lambda y: y.movedim(1, -1).contiguous().movedim(-1, 1),
+    "heads first": lambda y: y.transpose(1, 2).contiguous().transpose(1, 2),
+    "tokens first": lambda y: y.transpose(0, 1).contiguous().transpose(0, 1),
+    "unaligned": lambda y: torch.cat([y.new_zeros(1), y.flatten()])[1:].view(y.shape),
+}
 
 # Relative L2 errors that bfloat16 may reach. Other dtypes get a share of them, by their extra bits.
 BOUNDS = {"o": 0.005, "state": 0.005}

@@ -4,6 +4,7 @@ Without them it does arithmetic on the raw bits of bfloat16 and silently returns
 bound under NumPy 2.4, and fails on `constexpr * tensor` and `int % constexpr`.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -71,6 +72,8 @@ def launch(original: Callable, *args: Any, **kwargs: Any) -> Any:
 
 
 def mend_interpreter() -> None:
+    builder = interpreter.interpreter_builder  # It works out overflow checks, at great cost, and then drops them.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     wrap(interpreter.InterpreterBuilder, "cast_impl", cast)
     wrap(interpreter.InterpreterBuilder, "binary_op", arithmetic)
     wrap(interpreter.InterpreterBuilder, "create_dot", dot)

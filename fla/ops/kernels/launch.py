@@ -12,6 +12,7 @@ from fla.ops.inputs import Options, Tensors
 
 OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 KIB = 1024
+LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
 STEP_CONFIG = {"BV": 32, "num_warps": 4, "num_stages": 1}
 
@@ -92,28 +93,37 @@ def spec_of(x: Tensors, options: Options, recurrent: bool = False) -> Spec:
 
 
 def check_fits(spec: Spec, card: Card) -> None:
-    if spec.exact and spec.K > 128 and card.shared_memory < 200 * KIB:
+    if spec.exact and spec.K > 128 and card.shared_memory < LARGE_SHARED_MEMORY:
         raise ValueError(
-            f"in float32 the kernels take a key size K up to 128 on this card, with its {card.shared_memory // KIB} KiB "
+            f"in float32 the kernels take a key size K up to 128 with this card's {card.shared_memory // KIB} KiB "
             f"of shared memory, got {spec.K}; use bfloat16, float16 or impl='reference'"
         )
 
 
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
     """For both scans. `lanes` counts the pairs of a segment and a head."""
-    rows = 64
-    if spec.whole_key > 128:
-        rows = 32 if spec.exact or card.capability != 90 else rows
-    elif card.capability == 90 and not spec.exact and spec.V > 64 and spec.C == 64:
-        # Wide blocks read each chunk fewer times, which pays once narrow ones would not all be resident.
-        rows = 128 if lanes * triton.cdiv(spec.V, 64) > card.multiprocessors else 64
+    if spec.exact:
+        rows, warps = 16, 8
+    elif spec.whole_key > 128:
+        rows, warps = 32, 8
+    elif card.capability not in (90, 100):  # Without warpgroup products every warp holds all the rows.
+        rows, warps = 32, 4
+    elif (
+        card.capability == 90
+        and spec.V > 64
+        and spec.C == 64
+        and lanes * triton.cdiv(spec.V, 64) > card.multiprocessors
+    ):
+        rows, warps = 128, 8  # Wide blocks read each chunk fewer times, which pays once narrow ones would queue.
+    else:
+        rows, warps = 64, 4
     stage = spec.C * (3 * spec.whole_key + 2 * spec.C + rows) * spec.operand.primitive_bitwidth // 8
     stages = 2 if not spec.exact and 2 * stage + 32 * KIB <= card.shared_memory else 1
-    return {"BV": rows, "num_warps": 8 if rows == 128 else 4, "num_stages": stages}
+    return {"BV": rows, "num_warps": warps, "num_stages": stages, "maxnreg": 255}
 
 
 def combine_config(spec: Spec, card: Card) -> dict[str, int]:
-    stages = 2 if spec.whole_key <= 128 and card.shared_memory >= 200 * KIB else 1
+    stages = 2 if spec.whole_key <= 128 and card.shared_memory >= LARGE_SHARED_MEMORY else 1
     return {"BV": 16, "num_warps": 4, "num_stages": stages}
 
 

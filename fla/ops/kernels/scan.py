@@ -57,11 +57,8 @@ def chunk_factors(x: Inputs, p: Prepared, s: Span, spec: tl.constexpr) -> Factor
     if spec.delta:
         scores = tl.load(square_at(p.scores, s, spec))
         if spec.per_channel:
-            decay = p.decay + s.chunk * spec.padded_key + d
-            if spec.padded_key < spec.whole_key:
-                decay = tl.load(decay, d < spec.padded_key, 0.0)
-            else:
-                decay = tl.load(decay)
+            written = inside(tl.full([1, 1], 1, tl.int1), d, spec.padded_key)
+            decay = tl.load(p.decay + s.chunk * spec.padded_key + d, written, 0.0)
             return Factors(1.0, 1.0, 1.0, decay, scores)
         else:
             queries, keys = tl.load(vector_at(p.factors, s, 0, 3, j)), tl.load(vector_at(p.factors, s, 1, 3, j))

@@ -1,5 +1,6 @@
 """The recurrence, token by token, in one launch. One program takes a block of one head's values through a sequence."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -107,4 +108,7 @@ def step(
         INPLACE=inplace,
         **config,
     )
-    return o, x.initial_state if inplace else final_state
+    if inplace and x.initial_state is not None:
+        torch.autograd.graph.increment_version(x.initial_state)
+        return o, x.initial_state
+    return o, final_state

@@ -1,0 +1,31 @@
+import filelock
+import pytest
+import torch
+
+from tests.ops.cases import IMPLS, op
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory():
+    """Every new tensor starts as NaN, so an element that no kernel writes fails its test."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(params=[(form, impl) for form in ("chunk", "fused_recurrent") for impl in IMPLS], ids="-".join)
+def function(request, rule):
+    """The rule's chunked and recurrent op, fused and reference."""
+    return op(rule, request.param[0], impl=request.param[1])
+
+
+@pytest.fixture
+def alone_on_the_gpu(tmp_path_factory):
+    """Tests that need tens of gigabytes take turns."""
+    if torch.cuda.get_device_properties(0).total_memory < 75 * 2**30:
+        pytest.skip("needs 80 GB of GPU memory")
+    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "gpu.lock"):
+        yield
+        torch.cuda.empty_cache()

@@ -1,0 +1,143 @@
+"""Launch configurations: that they fit each card, compute the right thing, and do not multiply."""
+
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.ops.cases import RULES, SHARES, assert_close, assert_same_bits, draw, expected, op, results
+
+launch = pytest.importorskip("fla.ops.kernels.launch")
+every_rule = pytest.mark.parametrize("rule", RULES)
+DTYPES = ("bfloat16", "float16", "float32", "tf32")
+
+
+def python(*args, **env):
+    command, root = [sys.executable, *map(str, args)], Path(__file__).parents[2]
+    return subprocess.run(command, cwd=root, env=os.environ | env, capture_output=True, text=True)
+
+
+def assert_fits(card, rules, K, V, dtype, *flags):
+    done = python("-m", "tests.ops.offline", card, *rules, "--K", K, "--V", V, "--dtype", dtype, *flags)
+    if card in (80, 120) and K > 128 and dtype in ("float32", "tf32"):
+        assert "K up to 128" in done.stderr
+    else:
+        assert done.returncode == 0 and "scan_back" in done.stdout, done.stdout + done.stderr[-2000:]
+
+
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="compiles on the CPU; CI runs it")
+
+
+@needs_no_gpu
+@pytest.mark.parametrize("card", [80, 90, 100, 120])
+def test_the_largest_configuration_fits(card):
+    assert_fits(card, ["kda", "gdn"], 256, 512, "bfloat16")
+
+
+@needs_no_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [80, 90, 100, 120])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("K", "V"), [(64, 512), (128, 128), (128, 512), (256, 512)])
+def test_every_configuration_fits(card, dtype, K, V):
+    assert_fits(card, RULES, K, V, dtype)
+
+
+def configurations():
+    """Every tile of keys with every block of values, for every dtype and chunk size."""
+    for dtype, chunk_size in itertools.product(DTYPES, (16, 32, 64)):
+        yield from ((dtype, chunk_size, K, V, False) for K, V in [(64, 128), (128, 64), (256, 192)])
+        if "16" in dtype and chunk_size == 64:
+            yield from ((dtype, chunk_size, K, V, True) for K, V in [(64, 192), (128, 128)])
+
+
+@pytest.mark.gpu
+@every_rule
+@pytest.mark.parametrize(("dtype", "chunk_size", "K", "V", "wide"), configurations())
+def test_every_configuration_matches(rule, dtype, chunk_size, K, V, wide, monkeypatch, request):
+    card = launch.card_of(torch.device("cuda"))
+    if K > 128 and "32" in dtype and card.shared_memory < launch.LARGE_SHARED_MEMORY:
+        pytest.skip("this card refuses such keys in float32")
+    monkeypatch.setattr(launch, "card_of", lambda device: card._replace(multiprocessors=1 if wide else 10**6))
+    if dtype == "tf32":
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+        torch.set_float32_matmul_precision("high")
+    x = draw(
+        rule, T=200, K=K, V=V, dtype=torch.float32 if dtype == "tf32" else getattr(torch, dtype), offsets=[0, 170, 200]
+    )
+    x["g"][:, :64] *= 40
+    x["g"][:, 64:] /= 30
+    got = results(op(rule, chunk_size=chunk_size, split_size=64), x)
+    assert_close(got, expected(x), 1 if dtype == "tf32" else SHARES[x["q"].dtype])
+
+
+def compiled_kernels():
+    modules = [module for name, module in sys.modules.items() if name.startswith("fla.ops.kernels.")]
+    functions = {id(f): f for module in modules for f in vars(module).values() if hasattr(f, "device_caches")}
+    return sum(len(cache[0]) for f in functions.values() for cache in f.device_caches.values())
+
+
+@pytest.mark.gpu
+@every_rule
+def test_new_lengths_compile_nothing(rule):
+    def run(T, count):
+        offsets = [T * n // count for n in range(count + 1)]
+        for x in (draw(rule, T=T, offsets=offsets), draw(rule, B=1 + count % 3, T=T)):
+            results(op(rule), x)
+            op(rule, "fused_recurrent")(**x)
+
+    run(130, 2), run(4100, 2)
+    before = compiled_kernels()
+    for index in range(20):
+        run(100 + 258 * index, 1 + index * 7 % 17)
+    assert before == compiled_kernels() > 0
+
+
+@pytest.mark.gpu
+@every_rule
+@pytest.mark.parametrize("split_size", [0, 64])
+def test_repeats_give_the_same_bits(rule, split_size):
+    x, function = draw(rule, offsets=[0, 37, 130]), op(rule, split_size=split_size)
+    first = results(function, x)
+    for _ in range(200):
+        assert_same_bits(results(function, x), first)
+
+
+@pytest.mark.gpu
+@every_rule
+def test_fresh_processes_give_the_same_bits(rule, tmp_path):
+    script = f"""
+        import sys, torch
+        from tests.ops.cases import draw, op, results
+        torch.save(results(op("{rule}"), draw("{rule}", raw=True)), sys.argv[1])
+    """
+    for name in "ab":
+        done = python("-c", textwrap.dedent(script), tmp_path / f"{name}.pt", TRITON_CACHE_DIR=str(tmp_path / name))
+        assert done.returncode == 0, done.stderr
+    assert_same_bits(*(torch.load(tmp_path / f"{name}.pt") for name in "ab"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "change", "message"),
+    [
+        ("chunk", "cu_seqlens=torch.tensor([0, 90, 40])", "cu_seqlens must never decrease"),
+        ("fused_recurrent", "cu_seqlens=torch.tensor([0, 40, 131])", "cu_seqlens must end at T or before"),
+        ("fused_recurrent", "state_indices=torch.tensor([0, 2])", "state_indices must be below"),
+    ],
+)
+def test_the_device_refuses_bad_indices(form, change, message):
+    """A failed assertion spoils the process, so it gets its own."""
+    script = f"""
+        import torch
+        from tests.ops.cases import draw, op
+        op("gdn", "{form}")(**draw("gdn", offsets=[0, 37, 130]) | dict({change}.int().cuda()))
+        torch.cuda.synchronize()
+    """
+    done = python("-c", textwrap.dedent(script))
+    assert done.returncode != 0 and message in done.stdout + done.stderr
