@@ -25,7 +25,8 @@ def _sum_taps(x: Tensor, taps: Tensor) -> Tensor:
     length = x.shape[1] - len(taps) + 1
     y = x[:, :length] * taps[0]
     for j in range(1, len(taps)):
-        y.addcmul_(x[:, j : j + length], taps[j])
+        # Not in place: torch 2.11 compiles a zero gradient for an autograd function whose result was updated in place.
+        y = torch.addcmul(y, x[:, j : j + length], taps[j])
     return y
 
 

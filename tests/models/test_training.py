@@ -157,15 +157,25 @@ def test_autocast_stays_near_float32(model, device):
     assert_agree(ours, exact, 0.1)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-def test_compiles_as_one_graph(model, device, packed, backend, fresh_compiler, monkeypatch):
-    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 80)
+def check_compiled(model, device, packed, backend, cases):
     compiled = torch.compile(model.train(), fullgraph=True, backend=backend)
-    # The second length recompiles with symbolic shapes.
-    for length, boundaries in ((130, [37]), (130, [90]), (200, [1, 150]))[: 2 if backend == "aot_eager" else 3]:
+    for length, boundaries in cases:
         ids = tokens(device, 1 if packed else 2, length)
         inputs = {"labels": ids} | ({"cu_seqlens": offsets(device, 0, *boundaries, length)} if packed else {})
         expected, loss = model(ids, **inputs).loss, compiled(ids, **inputs).loss
         assert_agree(loss, expected)
         assert_gradients_agree(gradients(model, loss), gradients(model, expected))
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_compiles_as_one_graph(model, device, packed, fresh_compiler, monkeypatch):
+    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 80)
+    check_compiled(model, device, packed, "aot_eager", [(130, [37]), (130, [90])])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.parametrize("name", ["kda-hybrid", "gdn-hybrid"])
+def test_inductor_with_symbolic_shapes(name, device, packed, fresh_compiler, monkeypatch):
+    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 80)
+    check_compiled(tiny_model(name, device), device, packed, "inductor", [(130, [37]), (200, [1, 150])])
