@@ -56,8 +56,10 @@ class RecurrentCacheLayer(CacheLayerMixin):
     def advance(self, state: State, length: int, replay: Replay | None) -> None:
         """Store the state that `length` more tokens led to. Without a replay they cannot be taken back."""
         if self.record_past and replay is not None:
-            overwritten = self.state if self.max_cache_len is not None else None
-            self.history.append(Recorded(overwritten.map(torch.clone) if overwritten else self.state, length, replay))
+            entry = self.state
+            if entry is not None and self.max_cache_len is not None:
+                entry = entry.map(torch.clone)
+            self.history.append(Recorded(entry, length, replay))
         elif self.history:
             self.history = []
         self._store(state)
@@ -67,9 +69,8 @@ class RecurrentCacheLayer(CacheLayerMixin):
         if self.max_cache_len is None:
             self.state = state
         elif self.state is not None:
-            for buffer, new in zip(
-                self.state.tensors(), (state or self.state.map(torch.zeros_like)).tensors(), strict=True
-            ):
+            state = self.state.map(torch.zeros_like) if state is None else state
+            for buffer, new in zip(self.state.tensors(), state.tensors(), strict=True):
                 buffer.copy_(new)
         elif state is not None:
             self.state = state.map(torch.clone)

@@ -5,12 +5,19 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
-from transformers.cache_utils import Cache as BaseCache
 
 from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
 from fla.models.utils import Cache
 from fla.utils import check_sizes
+
+
+def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask: Tensor | None) -> int:
+    """The mask's length, which exceeds that of a prompt without the cached tokens.
+
+    `generate` may have dropped a mask of ones, noting its length.
+    """
+    return getattr(generation_config, "_mask_length", prompt_length) if mask is None else mask.shape[1]
 
 
 class DeltaGenerationMixin(GenerationMixin):
@@ -61,9 +68,7 @@ class DeltaGenerationMixin(GenerationMixin):
         mask, embeds = model_kwargs.get("attention_mask"), model_kwargs.get("inputs_embeds")
         embeds = embeds if is_first_iteration else None
         length = (input_ids if embeds is None else embeds).shape[1]
-        # The mask spans all tokens, and the prompt may leave out the cached ones. `generate` may have dropped a mask
-        # of ones, noting its length.
-        total = getattr(generation_config, "_mask_length", length) if mask is None else mask.shape[1]
+        total = tokens_in_all(length, generation_config, mask)
         first = int(cache.get_seq_length()) if total == length else 0
         if first >= length:
             raise ValueError(f"the cache holds {first} tokens, which leaves nothing of a prompt of {length}")
@@ -84,16 +89,24 @@ class DeltaGenerationMixin(GenerationMixin):
             logits = outputs.logits
         return outputs
 
-    def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _assisted_decoding(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        cache, length = kwargs.get(CACHE_KEY), input_ids.shape[1]
+        if cache is not None and (seen := int(cache.get_seq_length())):
+            # The stock loop feeds the whole prompt, whatever the cache holds.
+            if (
+                seen >= length
+                or tokens_in_all(length, kwargs["generation_config"], kwargs.get("attention_mask")) != length
+            ):
+                raise ValueError("speculative decoding from a used cache needs input_ids to include the cached tokens")
+            for layer in cache.layers:
+                if isinstance(layer, RecurrentCacheLayer):
+                    layer.reset()
+                else:
+                    layer.crop(-seen)
         try:
-            return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
+            return super()._assisted_decoding(input_ids, *args, **kwargs)  # type: ignore[misc]
         finally:
-            if (cache := kwargs.get(CACHE_KEY)) is not None:
-                stop_recording(cache)
-
-
-def stop_recording(cache: BaseCache) -> None:
-    """A cache that went on recording would keep one state for every later forward."""
-    for holder in (cache, *cache.layers):
-        if isinstance(holder, Cache | RecurrentCacheLayer):
-            holder.record_past = False
+            # A cache that went on recording would keep one state for every later forward.
+            for holder in (cache, *getattr(cache, "layers", ())):
+                if isinstance(holder, Cache | RecurrentCacheLayer):
+                    holder.record_past = False

@@ -117,7 +117,8 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        self.elements = max(self.elements, result.numel() if torch.is_tensor(result) else 0)
+        if torch.is_tensor(result):
+            self.elements = max(self.elements, result.untyped_storage().nbytes() // result.element_size())
         return result
 
 

@@ -124,6 +124,18 @@ def test_crop_takes_back_tokens_across_forwards(model, device, removed):
     )
 
 
+@pytest.mark.parametrize("name", ["kda", "gdn"])
+@torch.no_grad()
+def test_crop_in_a_static_cache(name, device):
+    model, ids = tiny_model(name, device), tokens(device, 2, 20)
+    cache = StaticCache(model.config, 20)
+    cache.activate_past_recording()
+    for start, end in ((0, 8), (5, 13), (10, 18)):
+        assert_agree(model(ids[:, start:end], past_key_values=cache).logits, model(ids).logits[:, start:end])
+        cache.crop(-3)
+    assert cache.get_seq_length() == 15
+
+
 @torch.no_grad()
 def test_crop_refuses_what_was_not_recorded(model, device):
     with pytest.raises(ValueError, match="activate_past_recording"):

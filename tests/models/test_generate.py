@@ -92,12 +92,12 @@ def test_offloaded_cache(variant, device):
 
 
 def test_continuing_from_a_returned_cache(model, device):
-    first = model.generate(tokens(device, 2, 12), max_new_tokens=4, **WITH_CACHE)
+    first = model.generate(tokens(device, 1, 12), max_new_tokens=4, **WITH_CACHE)
     assert isinstance(first.past_key_values, Cache) and first.past_key_values.get_seq_length() == 15
-    for seed, pieces in ((1, None), (2, 4)):
-        ids = torch.cat([first.sequences, tokens(device, 2, 5, seed)], dim=1)
+    for seed, options in enumerate([{}, {"prefill_chunk_size": 4}, {"prompt_lookup_num_tokens": 3}]):
+        ids = torch.cat([first.sequences, tokens(device, 1, 5, seed)], dim=1)
         cache = copy.deepcopy(first.past_key_values)
-        continued = model.generate(ids, max_new_tokens=6, past_key_values=cache, prefill_chunk_size=pieces)
+        continued = model.generate(ids, max_new_tokens=6, past_key_values=cache, **options)
         assert torch.equal(continued, greedy_by_full_passes(model, ids, 6))
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
-from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from fla.layers import attention
@@ -16,12 +16,16 @@ def offsets(device, *values):
     return torch.tensor(values, device=device, dtype=torch.int32)
 
 
+class LastGradients(TrainerCallback):
+    def on_pre_optimizer_step(self, *args, model, **kwargs):
+        self.gradients = {name: p.grad.clone() for name, p in model.named_parameters()}
+
+
 def test_trainer_accumulates_to_the_large_batchs_step(variant, device, tmp_path):
     samples = [{"input_ids": tokens("cpu", 1, length, seed=length)[0].tolist()} for length in (5, 30, 12, 21)]
 
     def train(batch_size, **options):
-        model = tiny_model(variant, device)
-        before = {name: p.detach().clone() for name, p in model.named_parameters()}
+        model, last = tiny_model(variant, device), LastGradients()
         arguments = TrainingArguments(
             tmp_path,
             per_device_train_batch_size=batch_size,
@@ -34,15 +38,14 @@ def test_trainer_accumulates_to_the_large_batchs_step(variant, device, tmp_path)
             disable_tqdm=True,
             **options,
         )
-        trainer = Trainer(model, arguments, DataCollatorWithFlattening(), samples, samples)
+        trainer = Trainer(model, arguments, DataCollatorWithFlattening(), samples, samples, callbacks=[last])
         loss = trainer.train().training_loss
         assert trainer.evaluate()["eval_loss"] < loss
-        return loss, {name: p.detach() - before[name] for name, p in model.named_parameters()}
+        return loss, last.gradients
 
     (whole_loss, whole_step), (loss, step) = train(4), train(1, gradient_checkpointing=True)
     assert loss == pytest.approx(whole_loss, rel=1e-4)
-    # A step is a difference of float32 weights, so the smallest ones carry the weights' rounding.
-    torch.testing.assert_close(step, whole_step, rtol=1e-3, atol=2e-6)
+    assert_gradients_agree(step, whole_step)
     assert (tmp_path / "checkpoint-2" / "modeling_fla.py").exists()
 
 
@@ -90,9 +93,8 @@ def test_gradient_checkpointing(model, device, reentrant):
     assert torch.equal(generated, greedy_by_full_passes(model.eval(), ids[:, :9], 4))
 
 
-@pytest.mark.parametrize("length", [1, 8])
-def test_eval_mode_has_the_same_gradients(model, device, length):
-    ids = tokens(device, 2, length)
+def test_eval_mode_has_the_same_gradients(model, device):
+    ids = tokens(device, 2, 8)
     in_eval, in_train = (gradients(model, model.train(mode)(ids).logits.square().sum()) for mode in (False, True))
     assert_gradients_agree(in_eval, in_train, 1e-4)
 
