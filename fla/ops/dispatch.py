@@ -14,7 +14,8 @@ from fla.ops.inputs import Impl, Options, Tensors, working_dtype
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
 from fla.ops.splitting import choose_split_size
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 Result = tuple[Tensor, Any]  # o, and the final state or None
 ChunkResult = tuple[Any, ...]  # The same, then the intermediate states if they are asked for
 

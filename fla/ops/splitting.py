@@ -21,7 +21,8 @@ def choose_split_size(x: Tensors, split_size: int | None) -> int:
         return split_size if split_size < T else 0
     if not x.v.is_cuda or x.sequences == 0 or T < MIN_TOKENS:
         return 0
-    room = multiprocessors(x.v.device.index) // (HV * ((V + 127) // 128))
+    rows = 16 if x.v.dtype == torch.float32 else 128  # The most values that one program scans
+    room = multiprocessors(x.v.device.index) // (HV * ((V + rows - 1) // rows))
     if room < MIN_SEGMENTS * x.sequences:
         return 0
     segments = room // B if x.cu_seqlens is None else room - x.sequences + 1  # Each sequence may end in a short one.

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from accelerate.utils import set_seed
 from transformers import AutoModelForCausalLM
 
-from fla.ops.dispatch import resolve_impl
+from fla.ops.backend import resolve_impl
 from fla.train import output
 from fla.train.config import TrainConfig
 from fla.train.data import batch_indices, micro_batches, split_sequences

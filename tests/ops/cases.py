@@ -88,8 +88,12 @@ def results(function, x):
     leaves = {name: y.detach().requires_grad_() for name, y in floats(x).items()}
     outputs = function(**x | leaves)
     used = [(y, upstream(y, seed)) for seed, y in enumerate(outputs) if y is not None and y.requires_grad]
-    grads = torch.autograd.grad([y for y, _ in used], leaves, [dy for _, dy in used], materialize_grads=True)
-    found = dict(zip(("o", "state"), outputs, strict=True)) | {f"d{name}": grad for name, grad in grads.items()}
+    grads = torch.autograd.grad(
+        [y for y, _ in used], list(leaves.values()), [dy for _, dy in used], materialize_grads=True
+    )
+    found = dict(zip(("o", "state"), outputs, strict=True)) | {
+        f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)
+    }
     return {name: y.detach() for name, y in found.items() if y is not None}
 
 

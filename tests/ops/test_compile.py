@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch._dynamo.testing
 
 from fla.ops import library
 from fla.ops.checks import Activations, Common, check_inputs
@@ -63,11 +62,11 @@ def test_opcheck_the_other_ops(impl):
 
 
 def assert_compiles(function, inputs, graphs, **options):
-    counter = torch._dynamo.testing.CompileCounterWithBackend(BACKEND)
-    compiled = torch.compile(lambda **x: function(**x), fullgraph=True, backend=counter, **options)
-    for x in inputs:
-        assert_close(results(compiled, x), results(function, x), share=0.01)
-    assert counter.frame_count <= graphs
+    """Only the first inputs may compile a graph."""
+    compiled = torch.compile(lambda **x: function(**x), fullgraph=True, backend=BACKEND, **options)
+    for index, x in enumerate(inputs):
+        with torch.compiler.set_stance("default" if index < graphs else "fail_on_recompile"):
+            assert_close(results(compiled, x), results(function, x), share=0.01)
 
 
 @every_rule
@@ -148,9 +147,8 @@ def test_cuda_graphs(rule, form, options, packed):
 
     def run():
         o, state = function(**x)
-        return {"o": o, "state": state} | {
-            f"d{n}": y for n, y in torch.autograd.grad([o, state], leaves, grads).items()
-        }
+        found = torch.autograd.grad([o, state], list(leaves.values()), grads)
+        return {"o": o, "state": state} | {f"d{name}": y for name, y in zip(leaves, found, strict=True)}
 
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

@@ -23,9 +23,10 @@ def ill_conditioned_bounds(rule, x, want, monkeypatch):
 
 
 @delta_rules
-def test_repeated_keys_return_the_values(rule, function):
+def test_repeated_keys_return_the_values(rule, function, monkeypatch):
     x = repeated_keys(rule)
-    assert error(function(**x)[0], x["v"]) < BOUNDS["o"]
+    assert error(function(**x)[0], x["v"]) < ill_conditioned_bounds(rule, x, expected(x), monkeypatch)["o"]
+    assert error(function(**x | {name: x[name].float() for name in "qkv"})[0], x["v"]) < 1e-5
 
 
 @delta_rules

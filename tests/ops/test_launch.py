@@ -49,21 +49,36 @@ def test_every_configuration_fits(card, dtype, K, V):
 
 
 def configurations():
-    """Every tile of keys with every block of values, for every dtype and chunk size."""
-    for dtype, chunk_size in itertools.product(DTYPES, (16, 32, 64)):
-        yield from ((dtype, chunk_size, K, V, False) for K, V in [(64, 128), (128, 64), (256, 192)])
-        if "16" in dtype and chunk_size == 64:
-            yield from ((dtype, chunk_size, K, V, True) for K, V in [(64, 192), (128, 128)])
+    """Every tile of keys with every configuration of the scans, in each chunk size and each width of dtype."""
+    shapes = [(64, 128), (128, 64), (256, 192)]
+    for dtype, (K, V) in itertools.product(DTYPES, shapes):
+        yield dtype, 64, K, V, "few sequences"
+    for index, (chunk_size, (K, V)) in enumerate(itertools.product((16, 32), shapes)):
+        yield from ((dtype, chunk_size, K, V, "few sequences") for dtype in DTYPES[index % 2 :: 2])
+    for dtype, K in [("bfloat16", 64), ("bfloat16", 128), ("bfloat16", 256), ("float16", 128)]:
+        yield dtype, 64, K, 192, "many sequences"
+    for dtype, K, card in [("bfloat16", 128, "sm_80"), ("float16", 256, "sm_80"), ("float16", 128, "sm_120")]:
+        yield dtype, 64, K, 64, card
+
+
+PRETENCES = {
+    "few sequences": {"multiprocessors": 10**6},
+    "many sequences": {"multiprocessors": 1},
+    "sm_80": {"capability": 80, "shared_memory": 163 * 1024},
+    "sm_120": {"capability": 120, "shared_memory": 99 * 1024},
+}
 
 
 @pytest.mark.gpu
 @every_rule
-@pytest.mark.parametrize(("dtype", "chunk_size", "K", "V", "wide"), configurations())
-def test_every_configuration_matches(rule, dtype, chunk_size, K, V, wide, monkeypatch, request):
-    card = launch.card_of(torch.device("cuda"))
-    if K > 128 and "32" in dtype and card.shared_memory < launch.LARGE_SHARED_MEMORY:
-        pytest.skip("this card refuses such keys in float32")
-    monkeypatch.setattr(launch, "card_of", lambda device: card._replace(multiprocessors=1 if wide else 10**6))
+@pytest.mark.parametrize(("dtype", "chunk_size", "K", "V", "pretence"), list(configurations()))
+def test_every_configuration_matches(rule, dtype, chunk_size, K, V, pretence, monkeypatch, request):
+    real = launch.card_of(torch.device("cuda"))
+    card = real._replace(**PRETENCES[pretence])
+    refused = K > 128 and "32" in dtype and card.shared_memory < launch.LARGE_SHARED_MEMORY
+    if refused or card.shared_memory > real.shared_memory:
+        pytest.skip("this card has too little shared memory")
+    monkeypatch.setattr(launch, "card_of", lambda device: card)
     if dtype == "tf32":
         request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
         torch.set_float32_matmul_precision("high")

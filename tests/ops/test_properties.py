@@ -1,14 +1,31 @@
 """Seeded draws of shapes, offsets, strides, gates and options."""
 
+import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.ops.cases import BOUNDS, IMPLS, LAYOUTS, RULES, SHARES, TOKENS, assert_close, draw, floats, op, results
 
-seeded = settings(
-    max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
-)
+
+def for_drawn(*strategies):
+    """Sixteen draws of a test's arguments. Each may compile kernels, so they are spread over four tests."""
+
+    def decorate(test):
+        @pytest.mark.parametrize("number", range(4))
+        def run(number):
+            drawn = seed(number)(given(*strategies)(test))
+            settings(
+                max_examples=4,
+                deadline=None,
+                database=None,
+                phases=[Phase.generate],
+                suppress_health_check=list(HealthCheck),
+            )(drawn)()
+
+        return run
+
+    return decorate
 
 
 @st.composite
@@ -27,8 +44,8 @@ def calls(pick, packed=True):
         options["allow_neg_eigval"] = pick(st.booleans())
     if options["raw"] and rule == "kda":
         options["lower_bound"] = pick(st.sampled_from([None, -5.0]))
-    gates, seed = pick(st.sampled_from(["mild", "strong", "zero"])), pick(st.integers(0, 1000))
-    x = draw(rule, dtype=torch.float32, gates=gates, seed=seed, **shape, **options)
+    gates, number = pick(st.sampled_from(["mild", "strong", "zero"])), pick(st.integers(0, 1000))
+    x = draw(rule, dtype=torch.float32, gates=gates, seed=number, **shape, **options)
     layout = pick(st.sampled_from([torch.clone, *LAYOUTS.values()]))
     return (
         rule,
@@ -43,16 +60,14 @@ def assert_agree(got, want):
     assert_close(got, want, SHARES[torch.float32], bounds)
 
 
-@seeded
-@given(calls(), st.sampled_from(["chunk", "fused_recurrent"]))
+@for_drawn(calls(), st.sampled_from(["chunk", "fused_recurrent"]))
 def test_fused_agrees_with_reference(call, form):
     rule, x, chunk_size = call
     x |= {"chunk_size": chunk_size} if form == "chunk" else {}
     assert_agree(*(results(op(rule, form, impl=impl), x) for impl in IMPLS))
 
 
-@seeded
-@given(calls(packed=False), st.sampled_from(IMPLS), st.floats(0, 1))
+@for_drawn(calls(packed=False), st.sampled_from(IMPLS), st.floats(0, 1))
 def test_two_calls_equal_one(call, impl, fraction):
     rule, x, chunk_size = call
     function, cut = op(rule, impl=impl, chunk_size=chunk_size), int(fraction * x["q"].shape[1])
@@ -67,8 +82,7 @@ def test_two_calls_equal_one(call, impl, fraction):
     assert_agree(results(in_two, x), results(function, x))
 
 
-@seeded
-@given(calls(), st.integers(1, 3))
+@for_drawn(calls(), st.integers(1, 3))
 def test_every_split_agrees_with_none(call, chunks):
     rule, x, chunk_size = call
     function = op(rule, impl="fused", chunk_size=chunk_size)

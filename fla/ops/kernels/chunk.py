@@ -10,8 +10,10 @@ from torch import Tensor
 from fla.ops.inputs import Options, Tensors, new_state, span_slots
 from fla.ops.kernels import launch
 from fla.ops.kernels.activations import Inputs, gate_of, parameter_grads
+from fla.ops.kernels.channel_grads import ScoreGrads, channel_grads, score_grads
 from fla.ops.kernels.combine import combine
-from fla.ops.kernels.grads import InputGrads, Scanned, ScoreGrads, channel_grads, head_grads, score_grads
+from fla.ops.kernels.grads import InputGrads, Scanned
+from fla.ops.kernels.head_grads import head_grads
 from fla.ops.kernels.packing import span_tables, zero_tails
 from fla.ops.kernels.prepare import Prepared, channel_prepare, head_prepare
 from fla.ops.kernels.scan import ScanResults, scan, scan_back

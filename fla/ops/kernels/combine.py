@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import sequence_bounds
 from fla.ops.kernels.scan import load_start, store_end
 from fla.ops.kernels.tiles import States, load_matrix, matrix_at, state_mask
@@ -26,7 +27,7 @@ def transit(
     return result
 
 
-@triton.jit(do_not_specialize=["N", "T", "size"])
+@kernel("N", "T", "size")
 def combine(
     transitions: tl.tensor,
     shifts: tl.tensor,

@@ -10,11 +10,12 @@ from torch import Tensor
 from fla.ops.inputs import GateOptions, GateTensors, span_slots
 from fla.ops.kernels import launch
 from fla.ops.kernels.activations import Gate, activate_gate, gate_of, parameter_grads
+from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import span_tables, zero_tails
 from fla.ops.kernels.tiles import Rows, like, load_tile, locate_chunk, rows, store_tile
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def gate_kernel(
     g: Rows,
     gate: Gate,

@@ -27,7 +27,7 @@ class Card(NamedTuple):
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(90, 132, 227 * KIB)  # The interpreter runs an H100's configurations.
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
@@ -54,16 +54,15 @@ class Spec:
     whole_key: int = dataclasses.field(init=False)  # A tile of all key channels
     level_blocks: int = dataclasses.field(init=False)
     padded_key: int = dataclasses.field(init=False)  # The channels in all those blocks
-    key_block: int = dataclasses.field(init=False)  # The most channels that one product of grads.py sums over
-    value_block: int = dataclasses.field(init=False)
+    value_block: int = dataclasses.field(init=False)  # The most values that a product of grads.py sums over
 
     def __post_init__(self) -> None:
         self.exact = self.operand == tl.float32
-        self.operand_parts = {tl.bfloat16: 1, tl.float16: 2, tl.float32: 3}[self.operand]
+        self.operand_parts = 3 if self.exact else 2 if self.operand == tl.float16 else 1
         self.whole_key = tile(self.K)
         self.level_blocks = triton.cdiv(self.K, LEVEL_BLOCK.value)
         self.padded_key = self.level_blocks * LEVEL_BLOCK.value
-        self.key_block, self.value_block = (min(64 if self.exact else 128, tile(size)) for size in (self.K, self.V))
+        self.value_block = min(64 if self.exact else 128, tile(self.V))
 
 
 make_spec = functools.cache(Spec)  # One object for each value, so Triton's cache can compare by identity.
@@ -104,21 +103,17 @@ def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
     """For both scans. `lanes` counts the pairs of a segment and a head."""
     if spec.exact:
         rows, warps = 16, 8
-    elif spec.whole_key > 128:
+    elif card.capability == 90:  # Wide blocks read each chunk fewer times, which pays once narrow ones would queue.
+        wide = spec.V > 64 and spec.C == 64 and lanes * triton.cdiv(spec.V, 64) > card.multiprocessors
+        rows, warps = (128, 8) if wide else (64, 4)
+    elif spec.whole_key > 128:  # Without Hopper's warpgroup products every warp holds all the rows.
         rows, warps = 32, 8
-    elif card.capability not in (90, 100):  # Without warpgroup products every warp holds all the rows.
-        rows, warps = 32, 4
-    elif (
-        card.capability == 90
-        and spec.V > 64
-        and spec.C == 64
-        and lanes * triton.cdiv(spec.V, 64) > card.multiprocessors
-    ):
-        rows, warps = 128, 8  # Wide blocks read each chunk fewer times, which pays once narrow ones would queue.
     else:
-        rows, warps = 64, 4
-    stage = spec.C * (3 * spec.whole_key + 2 * spec.C + rows) * spec.operand.primitive_bitwidth // 8
+        rows, warps = 64 if card.capability == 100 else 32, 4
+    key_tiles = 3 if spec.per_channel or not spec.delta else 2  # GLA's scores take about as much as a third.
+    stage = spec.C * (key_tiles * spec.whole_key + 2 * spec.C + rows) * spec.operand.primitive_bitwidth // 8
     stages = 2 if not spec.exact and 2 * stage + 32 * KIB <= card.shared_memory else 1
+    # Without maxnreg, ptxas gives the float32 scans 32 registers and spills the rest.
     return {"BV": rows, "num_warps": warps, "num_stages": stages, "maxnreg": 255}
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.ops.inputs import span_slots
+from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.tiles import constant
 
 CHECKED = {"debug": True, "sanitize_overflow": False}  # Triton compiles device_assert only in debug mode.
@@ -40,7 +41,7 @@ def fill_table(table: tl.tensor, cu_seqlens: tl.tensor, slots: int, size: int, N
     tl.store(table + 3 * slot + 2, n, slot < slots)
 
 
-@triton.jit(do_not_specialize=["chunk_slots", "chunk_size", "segment_slots", "segment_size", "N", "T"])
+@kernel("chunk_slots", "chunk_size", "segment_slots", "segment_size", "N", "T")
 def span_tables_kernel(
     chunks: tl.tensor,
     chunk_slots: int,
@@ -81,8 +82,8 @@ def zero_tail(x: tl.tensor, width: tl.constexpr, cu_seqlens: tl.tensor, N: int, 
         tl.store(x + block + tl.arange(0, BLOCK), 0.0, block + tl.arange(0, BLOCK) < end)
 
 
-@triton.jit(do_not_specialize=["N", "T"])
-def zero_tails_kernel(tensors: tuple, widths: tuple, cu_seqlens: tl.tensor, N: int, T: int) -> None:
+@kernel("N", "T")
+def zero_tails_kernel(tensors: "tuple", widths: "tuple", cu_seqlens: tl.tensor, N: int, T: int) -> None:
     for index in tl.static_range(len(tensors)):
         zero_tail(tensors[index], widths[index], cu_seqlens, N, T)
 

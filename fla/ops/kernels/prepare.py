@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate, inverse_norm
+from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import (
     LEVEL_SPAN,
     anchor_of,
@@ -101,7 +102,7 @@ def add_levels(q: tl.tensor, k: tl.tensor, g: tl.tensor, qk: tl.tensor, kk: tl.t
     return qk, kk, closed_at
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def channel_prepare(x: Inputs, p: Prepared, table: tl.tensor, T: int, spec: tl.constexpr, SCORES: tl.constexpr) -> None:
     """For a decay per channel. Without SCORES it writes only Qg, Kg and Wd, which the backward does not keep."""
     s = locate_chunk(table, tl.program_id(0), T, spec)
@@ -132,7 +133,7 @@ def channel_prepare(x: Inputs, p: Prepared, table: tl.tensor, T: int, spec: tl.c
         tl.store(square_at(p.inverse, s, spec), invert(kk * k_norm[:, None] * w_norm[None, :], spec))
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def head_prepare(x: Inputs, p: Prepared, table: tl.tensor, T: int, spec: tl.constexpr) -> None:
     """For the delta rule with one decay a head."""
     s = locate_chunk(table, tl.program_id(0), T, spec)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from fla.ops.kernels.activations import Inputs
+from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import head_decays
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.tiles import (
@@ -95,7 +96,7 @@ def store_chunk_state(
         tl.store(matrix_at(states, s.chunk, values, d, spec.V, spec.K), state, state_mask(values, d, spec.V, spec.K))
 
 
-@triton.jit(do_not_specialize=["T", "size"])
+@kernel("T", "size")
 def scan(
     x: Inputs,
     p: Prepared,
@@ -151,7 +152,7 @@ def scan(
         tl.store(out.transitions + lane, total_decay, first_row == 0)
 
 
-@triton.jit(do_not_specialize=["T", "size"])
+@kernel("T", "size")
 def scan_back(
     x: Inputs,
     p: Prepared,

@@ -8,6 +8,7 @@ from torch import Tensor
 from fla.ops.inputs import Options, Tensors, new_state
 from fla.ops.kernels import launch
 from fla.ops.kernels.activations import Inputs, activate_beta, activate_gate, bias_index, gate_of, inverse_norm
+from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import CHECKED, sequence_bounds, zero_tail
 from fla.ops.kernels.tiles import Rows, States, constant, contiguous, like, row_start, state_at, state_mask, states
 
@@ -17,7 +18,7 @@ def load_token(x: Rows, batch: tl.tensor, head: tl.tensor, token: tl.tensor, d: 
     return tl.load(row_start(x, batch, head, token) + d.to(tl.int64) * x.channel, d < x.width, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["pool_size", "N", "T"])
+@kernel("pool_size", "N", "T")
 def step_kernel(
     x: Inputs,
     o: Rows,

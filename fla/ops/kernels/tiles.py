@@ -102,6 +102,12 @@ def locate_chunk(table: tl.tensor, lane: tl.tensor, T: int, spec: tl.constexpr) 
 
 
 @triton.jit
+def known_full(s: Span, spec: tl.constexpr) -> Span:
+    """A full chunk with its length as a constant, so that its masks compile to nothing."""
+    return Span(s.batch, s.head, s.start, tl.full([], spec.C, tl.int32), s.chunk, s.first)
+
+
+@triton.jit
 def advance(s: Span, chunks: tl.tensor, spec: tl.constexpr) -> Span:
     far = tl.cast(chunks, tl.int64)
     start, first = s.start + far * spec.C, s.first + far * (spec.C * spec.heads)

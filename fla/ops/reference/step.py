@@ -11,7 +11,7 @@ from fla.ops.sequences import read_slots, zero_padded
 def recurrence(x: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     a = Activated(x, options, size=1)
     state = a.sort_state(x.initial_state)
-    outputs, finished = [a.v[:0]], []
+    outputs, finished = [a.v[:0]], [state[:0]]
     for tokens, running in a.chunking.steps:
         if running < len(state):
             finished.insert(0, state[running:])
