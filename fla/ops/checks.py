@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -42,8 +43,11 @@ class Common(NamedTuple):
 
 @torch.compiler.assume_constant_result
 def warn(message: str, deprecated: bool = False) -> None:
-    """Under torch.compile the warning comes once, while tracing."""
-    warnings.warn(message, DeprecationWarning if deprecated else UserWarning, stacklevel=2)
+    """Warn at the caller's line. Under torch.compile the warning comes once, while tracing."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("fla."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, DeprecationWarning if deprecated else UserWarning, stacklevel=level)
 
 
 def check_leftovers(head_first: bool, kwargs: dict[str, Any] | None) -> None:

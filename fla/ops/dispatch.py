@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -42,7 +43,9 @@ def needs_grad(x: Tensors) -> bool:
 
 def is_eager(x: Tensors) -> bool:
     """Whether the tensors hold data and nothing traces them, so that a call may skip the dispatcher."""
-    return not torch.compiler.is_compiling() and type(x.q) is Tensor and not x.q.is_meta
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    return type(x.q) is Tensor and not x.q.is_meta
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,9 +54,9 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def chunk_options(x: Tensors, options: Options, chunks: Chunks) -> Options:
     size, split_size = 64 if chunks.chunk_size is None else chunks.chunk_size, chunks.split_size
-    if not isinstance(size, int) or size not in (16, 32, 64):
+    if not isinstance(size, Integral) or size not in (16, 32, 64):
         raise ValueError(f"chunk_size must be 16, 32 or 64, got {size!r}")
-    if split_size is not None and (not isinstance(split_size, int) or split_size < 0 or split_size % size):
+    if split_size is not None and (not isinstance(split_size, Integral) or split_size < 0 or split_size % size):
         raise ValueError(f"split_size must be None, 0 or a positive multiple of chunk_size {size}, got {split_size!r}")
     if chunks.fastmath and options.impl == Impl.REFERENCE:
         raise ValueError("fastmath=True needs impl='fused', but this call runs the reference")
@@ -62,7 +65,7 @@ def chunk_options(x: Tensors, options: Options, chunks: Chunks) -> Options:
             "return_intermediate_states=True has no backward, but an input requires a gradient: use torch.no_grad()"
         )
     return options._replace(
-        chunk_size=size,
+        chunk_size=int(size),
         split_size=choose_split_size(x, split_size) if options.impl == Impl.FUSED else 0,
         fastmath=bool(chunks.fastmath),
         output_states=bool(chunks.return_intermediate_states),
@@ -123,7 +126,8 @@ def step(x: Tensors, options: Options, pool: Pool) -> Sequence[Any]:
         return *library.step(*x, *options), None
     if not needs_grad(x):
         return *library.step_pooled(*x, *options, slots), None
-    o, *final_state = library.step(*read_slots(x, slots), *options)
+    on_host = is_eager(x) and (options.impl == Impl.REFERENCE or slots.is_cpu)
+    o, *final_state = library.step(*read_slots(x, slots, on_host), *options)
     return zero_padded(o, final_state[0] if final_state else None, slots, x.cu_seqlens)
 
 

@@ -1,6 +1,7 @@
 """What the public gates and cumsums do with their arguments."""
 
 import math
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -62,9 +63,9 @@ def cumsum(
     """Sums within chunks of g [B,T,H] or [B,T,H,D], or of its gate."""
     if check_tensor("g", g).ndim not in (3, 4):
         raise ValueError(f"g must have shape [B, T, H] or [B, T, H, D], got {list(g.shape)}")
-    if not isinstance(chunk_size, int) or chunk_size not in (1, 2, 4, 8, 16, 32, 64, 128, 256):
+    if not isinstance(chunk_size, Integral) or chunk_size not in (1, 2, 4, 8, 16, 32, 64, 128, 256):
         raise ValueError(f"chunk_size must be a power of two up to 256, got {chunk_size!r}")
     check_offsets(cu_seqlens, g)
     scale = 1.0 if scale is None else check_number("scale", scale)
     channels = g if g.ndim == 4 else g.unsqueeze(-1)
-    return run(channels, gate, cu_seqlens, dtype, impl, chunk_size, bool(reverse), scale).view(g.shape)
+    return run(channels, gate, cu_seqlens, dtype, impl, int(chunk_size), bool(reverse), scale).view(g.shape)

@@ -1,4 +1,6 @@
-"""Index arithmetic on sequences and pools of states, in torch and without reading offsets on the host."""
+"""Index arithmetic on sequences and pools of states, in torch and without waiting for the device unless asked."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,8 @@ from fla.ops.inputs import Tensors
 def sequence_of_tokens(T: int, cu_seqlens: Tensor) -> Tensor:
     """Each token's sequence, and N for those past the last offset."""
     t = torch.arange(T, device=cu_seqlens.device, dtype=cu_seqlens.dtype)
-    return torch.searchsorted(cu_seqlens[1:].clone(), t, right=True)
+    # Not a bare slice: on a GPU, torch 2.11's compiler drops the offset of a view that it searches.
+    return torch.searchsorted(cu_seqlens[1:] - 1, t)
 
 
 def reversed_tokens(tokens: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -22,9 +25,16 @@ def reversed_tokens(tokens: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return (edges[sequence] + edges[sequence + 1] - 1 - t).clamp(0, T - 1)  # The op itself refuses bad offsets.
 
 
-def read_slots(x: Tensors, slots: Tensor) -> Tensors:
-    """Replace the pool of states by each sequence's own."""
-    return x if x.initial_state is None else x._replace(initial_state=x.initial_state[slots.clamp(min=0)])
+def read_slots(x: Tensors, slots: Tensor, on_host: bool) -> Tensors:
+    """Check the slots, and replace the pool of states by each sequence's own."""
+    pool: Any = x.initial_state
+    if on_host:
+        used = slots[slots >= 0].tolist()
+        if len(set(used)) < len(used) or max(used, default=0) >= len(pool):
+            raise ValueError(f"state_indices must be distinct and below the pool's size {len(pool)}, got {used}")
+    else:
+        torch._assert_async((slots < len(pool)).all(), "state_indices must be below the pool's size")
+    return x._replace(initial_state=pool[slots.clamp(min=0)])
 
 
 def zero_padded(

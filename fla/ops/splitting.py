@@ -18,7 +18,7 @@ def choose_split_size(x: Tensors, split_size: int | None) -> int:
     """Tokens in a segment, or 0 for whole sequences. None splits until the scan's programs fill the card."""
     B, T, HV, V = x.v.shape
     if split_size is not None:
-        return split_size if split_size < T else 0
+        return int(split_size) if split_size < T else 0
     if not x.v.is_cuda or x.sequences == 0 or T < MIN_TOKENS:
         return 0
     rows = 16 if x.v.dtype == torch.float32 else 128  # The most values that one program scans

@@ -5,6 +5,7 @@ import inspect
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -116,6 +117,7 @@ REFUSED_BY_RECURRENT = [
     ({"state_indices": offsets(0, 1)}, r"state_indices must have shape \[1\]"),
     ({"state_indices": offsets(0), "initial_state": None}, "state_indices needs initial_state"),
     ({"state_indices": offsets(1), "impl": "reference"}, "below the pool's size 1"),
+    ({"state_indices": offsets(1), "impl": "reference", "g": zeros(1, 5, 2, 64).requires_grad_()}, "pool's size 1"),
     ({"inplace_final_state": True, "initial_state": None}, "inplace_final_state.* must be a tensor"),
     ({"inplace_final_state": True, "initial_state": zeros(1, 2, 64, 64).half()}, "float32.* got torch.float16"),
     ({"inplace_final_state": True, "initial_state": zeros().expand(1, 2, 64, 64)}, "expanded"),
@@ -164,6 +166,21 @@ def test_small_cards_refuse_the_largest_float32_keys(monkeypatch):
         op("gdn", impl="fused")(**draw("gdn", T=5, K=256, dtype=torch.float32))
 
 
+def test_old_cards_are_refused(monkeypatch):
+    launch = backend.load_kernels().launch
+    monkeypatch.setattr(launch, "card_of", lambda device: launch.Card(75, 40, 64 * 1024))
+    with pytest.raises(RuntimeError, match="sm_80 or newer, got sm_75"):
+        op("gdn", impl="fused")(**draw("gdn", T=5))
+
+
+@pytest.mark.parametrize("impl", IMPLS)
+def test_numpy_scalars(impl):
+    x, function = draw("gdn"), op("gdn", impl=impl)
+    got = function(**x, chunk_size=np.int64(64), split_size=np.int32(64), scale=np.float32(0.5))
+    assert all(map(torch.equal, got, function(**x, split_size=64, scale=0.5)))
+    assert fused_kda_gate(zeros(3, 16), zeros(2), np.int64(8), impl=impl).shape == (3, 2, 8)
+
+
 @pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
 @pytest.mark.parametrize(
     ("values", "message"), [([1, 5], "start at 0, got 1"), ([0, 4, 3], "never decrease"), ([0, 6], "T = 5 .* got 6")]
@@ -196,7 +213,7 @@ def test_refused_by_the_gates(call, message):
 def test_unknown_keywords_warn_once_each(rule, form):
     with pytest.warns(UserWarning, match="unknown argument") as caught:
         op(rule, form, impl="reference")(**draw(rule, T=5), cu_seqlen=None, chunksize=16)
-    ours = [w for w in caught if "unknown argument" in str(w.message)]
+    ours = [w for w in caught if w.filename == __file__]
     assert [str(w.message).split()[-1] for w in ours] == ["'cu_seqlen'", "'chunksize'"]
 
 

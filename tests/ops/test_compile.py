@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fla.ops import library
 from fla.ops.checks import Activations, Common, check_inputs
@@ -127,6 +128,13 @@ def test_compile_inference(impl, form, options):
 @every_rule
 def test_compile_a_sequence_that_splits_by_itself(rule):
     assert_compiles(op(rule), [draw(rule, T=T) for T in (2100, 4100, 9000)], graphs=2)
+
+
+@every_impl
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+def test_a_tracer_records_the_op(impl, form):
+    function, x, other = op("gdn", form, impl=impl), draw("gdn", T=9), draw("gdn", T=9, seed=1)
+    assert all(map(torch.equal, make_fx(lambda x: function(**x))(x)(other), function(**other)))
 
 
 def test_meta_tensors():

@@ -113,6 +113,15 @@ def test_offsets_of_any_integer_layout(rule, function):
 
 
 @every_rule
+def test_results_may_be_changed_in_place(rule, function):
+    def doubled(**x):
+        return [y.mul_(2) for y in function(**x)]
+
+    x = draw(rule, T=20)
+    assert_same_bits(results(doubled, x), {name: 2 * y for name, y in results(function, x).items()})
+
+
+@every_rule
 def test_inputs_are_not_modified(rule, function):
     x = draw(rule, T=20)
     before = {name: y.clone() for name, y in x.items()}

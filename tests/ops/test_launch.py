@@ -106,7 +106,7 @@ def test_new_lengths_compile_nothing(rule):
             results(op(rule), x)
             op(rule, "fused_recurrent")(**x)
 
-    run(130, 2), run(4100, 2)
+    run(130, 2), run(130, 3), run(4100, 2)  # Unsplit and split, with batch strides of both alignments
     before = compiled_kernels()
     for index in range(20):
         run(100 + 258 * index, 1 + index * 7 % 17)

@@ -1,5 +1,7 @@
 """KDA's gate on its own."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -28,10 +30,10 @@ def fused_kda_gate(
     An int as the third argument selects Kimi-Linear's form, `fused_kda_gate(g, A_log, head_dim, g_bias=None)`, which
     takes g [...,H*K] and returns [...,H,K].
     """
-    if isinstance(dt_bias, int):
+    if isinstance(dt_bias, Integral):
         if head_dim is not None:
             raise ValueError(f"head_dim was given twice, as {dt_bias} and {head_dim}")
-        head_dim, dt_bias = dt_bias, None
+        head_dim, dt_bias = int(dt_bias), None
         if isinstance(lower_bound, Tensor):
             dt_bias, lower_bound = lower_bound, None
     if g_bias is not None:

@@ -92,6 +92,9 @@ def spec_of(x: Tensors, options: Options, recurrent: bool = False) -> Spec:
 
 
 def check_fits(spec: Spec, card: Card) -> None:
+    if card.capability < 80 or torch.version.hip:
+        found = "ROCm" if torch.version.hip else f"sm_{card.capability}"
+        raise RuntimeError(f"the kernels need an NVIDIA GPU of sm_80 or newer, got {found}; use impl='reference'")
     if spec.exact and spec.K > 128 and card.shared_memory < LARGE_SHARED_MEMORY:
         raise ValueError(
             f"in float32 the kernels take a key size K up to 128 with this card's {card.shared_memory // KIB} KiB "

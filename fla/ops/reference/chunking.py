@@ -51,6 +51,6 @@ class Chunking:
             return x.new_zeros(*self.shape, H, D, dtype=dtype)
         chunk, position = self.place[:, None] // size, self.place[:, None] % size
         rows = (chunk * H + torch.arange(H, device=self.device)) * size + position
-        merged = x.reshape(-1, D).index_select(0, rows.flatten()).to(dtype)
+        merged = x.reshape(-1, D).index_select(0, rows.flatten())
         merged[self.used * H :] = 0
-        return merged.view(*self.shape, H, D)
+        return merged.view(*self.shape, H, D).to(dtype, copy=True)  # A caller could not change a view in place.

@@ -28,11 +28,7 @@ def step(
 ) -> tuple[Tensor, Tensor | None]:
     """o and the final state. With slots, initial_state is a pool that they index."""
     pool = x.initial_state
-    if slots is not None and pool is not None:
-        used = slots[slots >= 0].tolist()
-        if len(set(used)) < len(used) or max(used, default=0) >= len(pool):
-            raise ValueError(f"state_indices must be distinct and below the pool's size {len(pool)}, got {used}")
-    o, state = recurrence(x if slots is None else read_slots(x, slots), options)
+    o, state = recurrence(x if slots is None else read_slots(x, slots, on_host=True), options)
     final_state = state if options.output_final_state else None
     if slots is not None:
         o, final_state = zero_padded(o, final_state, slots, x.cu_seqlens)
