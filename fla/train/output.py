@@ -1,5 +1,6 @@
 """A run's folder: config.yaml, metrics.jsonl and final/."""
 
+import copy
 import dataclasses
 import itertools
 import json
@@ -48,5 +49,9 @@ def save_final(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokeni
     """Write final/ under another name first, so that it is whole if it is there."""
     partial = folder / "final.partial"
     model.save_pretrained(partial)
+    # The impl belongs to the run: a model trained on the kernels must also load on a CPU.
+    config = copy.deepcopy(model.config)
+    config.impl = None
+    config.save_pretrained(partial)
     tokenizer.save_pretrained(partial)
     partial.rename(folder / "final")

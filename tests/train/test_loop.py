@@ -4,9 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from fla.train import Trainer, load_config
 from fla.train.optim import learning_rate_at
+from fla.train.output import save_final
+from fla.train.tokenizer import byte_tokenizer
+from tests.models.common import tiny_model, tokens
 
 MODEL_TYPES = ["kda", "gated_deltanet"]
 
@@ -41,6 +45,15 @@ def test_the_saved_config_repeats_the_run_in_a_new_folder(make_config):
     second = Trainer(load_config(first.folder / "config.yaml"))
     assert column(second.run(), "loss") == pytest.approx(losses, rel=1e-6)
     assert (first.folder, second.folder) == (Path("runs/kda-1"), Path("runs/kda-2"))
+
+
+def test_a_model_trained_on_the_kernels_loads_for_a_cpu(tmp_path):
+    model, ids = tiny_model("kda", "cpu", impl="fused"), tokens("cpu", 1, 9)
+    save_final(tmp_path, model, byte_tokenizer())
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
+    assert (model.config.impl, loaded.config.impl) == ("fused", None)
+    assert loaded.config.architectures == ["KDAForCausalLM"]
+    torch.testing.assert_close(loaded(ids).logits, tiny_model("kda", "cpu")(ids).logits)
 
 
 def test_a_used_folder_is_refused(make_config, tmp_path):
