@@ -18,7 +18,7 @@ LAYER_KEYS = (
 ATTN_DEFAULTS = {"num_kv_heads": None, "qkv_bias": False, "window_size": None, "rope_theta": 10000.0}
 
 LOADER_MODULE = "modeling_fla"
-LOADER = '''"""Lets `trust_remote_code=True` find the installed package: pip install fla-delta."""
+LOADER = '''"""Lets `trust_remote_code=True` find the model in the fla-delta package, which must be installed."""
 
 from fla.models import {name}Config, {name}ForCausalLM, {name}Model
 '''
