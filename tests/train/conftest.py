@@ -21,6 +21,7 @@ def make_config(corpus, tmp_path, monkeypatch):
         defaults = {"data": str(corpus), "steps": 4, "seq_len": 32, "batch_size": 4, "precision": "float32"}
         return TrainConfig(model={"model_type": "kda", "impl": "reference"} | sizes | dict(model), **defaults | keys)
 
+    # accelerate keeps its first precision for the life of the process, also that of another test's run.
+    AcceleratorState._reset_state(reset_partial_state=True)
     yield make
-    # accelerate keeps its first precision for the life of the process.
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -92,6 +92,10 @@ def test_two_processes_match_one(make_config):
     assert result.stdout.count("processes: 2") == 1
     assert [path.name for path in Path("runs").glob("*/*") if path.is_dir()] == ["final"]
 
-    for two, one in zip(read_metrics("runs/kda-1"), Trainer(config).run(), strict=True):
+    # On the CPU as well: a GPU draws other weights from the same seed.
+    result = run_on_cpu("-m", "fla.train", "run.yaml")
+    assert "processes: 1" in result.stdout, result.stderr
+    assert len(read_metrics("runs/kda-1")) == config.steps
+    for two, one in zip(read_metrics("runs/kda-1"), read_metrics("runs/kda-2"), strict=True):
         del two["tokens_per_second"], one["tokens_per_second"]
         assert two == pytest.approx(one, rel=1e-3)
