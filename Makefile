@@ -17,6 +17,7 @@ PINS := "torch==2.13.0"
 endif
 
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8
+USES_TRANSFORMERS := tests/modules tests/layers tests/models tests/train tests/evals tests/test_import.py
 
 .PHONY: train test test-all lint
 
@@ -30,7 +31,7 @@ ifdef SETUP
 test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6
 	$(PYTHON) -m pip install --quiet --upgrade transformers
 	$(PYTEST) $(ARGS)
-	PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) $(PYTEST) tests/layers tests/models $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) $(PYTEST) $(USES_TRANSFORMERS) $(ARGS)
 	PYTHONPATH=$(abspath $(VENV)/with/triton-3.6) $(PYTEST) tests/ops $(ARGS)
 else
 test-all:
