@@ -1,6 +1,7 @@
 """The Hugging Face model types. Importing them registers them with the Auto classes."""
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fla.models.gated_deltanet import GatedDeltaNetConfig, GatedDeltaNetForCausalLM, GatedDeltaNetModel
 from fla.models.kda import KDAConfig, KDAForCausalLM, KDAModel
@@ -21,3 +22,5 @@ for _config, _model, _causal_lm in (
     AutoConfig.register(_config.model_type, _config, exist_ok=True)
     AutoModel.register(_config, _model, exist_ok=True)
     AutoModelForCausalLM.register(_config, _causal_lm, exist_ok=True)
+    # Registering leaves this table alone, and `Trainer` shifts smoothed labels only for the classes in it.
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[_config.model_type] = _causal_lm.__name__

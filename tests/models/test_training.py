@@ -49,6 +49,14 @@ def test_trainer_accumulates_to_the_large_batchs_step(variant, device, tmp_path)
     assert (tmp_path / "checkpoint-2" / "modeling_fla.py").exists()
 
 
+def test_trainer_smooths_the_next_tokens_label(model, device, tmp_path):
+    ids = tokens(device, 2, 10)
+    expected = F.cross_entropy(model(ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), label_smoothing=0.1)
+    trainer = Trainer(model, TrainingArguments(tmp_path, label_smoothing_factor=0.1, report_to=[], disable_tqdm=True))
+    metrics = trainer.evaluate([{"input_ids": row, "labels": row} for row in ids.cpu()])
+    assert metrics["eval_loss"] == pytest.approx(expected.item(), rel=1e-4)
+
+
 def test_shift_labels_and_item_count(model, device):
     ids, targets = tokens(device, 2, 10), tokens(device, 2, 10, seed=1)
     targets[0, :4] = -100
