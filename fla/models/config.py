@@ -138,7 +138,8 @@ class DeltaConfig(PreTrainedConfig):
     @property
     def layer_types(self) -> list[str]:
         """What transformers builds a cache from. Its "hybrid" entries, unlike "linear_attention", count tokens."""
-        softmax = self.softmax_layers()
+        # Unchecked, because drafting by early exit lowers num_hidden_layers for a while.
+        softmax = {index for group in self._attn_groups() for index in group["layers"]}
         return ["full_attention" if i in softmax else "hybrid" for i in range(self.num_hidden_layers)]
 
     @classmethod

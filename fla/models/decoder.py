@@ -129,7 +129,7 @@ class DeltaModel(DeltaPreTrainedModel):
             hidden = hidden.flatten(0, 1)[None]
 
         inputs, attentions = [], []
-        for block in self.layers:
+        for block in self.layers[: self.config.num_hidden_layers]:  # Drafting by early exit lowers the number.
             if output_hidden_states:
                 inputs.append(hidden.view(shape))
             hidden, weights = block(

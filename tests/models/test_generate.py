@@ -121,6 +121,15 @@ def test_assistant_model_gives_the_greedy_result(model, variant, device, make_ca
     assert not any(getattr(layer, "record_past", False) for layer in assisted.past_key_values.layers)
 
 
+def test_early_exit_drafts_with_the_first_blocks(model, device):
+    ids, calls = tokens(device, 1, 12), []
+    expected = model.generate(ids, max_new_tokens=12)
+    for index, block in enumerate(model.model.layers):
+        block.register_forward_hook(lambda *_, index=index: calls.append(index))
+    assert torch.equal(model.generate(ids, max_new_tokens=12, assistant_early_exit=1), expected)
+    assert calls.count(0) > calls.count(1)
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_prompt_lookup_gives_the_greedy_result(model, device, side):
     # Every token occurs in the prompt, so there is a draft at every step.
