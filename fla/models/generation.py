@@ -62,16 +62,19 @@ class DeltaGenerationMixin(GenerationMixin):
     ) -> Any:
         """Unlike the stock loop over chunks, this one takes embeddings, a used cache and padding on the right."""
         cache, chunk_size = model_kwargs.get(CACHE_KEY), generation_config.prefill_chunk_size
-        if cache is None or chunk_size is None:
-            return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc]
-        check_sizes(prefill_chunk_size=chunk_size)
         mask, embeds = model_kwargs.get("attention_mask"), model_kwargs.get("inputs_embeds")
         embeds = embeds if is_first_iteration else None
         length = (input_ids if embeds is None else embeds).shape[1]
         total = tokens_in_all(length, generation_config, mask)
-        first = int(cache.get_seq_length()) if total == length else 0
+        first = int(cache.get_seq_length()) if cache is not None and total == length else 0
         if first >= length:
-            raise ValueError(f"the cache holds {first} tokens, which leaves nothing of a prompt of {length}")
+            raise ValueError(
+                f"the cache holds {first} tokens, which leaves nothing of a prompt of {length}: give the cached tokens "
+                "and at least one more, or new tokens with an attention_mask that covers both"
+            )
+        if cache is None or chunk_size is None:
+            return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc]
+        check_sizes(prefill_chunk_size=chunk_size)
 
         logits = None
         for start in range(first, length, chunk_size):
@@ -90,6 +93,9 @@ class DeltaGenerationMixin(GenerationMixin):
         return outputs
 
     def _assisted_decoding(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("inputs_embeds") is not None:
+            # The stock loop would check its first draft against logits of the prompt.
+            raise ValueError("speculative decoding takes input_ids, not inputs_embeds")
         cache, length = kwargs.get(CACHE_KEY), input_ids.shape[1]
         if cache is not None and (seen := int(cache.get_seq_length())):
             # The stock loop feeds the whole prompt, whatever the cache holds.

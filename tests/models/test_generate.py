@@ -101,6 +101,28 @@ def test_continuing_from_a_returned_cache(model, device):
         assert torch.equal(continued, greedy_by_full_passes(model, ids, 6))
 
 
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 4}], ids=["whole", "pieces"])
+@torch.no_grad()
+def test_a_prompt_must_go_beyond_its_cache(model, device, options):
+    ids = tokens(device, 1, 12)
+    cache = model(ids[:, :7]).past_key_values
+    for inputs in ({"input_ids": ids[:, :7]}, {"inputs_embeds": model.get_input_embeddings()(ids[:, :7])}):
+        with pytest.raises(ValueError, match="leaves nothing of a prompt"):
+            model.generate(**inputs, max_new_tokens=4, past_key_values=cache, **options)
+    only_new = model.generate(
+        ids[:, 7:], attention_mask=torch.ones_like(ids), max_new_tokens=4, past_key_values=cache, **options
+    )
+    assert torch.equal(only_new[:, 5:], greedy_by_full_passes(model, ids, 4)[:, 12:])
+
+
+def test_speculation_refuses_embeddings(model, device):
+    ids = tokens(device, 1, 6).repeat(1, 2)
+    with pytest.raises(ValueError, match="not inputs_embeds"):
+        model.generate(
+            ids, inputs_embeds=model.get_input_embeddings()(ids), max_new_tokens=4, prompt_lookup_num_tokens=3
+        )
+
+
 @pytest.mark.parametrize("make_cache", [lambda: None, Cache, DynamicCache], ids=["none", "ours", "default"])
 def test_assistant_model_gives_the_greedy_result(model, variant, device, make_cache, monkeypatch):
     # A noisy copy, so that drafts are accepted in part.
