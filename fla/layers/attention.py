@@ -85,6 +85,10 @@ class Attention(nn.Module):
     ) -> tuple[Tensor, Tensor | None, Cache | None]:
         x, cache = autocast_once(hidden_states), past_key_values
         cu_seqlens = packed_offsets(kwargs, x)
+        # Waiting for the offsets spares all work on pairs from different documents.
+        offsets = read_offsets(cu_seqlens, x.shape[1]) if cu_seqlens is not None and can_wait(x) else None
+        if cache is not None:
+            self._prepare_cache(cache)
         layout = self._layout(x, attention_mask, cu_seqlens, cache)
         index = torch.arange(x.shape[1], device=x.device) + layout.seen
         positions = index[None] if layout.positions is None else layout.positions[:, index]
@@ -93,13 +97,11 @@ class Attention(nn.Module):
         q, k = rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
-            if cache.offloading and self.layer_idx < len(cache.layers):
-                cache.layers[
-                    self.layer_idx
-                ].prefetch()  # The cache fetches ahead only from one softmax layer to the next.
             cached = cache.update(k, v, self.layer_idx)
             if cu_seqlens is None:
                 k, v = cached
+            elif offsets != [0, x.shape[1]]:
+                cache.layers[self.layer_idx].holds_documents = True  # type: ignore[union-attr]
         if self.num_heads != self.num_kv_heads:
             k, v = (part.repeat_interleave(self.num_heads // self.num_kv_heads, dim=1) for part in (k, v))
 
@@ -107,15 +109,24 @@ class Attention(nn.Module):
         if output_attentions:
             bias = self._bias(layout, slice(0, q.shape[2]), slice(0, k.shape[2]), q)
             o, weights = eager_attention(self, q, k, v, bias, self.head_dim**-0.5)
-        elif (
-            cu_seqlens is None
-            or torch.compiler.is_compiling()
-            or (x.is_cuda and torch.cuda.is_current_stream_capturing())
-        ):
+        elif offsets is None:
             o = self._attend(q, k, v, layout)
         else:
-            o = self._attend_by_document(q, k, v, cu_seqlens)
+            o = self._attend_by_document(q, k, v, offsets)
         return self.o_proj(o.flatten(2)), weights, cache
+
+    def _prepare_cache(self, cache: Cache) -> None:
+        if self.layer_idx >= len(cache.layers):
+            return
+        entry: Any = cache.layers[self.layer_idx]
+        if getattr(entry, "holds_documents", False):
+            if entry.get_seq_length() > 0:
+                raise ValueError(
+                    "a non-empty key-value cache of packed documents cannot be continued: pad them instead"
+                )
+            entry.holds_documents = False
+        if cache.offloading:
+            entry.prefetch()  # The cache fetches ahead only from one softmax layer to the next.
 
     def _layout(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, cache: Cache | None) -> Layout:
         length = x.shape[1]
@@ -147,10 +158,8 @@ class Attention(nn.Module):
         mask = F.pad(mask.to(x.device), (0, keys - mask.shape[-1]))
         return Layout(seen, mask, positions=mask[:, 0].any(1).cumsum(1) - 1)
 
-    def _attend_by_document(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
-        """Waits for the offsets, and in return spends no work on pairs from different documents."""
-        offsets = [*read_offsets(cu_seqlens, q.shape[2]), q.shape[2]]
-        lengths = [end - start for start, end in pairwise(offsets) if end > start]
+    def _attend_by_document(self, q: Tensor, k: Tensor, v: Tensor, offsets: list[int]) -> Tensor:
+        lengths = [end - start for start, end in pairwise([*offsets, q.shape[2]]) if end > start]
         documents = zip(q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
         return torch.cat([self._attend(*document, Layout()) for document in documents], dim=1)
 

@@ -69,6 +69,20 @@ def test_packed_input_and_a_cache(model, device):
             model(**more)
 
 
+@pytest.mark.parametrize("offsets", [[0, 12], [0, 8], [0, 5, 12]], ids=["whole", "tail", "two"])
+@torch.no_grad()
+def test_decoding_after_packed_input(model, device, offsets):
+    ids, step, cache = tokens(device, 1, 12), tokens(device, len(offsets) - 1, 1, seed=1), Cache()
+    model(ids, cu_seqlens=torch.tensor(offsets, device=device, dtype=torch.int32), past_key_values=cache)
+    if model.config.attn is None or offsets == [0, 12]:
+        alone = [torch.cat([ids[0, start:end], step[i]])[None] for i, (start, end) in enumerate(pairwise(offsets))]
+        expected = torch.cat([model(document).logits[:, -1:] for document in alone])
+        assert_agree(model(step, past_key_values=cache).logits, expected)
+    else:
+        with pytest.raises(ValueError, match="packed documents cannot be continued"):
+            model(step, past_key_values=cache)
+
+
 @pytest.mark.parametrize("second_side", ["left", "right"])
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("batch", [1, 2])
