@@ -161,7 +161,8 @@ class DeltaLayer(nn.Module):
         memory = None if cache is None else recurrent_cache_layer(cache, self.layer_idx)
         cu_seqlens, real = packed_offsets(kwargs, x), None
         if cu_seqlens is None and attention_mask is not None:
-            real = real_tokens(attention_mask, x, 0 if memory is None else memory.seen)
+            seen, capacity = (0, None) if memory is None else (memory.seen, memory.max_cache_len)
+            real = real_tokens(attention_mask, x, seen, capacity)
 
         tokens = Tokens(self.q_proj(x), self.k_proj(x), self.v_proj(x), self._project_decay(x), self.b_proj(x))
         # Read now: by the time of a replay, offloading may have taken the parameters away.

@@ -47,8 +47,11 @@ def allowed(mask: Tensor) -> Tensor:
     return mask == 0 if mask.is_floating_point() else mask.bool()
 
 
-def real_tokens(mask: Tensor, hidden_states: Tensor, seen: int | Tensor) -> Tensor:
-    """Which of this call's tokens are not padding, as booleans `[B, T]`. `seen` tokens came before them."""
+def real_tokens(mask: Tensor, hidden_states: Tensor, seen: int | Tensor, capacity: int | None) -> Tensor:
+    """Which of this call's tokens are not padding, as booleans `[B, T]`.
+
+    `seen` tokens came before them. `capacity` is a static cache's length: a mask that wide has a column for each slot.
+    """
     batch, length = hidden_states.shape[:2]
     fits = mask.ndim in (2, 4) and len(mask) in (1, batch) and mask.shape[-1] >= length
     if not fits or (mask.ndim == 4 and mask.shape[2] not in (1, length)):
@@ -59,7 +62,9 @@ def real_tokens(mask: Tensor, hidden_states: Tensor, seen: int | Tensor) -> Tens
     mask = mask.to(hidden_states.device)
     last_start = mask.shape[-1] - length
     if mask.ndim == 2:
-        return mask[:, last_start:].bool().expand(batch, -1)
+        if mask.shape[1] != capacity:
+            return mask[:, last_start:].bool().expand(batch, -1)
+        mask = mask.bool()[:, None, None]
     # Each token's own entry. A static cache has columns to spare, and a sliding one has dropped the first.
     row = torch.arange(length, device=mask.device)
     column = row + (seen.to(mask.device).clamp(max=last_start) if isinstance(seen, Tensor) else min(seen, last_start))

@@ -24,7 +24,8 @@ def kept_tokens(hidden: Tensor, logits_to_keep: int | Tensor, mask: Tensor | Non
     if logits_to_keep == 0 or mask is None or length == 1:
         return hidden[:, -logits_to_keep:]
     # `generate` reads the last column, so padding stands in for the real token before it.
-    real = real_tokens(mask, hidden, 0 if cache is None else cache.get_seq_length() - length)
+    seen, capacity = (0, None) if cache is None else (cache.get_seq_length() - length, cache.get_max_length())
+    real = real_tokens(mask, hidden, seen, capacity)
     latest = (real * torch.arange(length, device=hidden.device)).cummax(1).values[:, -logits_to_keep:]
     return hidden.take_along_dim(latest[..., None], dim=1)
 

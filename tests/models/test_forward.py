@@ -121,6 +121,19 @@ def test_four_dimensional_mask_with_a_static_cache(model, device, additive):
     assert_agree(torch.cat(pieces, dim=1)[mask.bool()], model(ids, mask).logits[mask.bool()])
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@torch.no_grad()
+def test_mask_as_wide_as_a_static_cache(model, device, side):
+    rows = [tokens(device, 1, 12)[0], tokens(device, 1, 7, seed=1)[0]]
+    (ids, mask), step, cache = pad(rows, 12, side), tokens(device, 2, 1, seed=2), StaticCache(model.config, 24)
+    mask = F.pad(mask, (0, 12))
+    prompt = model(ids, mask, past_key_values=cache, logits_to_keep=1).logits
+    mask[:, 12] = 1
+    logits = torch.cat([prompt, model(step, mask, past_key_values=cache).logits], dim=1)
+    for i, row in enumerate(rows):
+        assert_agree(logits[i], model(torch.cat([row, step[i]])[None]).logits[0, -2:])
+
+
 @pytest.mark.parametrize("removed", [0, 1, 3, 7, 12])
 @torch.no_grad()
 def test_crop_takes_back_tokens_across_forwards(model, device, removed):
