@@ -37,9 +37,17 @@ class InputGrads(NamedTuple):
 
 @triton.jit
 def diagonal_of(x: tl.tensor) -> tl.tensor:
-    """Tensor cores give sums of products faster as a whole matrix than the other cores give its diagonal."""
     t = tl.arange(0, x.shape[0])
     return tl.sum(tl.where(t[:, None] == t[None, :], x, 0.0), 1)
+
+
+@triton.jit
+def row_products(a: tl.tensor, b: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """sum(a * b, 1). In 16 bits, tensor cores give all of a b^T faster than the other cores give its diagonal."""
+    if spec.exact:
+        return tl.sum(a * b, 1)
+    else:
+        return diagonal_of(dot(a, tl.trans(b), spec))
 
 
 @triton.jit
@@ -58,8 +66,8 @@ def chunk_score_grads(x: Inputs, y: Scanned, s: Span, spec: tl.constexpr) -> tup
         if spec.delta:
             dAkw = dot(dv, tl.trans(errors), spec, dAkw)
         if spec.l2norm:
-            along_q += diagonal_of(dot(do, tl.trans(load_tile(y.o, s, i, e)), spec))
-            along_k -= diagonal_of(dot(dv, tl.trans(load_tile(x.v, s, i, e)), spec))
+            along_q += row_products(do, load_tile(y.o, s, i, e), spec)
+            along_k -= row_products(dv, load_tile(x.v, s, i, e), spec)
     return dAqw * x.scale, -dAkw, along_q, along_k + 2 * diagonal_of(dAkw)
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import head_decays
-from fla.ops.kernels.grads import InputGrads, Scanned, chunk_score_grads, diagonal_of, times_state
+from fla.ops.kernels.grads import InputGrads, Scanned, chunk_score_grads, diagonal_of, row_products, times_state
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import (
     Span,
@@ -24,12 +24,13 @@ from fla.ops.kernels.tiles import (
 @triton.jit
 def carried(y: Scanned, s: Span, d: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The gradient of the chunk's decay in the key channels d: S.dS."""
-    total = tl.full([d.numel, d.numel], 0.0, tl.float32)
+    total = tl.full([d.numel], 0.0, tl.float32)
     for start in tl.range(0, spec.V, spec.value_block, num_stages=1):
         e = start + tl.arange(0, spec.value_block)[:, None]
         state = load_matrix(y.states, s.chunk, e, d, spec.V, spec.K)
-        total = dot(tl.trans(state), load_matrix(y.state_grads, s.chunk, e, d, spec.V, spec.K), spec, total)
-    return diagonal_of(total)
+        state_grad = load_matrix(y.state_grads, s.chunk, e, d, spec.V, spec.K)
+        total += row_products(tl.trans(state), tl.trans(state_grad), spec)
+    return total
 
 
 @kernel("T")
