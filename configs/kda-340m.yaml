@@ -13,5 +13,5 @@ seq_len: 2048
 batch_size: 8
 micro_batch_size: 4
 learning_rate: 5e-4
-warmup_fraction: 0.1
 eval_tokens: 131072
+save_every: 500

@@ -54,5 +54,11 @@ def test_a_clean_install_runs_the_default_training(tmp_path, source):
     printed = run(python, "-m", "fla.train", cwd=tmp_path)
     last = json.loads((tmp_path / "runs/kda-1/metrics.jsonl").read_text().splitlines()[-1])
     assert last["eval_loss"] < 1.8, printed
+    printed = run(python, "-m", "fla.train", "gated-deltanet-tiny", "--steps", "2", cwd=tmp_path)
+    assert "model: gated_deltanet" in printed
+    (tmp_path / "a.txt").write_text("import os")
+    assert "bits_per_byte" in run(
+        python, "-m", "fla.evals.perplexity", "runs/kda-1/final", "--data", "a.txt", cwd=tmp_path
+    )
     assert run(python, "-c", USE, cwd=tmp_path) == "24\n"
     shutil.rmtree(tmp_path / "venv")

@@ -1,6 +1,7 @@
-"""Perplexity and bits a byte of a language model on text. Each file is one document, scored from a fresh state."""
+"""Perplexity, bits a byte and loss by position of a language model. Each document is scored from a fresh state."""
 
 import argparse
+import itertools
 import json
 import math
 import sys
@@ -8,93 +9,114 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from fla.models.decoder import CACHE_KEY
-from fla.train.text import read_documents
+from fla.train.data.encoding import encode
+from fla.train.data.sources import FLAGS, Document, Source
+from fla.train.model import saved_config
+from fla.train.plot import save_plot
+from fla.train.tokenizer import document_marks, load_tokenizer
+from fla.utils import check_sizes
 
 __all__ = ["evaluate"]
 
 
+@torch.no_grad()
 def evaluate(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, documents: Iterable[str], piece_size: int = 2048
-) -> dict[str, float]:
-    """Score every token of every document, `piece_size` tokens a call. The result does not depend on that size."""
-    if piece_size < 1:
-        raise ValueError(f"the piece size must be at least 1, not {piece_size}")
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    if start is None:
-        raise ValueError("the tokenizer has no bos or eos token to put before a document's first token")
-    count = size = tokens = 0
-    nats = 0.0
-    for text in documents:
-        ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        nats += _total_loss(model, torch.tensor([[start, *ids]]), piece_size)
-        count += 1
-        size += len(text.encode())
-        tokens += len(ids)
-    if not tokens:
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    documents: Iterable[str | Document],
+    piece_size: int = 2048,
+) -> dict[str, Any]:
+    """Score every token of every document, at most `piece_size` a call. The result does not depend on that size."""
+    check_sizes(piece_size=piece_size)
+    start_id, count, size = document_marks(tokenizer)[0], 0, 0
+    nats, tokens = np.zeros(64), np.zeros(64, np.int64)  # Entry n is for positions from 2^n to 2^(n+1) - 1.
+    for piece, ids in encode(tokenizer, ([text] if isinstance(text, str) else text for text in documents)):
+        if not piece.before:
+            count, cache, previous, seen = count + 1, None, start_id, 0
+        size += len(piece.text.encode())
+        for start in range(0, len(ids), piece_size):
+            row = torch.tensor([previous, *ids[start : start + piece_size].tolist()], device=model.device)
+            result = model(input_ids=row[None, :-1], past_key_values=cache, use_cache=True)
+            losses = F.cross_entropy(result.logits[0].float(), row[1:], reduction="none").cpu().numpy()
+            octaves = np.frexp(seen + 1 + np.arange(len(losses)))[1] - 1
+            nats += np.bincount(octaves, losses, len(nats))
+            tokens += np.bincount(octaves, minlength=len(tokens))
+            cache, previous, seen = getattr(result, CACHE_KEY), int(row[-1]), seen + len(losses)
+    if not tokens.any():
         raise ValueError("there is no text to score")
-    if not math.isfinite(nats):
-        raise ValueError(f"the model's loss is {nats}")
+    loss = float(nats.sum() / tokens.sum())
+    if not math.isfinite(loss):
+        raise ValueError(f"the model's loss is {loss}")
     return {
         "documents": count,
         "bytes": size,
-        "tokens": tokens,
-        "loss": nats / tokens,
-        "perplexity": math.exp(nats / tokens),
-        "bits_per_byte": nats / size / math.log(2),
+        "tokens": int(tokens.sum()),
+        "loss": loss,
+        "perplexity": math.exp(loss),
+        "bits_per_byte": float(nats.sum()) / size / math.log(2),
+        "by_position": [
+            {"first": 2**n, "last": 2 ** (n + 1) - 1, "tokens": int(tokens[n]), "loss": float(nats[n] / tokens[n])}
+            for n in np.flatnonzero(tokens).tolist()
+        ],
     }
 
 
-@torch.no_grad()
-def _total_loss(model: PreTrainedModel, ids: torch.Tensor, piece_size: int) -> float:
-    total, cache = 0.0, None
-    for start in range(0, ids.shape[1] - 1, piece_size):
-        piece = ids[:, start : start + piece_size + 1].to(model.device)
-        result = model(input_ids=piece[:, :-1], past_key_values=cache, use_cache=True)
-        cache = getattr(result, CACHE_KEY)
-        total += F.cross_entropy(result.logits[0].float(), piece[0, 1:], reduction="sum").item()
-    return total
-
-
-def _load_model(name: str) -> Any:
-    if Path(name).is_dir() and not Path(name, "config.json").is_file():
-        raise FileNotFoundError(f"{name} has no config.json; a run keeps its model in the subfolder final")
-    try:
-        return AutoModelForCausalLM.from_pretrained(name)
-    except OSError as error:
-        if Path(name).is_dir():
-            raise
-        raise FileNotFoundError(f"{name} is not a folder, and did not load as a hub name: {error}") from error
+def _score(args: argparse.Namespace) -> dict[str, Any]:
+    source = Source(**{key: getattr(args, key) for key in FLAGS})
+    check_sizes(piece_size=args.piece_size, max_documents=1 if args.max_documents is None else args.max_documents)
+    config, tokenizer = saved_config(args.model), load_tokenizer(args.tokenizer or args.model)
+    if max(tokenizer.get_vocab().values()) >= config.vocab_size:
+        raise ValueError(f"the tokenizer has {len(tokenizer)} tokens, and the model only {config.vocab_size}")
+    count = args.max_documents
+    if not source.on_hub:  # A first pass, so that a bad file shows before the scoring starts.
+        count = sum(sum(map(len, blocks)) > 0 for blocks in itertools.islice(source.documents(), count))
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model, config=config, dtype=args.dtype)
+    documents = tqdm(itertools.islice(source.documents(), count), total=count, unit=" documents", disable=None)
+    return evaluate(model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer, documents, args.piece_size)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m fla.evals.perplexity", description=__doc__, allow_abbrev=False)
     parser.add_argument("model", metavar="MODEL", help="a model folder, such as runs/kda-1/final, or a hub name")
-    parser.add_argument("--data", required=True, metavar="PATH", help="a text file, a folder, or a glob in quotes")
-    parser.add_argument("--piece-size", type=int, default=2048, metavar="N", help="tokens a call (default: 2048)")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="also write the result here, as JSON")
+    for key, (metavar, meaning) in FLAGS.items():
+        parser.add_argument(f"--{key}", required=key == "data", metavar=metavar, help=meaning)
+    parser.add_argument("--max-documents", type=int, metavar="N", help="score only the first N")
+    parser.add_argument("--tokenizer", metavar="NAME", help="a folder, a hub name or bytes (default: the model's)")
+    parser.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(default: as saved)")
+    parser.add_argument("--piece-size", type=int, default=2048, metavar="N", help="most tokens a call (default: 2048)")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default="perplexity.json",
+        metavar="FILE",
+        help="the result as JSON, with its plot beside it as .png (default: perplexity.json)",
+    )
     args = parser.parse_args(argv)
 
     logging.disable_progress_bar()
     try:
-        # A first pass, so that a bad file shows before the scoring starts.
-        count = sum(1 for _ in read_documents(args.data))
-        if args.output:
-            args.output.parent.mkdir(parents=True, exist_ok=True)
-        model = _load_model(args.model).to("cuda" if torch.cuda.is_available() else "cpu")
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
-        documents = tqdm(read_documents(args.data), total=count, unit="file", disable=None)
-        result = evaluate(model, tokenizer, documents, args.piece_size)
-        for name, value in result.items():
-            print(f"{name:<14}{value:>14,}" if isinstance(value, int) else f"{name:<14}{value:>14.4f}")
-        if args.output:
-            args.output.write_text(json.dumps({"model": args.model, "data": args.data} | result, indent=2) + "\n")
+        if args.output.is_dir() or args.output.suffix == ".png":
+            raise ValueError(f"--output names the JSON file, and {args.output} cannot be that")
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        result = _score(args)
+        *totals, (_, rows) = result.items()
+        for name, value in totals:
+            print(f"{name:<24}{value:>14,}" if isinstance(value, int) else f"{name:<24}{value:>14.4f}")
+        print(f"\n{'positions':<24}{'tokens':>14}{'loss':>10}")
+        for row in rows:
+            print(f"{'{first:,} to {last:,}'.format(**row):<24}{row['tokens']:>14,}{row['loss']:>10.4f}")
+        args.output.write_text(json.dumps({"model": args.model, "data": args.data} | result, indent=2) + "\n")
+        curve, plot = {row["first"]: row["loss"] for row in rows}, args.output.with_suffix(".png")
+        save_plot(plot, {"loss": curve}, "position in the document", "loss (nats a token)", log_x=True)
+        print(f"\nsaved: {args.output}, {plot}")
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 

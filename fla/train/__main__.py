@@ -1,75 +1,165 @@
-"""Pretrain a KDA or Gated DeltaNet language model. With no arguments: a tiny KDA on Python's standard library."""
+"""Pretrain a KDA or Gated DeltaNet language model. With no arguments: a tiny KDA on Python's standard library.
+
+Running the same command again resumes.
+"""
 
 import argparse
+import os
+import re
+import signal
 import statistics
 import sys
+from typing import Any
 
 import torch
 from tqdm import tqdm
+from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from fla.train import Trainer, load_config
+from fla.train import TrainConfig, Trainer, load_config
+from fla.train.config import parse_override
+from fla.train.config_file import shipped_configs
+from fla.train.data.shards import load_corpus
+from fla.train.data.sources import FLAGS
+from fla.train.model import choose_tokenizer
 
 _SAMPLE_TOKENS = 160
+_FLAGS = FLAGS | {
+    "tokenizer": ("NAME", "a tokenizer's folder or hub name (default: bytes)"),
+    "max_tokens": ("N", "tokenize no more than this"),
+    "init_from": ("DIR", "start from this model's weights"),
+    "steps": ("N", "optimizer steps"),
+    "save_every": ("N", "steps between checkpoints"),
+    "output": ("DIR", "a new folder, or that of the run to resume (default: under runs/)"),
+}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m fla.train", description=__doc__, allow_abbrev=False)
-    parser.add_argument("config", nargs="?", metavar="CONFIG.yaml", help="the run's settings; a flag overrides its key")
-    parser.add_argument("--data", metavar="PATH", help="a text file, a folder of them, or a glob in quotes")
-    parser.add_argument("--steps", type=int, metavar="N", help="optimizer steps")
-    parser.add_argument("--output", metavar="DIR", help="a new or empty folder (default: a new one under runs/)")
-    flags = {key: value for key, value in vars(parser.parse_args(argv)).items() if value is not None}
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="[CONFIG] [key=value]",
+        help=f"a YAML file or one of {', '.join(shipped_configs())}; then keys to override, as model.hidden_size=64",
+    )
+    for key, (metavar, meaning) in _FLAGS.items():
+        parser.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=meaning)
+    parser.add_argument("--tokenize-only", action="store_true", help="fill the token cache and stop; needs no GPU")
+    args = parser.parse_intermixed_args(argv)
 
     logging.disable_progress_bar()
     try:
-        trainer = Trainer(load_config(flags.pop("config", None), **flags))
+        config = _config_of(args)
+        if args.tokenize_only:
+            corpus = load_corpus(config.source, choose_tokenizer(config), config.max_tokens)
+            print(f"{corpus.size:,} tokens of {len(corpus.starts):,} documents in {corpus.folder}")
+            return
+        trainer = Trainer(config)
     except (ValueError, OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")
     try:
         _train(trainer)
     except FloatingPointError as error:
+        sys.exit(f"error: {error}; no checkpoint was touched. A new run with a lower learning_rate may help")
+    except OSError as error:
         sys.exit(f"error: {error}")
-    trainer.accelerator.end_training()
+    finally:
+        trainer.processes.leave()
+
+
+def _config_of(args: argparse.Namespace) -> TrainConfig:
+    pairs = [(key, text) for key in _FLAGS if (text := getattr(args, key)) is not None]
+    files = []
+    for setting in args.settings:
+        if re.match(r"[\w.-]+=", setting) and not os.path.isfile(setting):
+            pairs.append(tuple(setting.split("=", 1)))
+        else:
+            files.append(setting)
+    if len(files) > 1:
+        raise ValueError(f"{files[0]} and {files[1]} are both taken for the config; put a glob for --data in quotes")
+    overrides: dict[str, Any] = {}
+    for key, text in pairs:
+        if key in overrides:
+            raise ValueError(f"{key} is given twice")
+        overrides[key] = parse_override(key, text)
+    return load_config(*files, **overrides)
 
 
 def _train(trainer: Trainer) -> None:
-    show = trainer.accelerator.print
-    show(_describe(trainer), flush=True)
-    speeds = []
-    # A log file gets a line now and then, not ten a second.
-    interval = 0.1 if sys.stderr.isatty() else 5
-    with tqdm(total=trainer.config.steps, unit="step", mininterval=interval, disable=not trainer.folder) as bar:
-        for metrics in trainer.run():
-            speeds.append(metrics["tokens_per_second"])
-            bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {speeds[-1]:,.0f} tokens/s", refresh=False)
-            bar.update()
-    if trainer.folder:
-        show(f"held-out loss: {metrics['eval_loss']:.3f} nats a byte")
-        show(f"speed: {statistics.median(speeds):,.0f} tokens/s (median step)")
-        show(f"saved: {trainer.folder / 'final'}")
+    is_main, steps = trainer.processes.is_main, trainer.config.steps
+    if is_main:
+        print(_describe(trainer), flush=True)
+    lines, stopped_by = _show_progress(trainer)
+    if trainer.step < steps:
+        if is_main:
+            print(f"stopped after step {trainer.step} and saved it; the same command resumes", flush=True)
+        sys.exit(128 + stopped_by)
+    if is_main:
+        if lines:
+            print(f"held-out loss: {lines[-1]['eval_loss']:.3f} nats a token")
+            print("median step:", _speed(lines))
+        print(f"saved: {trainer.folder / 'final'}")
         # A sample can hold any character, and the terminal's encoding may not.
         encoding = sys.stdout.encoding or "utf-8"
-        show("sample:", _sample(trainer).encode(encoding, "replace").decode(encoding), sep="\n")
+        print("sample:", _sample(trainer).encode(encoding, "replace").decode(encoding), sep="\n")
+
+
+def _show_progress(trainer: Trainer) -> tuple[list[dict[str, Any]], int]:
+    """Run until the end or a signal. Returns the steps' metrics, and the signal."""
+    lines, stopped_by, launcher = [], signal.SIGTERM, os.getppid()
+
+    def stop(number: int, frame: Any) -> None:
+        nonlocal stopped_by
+        stopped_by = signal.Signals(number)
+        trainer.stop()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A second Ctrl-C does not wait.
+
+    handlers = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    # A log file gets a line now and then, not ten a second.
+    options = {"mininterval": 0.1 if sys.stderr.isatty() else 5, "disable": not trainer.processes.is_main}
+    try:
+        with tqdm(total=trainer.config.steps, initial=trainer.step, unit="step", **options) as bar:
+            for metrics in trainer.run():
+                lines.append(metrics)
+                bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {_speed([metrics])}", refresh=False)
+                bar.update()
+                # With one process, `accelerate launch` dies of a SIGTERM without passing it on.
+                if "ACCELERATE_MIXED_PRECISION" in os.environ and os.getppid() != launcher:
+                    trainer.stop()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return lines, stopped_by
+
+
+def _speed(lines: list[dict[str, Any]]) -> str:
+    text = f"{statistics.median(line['tokens_per_second'] for line in lines):,.0f} tokens/s"
+    if lines[-1]["mfu"] is not None:
+        text += f", {statistics.median(line['mfu'] for line in lines):.1%} MFU"
+    return f"{text}, {lines[-1]['peak_memory_gb']:.1f} GB"
 
 
 def _describe(trainer: Trainer) -> str:
-    config, accelerator, device = trainer.config, trainer.accelerator, trainer.device
+    config, processes, device, sequences = trainer.config, trainer.processes, trainer.device, trainer.sequences
     name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
-    precision = "bf16" if accelerator.mixed_precision == "bf16" else "float32"
+    kind = " (FSDP2)" if processes.sharded else " (DDP)" if processes.count > 1 else ""
+    epochs = config.steps * config.batch_size / sequences.train_count
     return (
-        f"device: {name}, impl: {trainer.impl.value}, precision: {precision}, processes: {accelerator.num_processes}\n"
+        f"device: {name}, impl: {trainer.impl.value}, precision: {processes.precision}, "
+        f"processes: {processes.count}{kind}\n"
         f"model: {trainer.model.config.model_type}, {trainer.model.num_parameters():,} parameters\n"
-        f"data: {config.data or 'the Python standard library'}, "
-        f"{trainer.train_data.size:,} tokens to train on and {trainer.eval_data.size:,} held out\n"
-        f"output: {trainer.folder}"
+        f"data: {config.source}, {len(sequences.corpus.starts):,} documents, {sequences.corpus.size:,} tokens, "
+        f"{len(sequences.held_out) * config.seq_len:,} of them held out; {epochs:.2f} epochs\n"
+        f"output: {trainer.folder}" + (f", which has {trainer.step} of {config.steps} steps" if trainer.step else "")
     )
 
 
 def _sample(trainer: Trainer) -> str:
-    """The start of a held-out sequence and the model's continuation, less what would control a terminal."""
-    prompt = torch.tensor([trainer.eval_data[0, :32].tolist()], device=trainer.device)
-    ids = trainer.model.eval().generate(
+    """The start of a held-out sequence and the saved model's continuation, less what would control a terminal."""
+    model: Any = AutoModelForCausalLM.from_pretrained(trainer.folder / "final")  # The one in hand may be sharded.
+    sequences = trainer.sequences
+    prompt = torch.from_numpy(sequences.pack(sequences.held_out[:1]).input_ids[:, :32]).to(trainer.device)
+    ids = model.to(trainer.device).generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=_SAMPLE_TOKENS,
@@ -77,7 +167,7 @@ def _sample(trainer: Trainer) -> str:
         temperature=0.7,
         use_cache=True,
     )
-    text = trainer.tokenizer.decode(ids[0], skip_special_tokens=True)
+    text = str(trainer.tokenizer.decode(ids[0], skip_special_tokens=True))
     return "".join(character for character in text if character.isprintable() or character in "\n\t")
 
 

@@ -1,53 +1,68 @@
-"""A run's settings, and the YAML files that hold them."""
+"""A run's settings, and their checks."""
 
 import dataclasses
 import difflib
 import math
-import re
 import types
 import typing
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
+from fla.train.config_file import find_config, read_settings, read_value
+from fla.train.data.sources import Source
 
-from fla.train.text import read_text
-
-
-def _tiny_kda() -> dict[str, Any]:
-    return {
-        "model_type": "kda",
-        "hidden_size": 128,
-        "num_hidden_layers": 2,
-        "num_heads": 2,
-        "head_dim": 32,
-        "intermediate_size": 256,
-    }
+_TINY_KDA = {
+    "model_type": "kda",
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_heads": 2,
+    "head_dim": 32,
+    "intermediate_size": 256,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """The keys of a config file; docs/training.md explains each. The defaults are configs/kda-tiny.yaml."""
 
-    model: dict[str, Any] = dataclasses.field(default_factory=_tiny_kda)
+    model: dict[str, Any] = dataclasses.field(default_factory=dict)
+    init_from: str | None = None
+
     data: str | None = None
-    output: str | None = None
+    column: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    tokenizer: str | None = None
+    max_tokens: int | None = None
+    eval_tokens: int = 65536
+
     steps: int = 400
     seq_len: int = 128
     batch_size: int = 16
     micro_batch_size: int | None = None
+    seed: int = 0
+
     learning_rate: float = 5e-3
-    warmup_fraction: float = 0.1
+    schedule: str = "cosine"
+    warmup_steps: int | None = None
+    decay_steps: int | None = None
     final_lr_fraction: float = 0.1
     weight_decay: float = 0.1
     adam_beta1: float = 0.9
     adam_beta2: float = 0.95
     max_grad_norm: float | None = 1.0
+
     precision: str | None = None
-    eval_tokens: int = 65536
+    gradient_checkpointing: bool = False
+    compile: bool = False
+
+    output: str | None = None
+    save_every: int | None = 1000
+    keep_checkpoints: int = 3
     eval_every: int | None = None
-    seed: int = 0
+    trackers: list[str] = dataclasses.field(default_factory=list)
+    peak_tflops: float | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -57,18 +72,33 @@ class TrainConfig:
                 value = getattr(self, key)
                 if value is not None and not holds(value):
                     raise ValueError(f"{key} must be {wanted}, not {value!r}")
+        if self.decay_steps is not None and self.schedule != "wsd":
+            raise ValueError(f"decay_steps belongs to the schedule wsd, and this one is {self.schedule}")
+        if (self.warmup_steps or 0) + (self.decay_steps or 0) > self.steps:
+            phases = " and ".join(f"{k} ({v})" for k in ("warmup_steps", "decay_steps") if (v := getattr(self, k)))
+            raise ValueError(f"{phases} must fit in steps ({self.steps})")
+        if not self.model and self.init_from is None:
+            object.__setattr__(self, "model", dict(_TINY_KDA))
+
+    @property
+    def source(self) -> Source:
+        return Source(self.data, self.column, self.subset, self.split)
 
 
 _LIMITS = {
-    ("steps", "batch_size", "micro_batch_size", "eval_tokens", "eval_every"): ("at least 1", lambda x: x >= 1),
+    ("steps", "batch_size", "micro_batch_size", "max_tokens", "eval_tokens"): ("at least 1", lambda x: x >= 1),
+    ("save_every", "keep_checkpoints", "eval_every"): ("at least 1", lambda x: x >= 1),
+    ("warmup_steps", "decay_steps"): ("at least 0", lambda x: x >= 0),
     ("seq_len",): ("at least 2", lambda x: x >= 2),
-    ("learning_rate", "max_grad_norm"): ("above 0 and finite", lambda x: 0 < x < math.inf),
+    ("learning_rate", "max_grad_norm", "peak_tflops"): ("above 0 and finite", lambda x: 0 < x < math.inf),
     ("weight_decay",): ("at least 0 and finite", lambda x: 0 <= x < math.inf),
-    ("warmup_fraction", "final_lr_fraction"): ("from 0 to 1", lambda x: 0 <= x <= 1),
+    ("final_lr_fraction",): ("from 0 to 1", lambda x: 0 <= x <= 1),
     ("adam_beta1", "adam_beta2"): ("at least 0 and below 1", lambda x: 0 <= x < 1),
     ("seed",): ("from 0 to 4294967295", lambda x: 0 <= x < 2**32),
+    ("schedule",): ("cosine or wsd", lambda x: x in ("cosine", "wsd")),
     ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
-    ("data", "output"): ("a path", bool),
+    ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
+    ("data", "output", "init_from", "tokenizer", "subset", "split"): ("a name or a path", bool),
 }
 
 _TYPE_NAMES = {
@@ -101,49 +131,34 @@ def _nearest(key: object, valid: Collection[str]) -> str:
     return difflib.get_close_matches(str(key).lower(), valid, n=1, cutoff=0)[0]
 
 
-def load_config(path: str | Path | None = None, **overrides: Any) -> TrainConfig:
-    """The defaults, replaced by the keys of a YAML file and then by `overrides`."""
-    settings = ({} if path is None else _read_yaml(Path(path))) | overrides
+def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainConfig:
+    """The defaults, replaced by the keys of a YAML file or a shipped config, and then by `overrides`.
+
+    An override such as `model.hidden_size` replaces one entry of its section.
+    """
+    settings = {} if path is None else read_settings(find_config(path))
+    settings |= {key: value for key, value in overrides.items() if "." not in key}
+    if settings.get("init_from") is None:
+        settings.setdefault("model", dict(_TINY_KDA))
+    for key, value in overrides.items():
+        if "." in key:
+            settings = _with_entry(settings, key.split("."), value, key)
     check_keys(settings, [field.name for field in dataclasses.fields(TrainConfig)])
     return TrainConfig(**settings)
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML follows YAML 1.1, where 3e-4 is text, and lets the last of two equal keys win. This does neither."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+def parse_override(key: str, text: str) -> Any:
+    """The value of `key=text`. A name or a path stays as it is, even if it looks like a number or a list."""
+    is_text = any(field.name == key and field.type == str | None for field in dataclasses.fields(TrainConfig))
+    if is_text and text != "null":
+        return text
+    return read_value(key, f"[{text}]" if key == "trackers" and not text.startswith("[") else text)
 
 
-def _construct_exponent(loader: _Loader, node: yaml.ScalarNode) -> float:
-    number = float(node.value)
-    # So that `steps: 1e5` is a whole number.
-    return int(number) if number.is_integer() and abs(number) < 2**53 else number
-
-
-_Loader.add_implicit_resolver("!exponent", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
-_Loader.add_constructor("!exponent", _construct_exponent)
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"no config file at {path}")
-    text = read_text(path)
-    # Pasted from a web page, it looks like a space but becomes part of a key or a value.
-    if pasted := re.search("^[^#\"'\n]*\xa0", text, re.MULTILINE):
-        number = text.count("\n", 0, pasted.start()) + 1
-        raise ValueError(f"{path}, line {number}: a no-break space; replace it with a plain one")
-    try:
-        settings = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{path}{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path}: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} must hold lines of the form 'key: value'; text to train on goes after --data")
-    return settings
+def _with_entry(section: Any, names: list[str], value: Any, key: str) -> Any:
+    if not names:
+        return value
+    if not isinstance(section, dict | None):
+        raise ValueError(f"{key} cannot be set: {section!r} has no entry {names[0]!r}")
+    section = section or {}
+    return section | {names[0]: _with_entry(section.get(names[0]), names[1:], value, key)}

@@ -2,123 +2,191 @@
 
 import contextlib
 import math
-import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import set_seed
-from transformers import AutoModelForCausalLM
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fla.ops.backend import resolve_impl
-from fla.train import output
+from fla.train import atomic, checkpoints, usage
 from fla.train.config import TrainConfig
-from fla.train.data import batch_indices, micro_batches, split_sequences
-from fla.train.model_config import build_model_config
+from fla.train.data.batches import Batch, Sequences
+from fla.train.data.shards import load_corpus
+from fla.train.folder import RunFolder, check_output, take_folder
+from fla.train.model import build_model, build_model_config, choose_tokenizer
 from fla.train.optim import build_optimizer, learning_rate_at
-from fla.train.text import read_documents
-from fla.train.tokenizer import byte_tokenizer, encode_documents
+from fla.train.parallel import Processes, whole
+from fla.train.plot import save_plot
+from fla.train.trackers import check_trackers, log, start_trackers
 
 
 class Trainer:
-    """One run. Building it checks the config, the device and the data, and only then makes its folder."""
+    """One run. Building it checks the config, the device and the data, and only then takes its folder.
+
+    If the folder holds this run, it resumes: `step` is the number of steps done.
+    """
 
     def __init__(self, config: TrainConfig) -> None:
-        self.config = config
-        self.tokenizer = byte_tokenizer()
-        model_config = build_model_config(config.model, self.tokenizer)
-        self.accelerator = _build_accelerator(config)
-        self.device = self.accelerator.device
+        self.config, self.tokenizer = config, choose_tokenizer(config)
+        model_config = build_model_config(config.model, self.tokenizer, config.init_from)
+        check_trackers(config)
+        self.processes = processes = Processes(config)
+        self.device = processes.device
         self.impl = resolve_impl(model_config.impl, self.device)
-        self.micro_batch_size = config.micro_batch_size or config.batch_size // self.accelerator.num_processes
+        processes.on_main(lambda: check_output(config))
 
-        tokens = encode_documents(read_documents(config.data))
-        self.train_data, self.eval_data = split_sequences(tokens, config.seq_len, config.eval_tokens)
+        corpus = load_corpus(config.source, self.tokenizer, config.max_tokens)
+        self._digest = processes.on_main(lambda: corpus.digest)
+        processes.check_all(corpus.digest == self._digest, f"{config.source} does not hold the same text on every node")
+        self.sequences = Sequences(corpus, config.seq_len, config.eval_tokens)
 
-        set_seed(config.seed)
-        with self.device:
-            self.model = AutoModelForCausalLM.from_config(model_config)
-        self.model.generation_config.pad_token_id = self.tokenizer.pad_token_id
+        self.model = build_model(model_config, config, self.device)
+        self._count_flops, self._peak = (
+            usage.FlopCounter(self.model),
+            config.peak_tflops or usage.peak_tflops(self.device),
+        )
+        self._replica = processes.wrap(self.model)
         self.optimizer = build_optimizer(self.model, config)
-        self._replica = self.accelerator.prepare(self.model)
-        self.folder = output.claim_folder(config) if self.accelerator.is_main_process else None
+        self._micro_batch_size = config.micro_batch_size or math.ceil(config.batch_size / processes.count)
 
-    def run(self) -> Iterator[dict[str, float]]:
+        self.step, self._warmup = 0, config.steps // 10 if config.warmup_steps is None else config.warmup_steps
+        self._stop_asked = self._stopping = False
+        self._resume(model_config.model_type)
+
+    def _resume(self, model_type: str) -> None:
+        def take() -> tuple[Path, Path | None]:
+            self._folder = folder = take_folder(self.config, model_type, self._digest)
+            saved = [folder.checkpoint(step) for step in folder.saved_steps()]
+            return folder.path, folder.final if folder.is_finished(self.config.steps) else max(saved, default=None)
+
+        self.folder, latest = self.processes.on_main(take)
+        if not self.processes.is_main:
+            self._folder = RunFolder(self.folder)
+        self._finished = latest == self._folder.final
+        try:
+            self.processes.check_all(self._folder.metrics.exists(), f"every node must see {self.folder}; share it")
+            if latest is not None:
+                progress = checkpoints.load(latest, self.model, None if self._finished else self.optimizer)
+                self.step, self._warmup = progress.step, progress.warmup_steps
+        except ValueError:
+            self._folder.release()
+            raise
+
+    def stop(self) -> None:
+        """Have `run` save a checkpoint after the step under way, and end. One process's call stops them all."""
+        self._stop_asked = True
+
+    def run(self) -> Iterator[dict[str, Any]]:
         """Train, yielding each step's line of metrics.jsonl, and then save final/."""
-        config = self.config
-        for step in range(1, config.steps + 1):
-            metrics = self._train_step(step)
-            if step == config.steps or (config.eval_every and step % config.eval_every == 0):
-                metrics["eval_loss"] = self._evaluate()
-            for name, value in metrics.items():
-                if not math.isfinite(value):
-                    raise FloatingPointError(f"{name} is {value} at step {step}; a lower learning_rate may help")
-            if self.folder:
-                output.append_metrics(self.folder, metrics)
-            yield metrics
-        if self.folder:
-            output.save_final(self.folder, self.model, self.tokenizer)
+        config, folder, is_main = self.config, self._folder, self.processes.is_main
+        with contextlib.ExitStack() as stack:
+            stack.callback(folder.release)
+            if self._finished:
+                return
+            trackers = start_trackers(config, self.folder, self.step) if is_main else []
+            for tracker in trackers:
+                stack.callback(tracker.finish)
+            while self.step < config.steps and not self._stopping:
+                metrics = self._train_step(self.step + 1)
+                if self._is_due(config.eval_every, self.step + 1):
+                    metrics["eval_loss"] = self._evaluate()
+                for name, value in metrics.items():
+                    if value is not None and not math.isfinite(value):
+                        self._plot()
+                        raise FloatingPointError(f"{name} is {value} at step {self.step + 1}")
+                self.step += 1
+                if is_main:
+                    folder.append_metrics(metrics)
+                    log(trackers, metrics)
+                if self._stopping or self._is_due(config.save_every, self.step):
+                    self._save_checkpoint()
+                yield metrics
+            if self.step == config.steps:
+                checkpoints.save(folder.final, self._progress(), self.model, self.tokenizer, self.processes)
+                self._finished = True
 
-    def _train_step(self, step: int) -> dict[str, float]:
-        config, accelerator = self.config, self.accelerator
+    def _is_due(self, every: int | None, step: int) -> bool:
+        return step == self.config.steps or (every is not None and step % every == 0)
+
+    def _train_step(self, step: int) -> dict[str, Any]:
+        config, processes, replica = self.config, self.processes, self._replica
         start = time.perf_counter()
-        indices = batch_indices(step, config.batch_size, len(self.train_data), config.seed)
-        own = self.train_data[indices[accelerator.process_index :: accelerator.num_processes]]
-        batches = micro_batches(own, self.micro_batch_size, self.device)
+        dealt = processes.deal(self.sequences.of_step(step, config.batch_size, config.seed), self._micro_batch_size)
+        replica.train()
+        loss, flops = torch.zeros((), device=self.device), 0
+        for index, (numbers, share) in enumerate(dealt, 1):
+            batch = self.sequences.pack(numbers)
+            # FSDP does reduce after each: holding back would keep whole gradients on every process.
+            holds_back = isinstance(replica, DistributedDataParallel) and index < len(dealt)
+            with replica.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
+                part = self._loss(replica, batch) * share
+                (part * processes.count).backward()  # The processes' gradients are averaged.
+            loss += part.detach()
+            flops += self._count_flops(batch.offsets) if share else 0
+        grad_norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf))
 
-        self._replica.train()
-        loss = torch.zeros((), device=self.device)
-        for ids in batches:
-            with contextlib.nullcontext() if ids is batches[-1] else accelerator.no_sync(self._replica):
-                share = self._replica(input_ids=ids, labels=ids, use_cache=False).loss * (len(ids) / len(own))
-                accelerator.backward(share)
-            loss += share.detach()
-        grad_norm = accelerator.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf)
-
-        learning_rate = learning_rate_at(step, config)
+        learning_rate = learning_rate_at(step, self._warmup, config)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-        tokens = config.batch_size * config.seq_len
+        own = [loss.item(), flops, usage.peak_memory(self.device), self._stop_asked]  # This waits for the device.
+        losses, all_flops, memory, stops = processes.gather(
+            torch.tensor(own, dtype=torch.float64, device=self.device)
+        ).T.cpu()
+        self._stopping = bool(stops.any())
+        seconds, tokens = time.perf_counter() - start, config.batch_size * config.seq_len
+        tflops = all_flops.mean().item() / seconds / 1e12
         return {
             "step": step,
-            "loss": accelerator.reduce(loss, "mean").item(),
+            "loss": losses.sum().item(),
             "learning_rate": learning_rate,
             "grad_norm": grad_norm.item(),
             "tokens": step * tokens,
-            # Last, because reading the loss is what waits for the device.
-            "tokens_per_second": tokens / (time.perf_counter() - start),
+            "tokens_per_second": tokens / seconds,
+            "tflops": tflops,
+            "mfu": None if self._peak is None else tflops / self._peak,
+            "peak_memory_gb": memory.max().item() / 1e9,
         }
+
+    def _loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        ids, targets, offsets = (torch.from_numpy(part).to(self.device, non_blocking=True) for part in batch)
+        if self.config.compile:
+            torch._dynamo.maybe_mark_dynamic(offsets, 0)
+        with self.processes.autocast():
+            return model(input_ids=ids, shift_labels=targets, cu_seqlens=offsets, use_cache=False).loss
 
     @torch.no_grad()
     def _evaluate(self) -> float:
-        accelerator = self.accelerator
-        own = self.eval_data[accelerator.process_index :: accelerator.num_processes]
-        total = torch.zeros((), device=self.device)
-        # The bare model: processes may have different numbers of batches, and the replica's calls are collective.
         self.model.eval()
-        for ids in micro_batches(own, self.micro_batch_size, self.device):
-            total += self.model(input_ids=ids, labels=ids, use_cache=False).loss * len(ids)
-        return accelerator.reduce(total, "sum").item() / len(self.eval_data)
+        total = torch.zeros((), device=self.device)
+        with torch.compiler.set_stance("force_eager"):  # A few batches do not repay a second graph.
+            for numbers, share in self.processes.deal(self.sequences.held_out, self._micro_batch_size):
+                total += self._loss(self.model, self.sequences.pack(numbers)) * share
+        if self.processes.sharded:
+            self.model.reshard()  # Only a backward does that by itself.
+        return self.processes.gather(total[None]).sum().item()
 
+    def _progress(self) -> checkpoints.Progress:
+        return checkpoints.Progress(self.step, self._warmup, self._digest)
 
-def _build_accelerator(config: TrainConfig) -> Accelerator:
-    cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or not torch.cuda.is_available()
-    precision = config.precision or ("float32" if cpu else "bf16")
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if launched not in ("no", precision):
-        raise ValueError(f"accelerate is set to {launched} but this run uses {precision}; set the key precision")
-    # Read from the environment, because on a CPU accelerate drops these without a word.
-    for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
-        if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
-            raise ValueError(f"accelerate is set to use {plugin}, and the trainer runs on one device or with DDP only")
-    # Without cpu=True, processes launched on a CPU would each train alone.
-    accelerator = Accelerator(cpu=cpu, mixed_precision="bf16" if precision == "bf16" else "no")
-    if accelerator.gradient_accumulation_steps != 1:
-        raise ValueError("accelerate is set to accumulate gradients; set batch_size and micro_batch_size instead")
-    if config.batch_size % accelerator.num_processes:
-        raise ValueError(f"batch_size {config.batch_size} does not divide among {accelerator.num_processes} processes")
-    return accelerator
+    def _save_checkpoint(self) -> None:
+        folder, processes = self._folder, self.processes
+        if processes.is_main:
+            atomic.flush(folder.metrics)  # No checkpoint is to be ahead of the metrics.
+        path = folder.checkpoint(self.step)
+        checkpoints.save(path, self._progress(), self.model, self.tokenizer, processes, self.optimizer)
+        processes.on_main(lambda: folder.prune(self.config.keep_checkpoints))
+        self._plot()
+
+    def _plot(self) -> None:
+        if self.processes.is_main:
+            lines = list(self._folder.read_metrics())
+            keys = {"training": "loss", "held out": "eval_loss"}
+            curves = {label: {line["step"]: line[key] for line in lines if key in line} for label, key in keys.items()}
+            save_plot(self.folder / "loss.png", curves, "step", "loss (nats a token)")

@@ -17,10 +17,13 @@ def build_optimizer(model: torch.nn.Module, config: TrainConfig) -> torch.optim.
     return torch.optim.AdamW(groups, lr=config.learning_rate, betas=(config.adam_beta1, config.adam_beta2), fused=True)
 
 
-def learning_rate_at(step: int, config: TrainConfig) -> float:
-    """The rate of a step, counted from 1: a linear warm-up, then a cosine that ends at the last step."""
-    warmup = round(config.warmup_fraction * config.steps)
+def learning_rate_at(step: int, warmup: int, config: TrainConfig) -> float:
+    """The rate of a step, counted from 1: a linear warm-up, then a cosine, or a plateau and a linear decay."""
     if step <= warmup:
         return config.learning_rate * step / warmup
-    cosine = (1 + math.cos(math.pi * (step - warmup) / (config.steps - warmup))) / 2
-    return config.learning_rate * (config.final_lr_fraction + (1 - config.final_lr_fraction) * cosine)
+    if config.schedule == "cosine":
+        height = (1 + math.cos(math.pi * (step - warmup) / (config.steps - warmup))) / 2
+    else:
+        decay = min(config.steps // 5 if config.decay_steps is None else config.decay_steps, config.steps - warmup)
+        height = min(1, (config.steps - step) / decay) if decay else 1
+    return config.learning_rate * (config.final_lr_fraction + (1 - config.final_lr_fraction) * height)

@@ -1,18 +1,19 @@
-"""The byte tokenizer: ids 0 to 255 are UTF-8 bytes, and one more id parts documents."""
+"""The byte tokenizer, and what the trainer needs to know of any other."""
 
-from collections.abc import Iterable
+import hashlib
+import json
+from pathlib import Path
 
-import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+BYTES = "bytes"
 SEPARATOR = "<|endoftext|>"
-SEPARATOR_ID = 256
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
-    """A stock tokenizer, so that `AutoTokenizer` loads it with no code of ours."""
+    """Ids 0 to 255 are UTF-8 bytes, and 256 parts documents. `AutoTokenizer` loads it with no code of ours."""
     vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
     backend = Tokenizer(models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -24,14 +25,45 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
         eos_token=SEPARATOR,
         pad_token=SEPARATOR,
         padding_side="left",
-        # Text that spells the separator is still text, as it is in `encode_documents`.
+        # Text that spells the separator is still text.
         split_special_tokens=True,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
 
 
-def encode_documents(documents: Iterable[str]) -> np.ndarray:
-    """The ids that `byte_tokenizer` gives, with a separator before each document, at the speed of a copy."""
-    separator = np.array([SEPARATOR_ID], np.uint16)
-    return np.concatenate([ids for text in documents for ids in (separator, np.frombuffer(text.encode(), np.uint8))])
+def load_tokenizer(name: str | None) -> PreTrainedTokenizerBase:
+    """A folder's or a hub model's tokenizer. None or "bytes": the byte tokenizer."""
+    if name in (None, BYTES):
+        return byte_tokenizer()
+    path = Path(str(name)).expanduser()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(path if path.exists() else name)
+    except Exception as error:  # The hub, transformers and tokenizers each have their own.
+        kind = "a folder that holds one" if path.exists() else "a folder, and did not load as a hub name"
+        raise ValueError(f"the tokenizer {name!r} is not {kind}: {error}") from error
+    # Given only a model's config, transformers builds that model's tokenizer with an empty vocabulary.
+    if not tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens):
+        raise ValueError(f"the tokenizer {name!r} has no vocabulary")
+    return tokenizer
+
+
+def document_marks(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
+    """The id that goes before a document, and the id that its last token predicts."""
+    starts = [mark for mark in (tokenizer.bos_token_id, tokenizer.cls_token_id) if mark is not None]
+    ends = [mark for mark in (tokenizer.eos_token_id, tokenizer.sep_token_id) if mark is not None]
+    if not starts and not ends:
+        raise ValueError("the tokenizer has no bos or eos token to mark a document with; save it with an eos_token")
+    return (starts + ends)[0], (ends + starts)[0]
+
+
+def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Equal for two tokenizers only if they give the same ids. A saved copy has the fingerprint of its original."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        parts = json.loads(backend.to_str())
+        rules = [parts[name] for name in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
+    else:
+        settings = {name: value for name, value in tokenizer.init_kwargs.items() if name != "name_or_path"}
+        rules = [type(tokenizer).__name__, settings, tokenizer.get_vocab()]
+    text = json.dumps([rules, tokenizer.split_special_tokens, document_marks(tokenizer)], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -3,10 +3,12 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from fla.evals.perplexity import evaluate, main
-from fla.train.model_config import build_model_config
+from fla.train.data import encoding
+from fla.train.model import build_model_config
 from fla.train.tokenizer import byte_tokenizer
 
 DOCUMENTS = ["The state carries over from piece to piece.\n" * 2, "né\n"]
@@ -23,11 +25,19 @@ def build(model_type):
 
 @pytest.mark.parametrize("model_type", ["kda", "gated_deltanet"])
 @pytest.mark.parametrize("piece_size", [1, 29, 2048])
-def test_pieces_give_the_loss_of_one_pass(model_type, piece_size):
+def test_pieces_give_the_loss_of_one_pass(model_type, piece_size, monkeypatch):
+    monkeypatch.setattr(encoding, "PIECE", 50)
     model, tokenizer = build(model_type)
-    rows = [torch.tensor([[256, *text.encode()]]) for text in DOCUMENTS]
-    nats = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
-    assert evaluate(model, tokenizer, DOCUMENTS, piece_size)["loss"] == pytest.approx(nats / 92, rel=1e-5)
+    rows = [torch.tensor([256, *text.encode()]) for text in DOCUMENTS]
+    losses = [F.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none") for ids in rows]
+    lengths = []
+    model.lm_head.register_forward_pre_hook(lambda module, args: lengths.append(args[0].shape[1]))
+    result = evaluate(model, tokenizer, DOCUMENTS, piece_size)
+    assert max(lengths) <= piece_size
+    assert result["loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
+    for row in result["by_position"]:
+        expected = torch.cat([loss[row["first"] - 1 : row["last"]] for loss in losses])
+        assert (row["tokens"], row["loss"]) == (len(expected), pytest.approx(expected.mean().item(), rel=1e-4))
 
 
 def test_the_command_scores_a_uniform_model(tmp_path, capsys, monkeypatch):
@@ -42,13 +52,28 @@ def test_the_command_scores_a_uniform_model(tmp_path, capsys, monkeypatch):
     counts = {"documents": 2, "bytes": 92, "tokens": 92}
     scores = {"loss": math.log(257), "perplexity": 257, "bits_per_byte": math.log2(257)}
     result = json.loads((tmp_path / "scores/result.json").read_text())
+    rows = result.pop("by_position")
+    assert [(row["first"], row["tokens"]) for row in rows] == [
+        (1, 2),
+        (2, 4),
+        (4, 5),
+        (8, 8),
+        (16, 16),
+        (32, 32),
+        (64, 25),
+    ]
+    assert (tmp_path / "scores/result.png").read_bytes().startswith(b"\x89PNG")
     assert (result.pop("model"), result.pop("data")) == ("final", "*.txt")
     assert result == pytest.approx(counts | scores, rel=1e-5)
-    assert capsys.readouterr().out.split()[-2:] == ["bits_per_byte", "8.0056"]
+    assert "bits_per_byte 8.0056 positions tokens loss 1 to 1 2 5.5491" in " ".join(capsys.readouterr().out.split())
+
+    (tmp_path / "a.csv").write_text("id;body\n1;one\n2;three\n3;five\n")
+    main(["final", "--data", "a.csv", "--column", "body", "--max-documents", "2"])
+    assert json.loads((tmp_path / "perplexity.json").read_text())["tokens"] == 8
 
     with pytest.raises(SystemExit, match="subfolder final"):
         main([".", "--data", "*.txt"])
     with pytest.raises(SystemExit, match="not a folder"):
         main(["./runs/missing/final", "--data", "*.txt"])
-    with pytest.raises(SystemExit, match="piece size"):
+    with pytest.raises(SystemExit, match="piece_size"):
         main(["final", "--data", "*.txt", "--piece-size", "0"])

@@ -1,101 +1,125 @@
-import dataclasses
-import json
 import os
-import subprocess
-import sys
+import signal
+import time
 from pathlib import Path
 
 import pytest
 import yaml
-from accelerate.state import AcceleratorState
 
 from fla.train import Trainer
 from fla.train.__main__ import main
-
-ROOT = Path(__file__).parents[2]
+from tests.train.common import column, finish, read_metrics, small_config, start, write_config
+from tests.train.data.test_shards import learned_tokenizer
 
 GENERATE = """
-import sys
 import fla
 from transformers import AutoModelForCausalLM, AutoTokenizer
 tokenizer, model = AutoTokenizer.from_pretrained("out/final"), AutoModelForCausalLM.from_pretrained("out/final")
-print(tokenizer.decode(model.generate(**tokenizer("7 tim", return_tensors="pt"), max_new_tokens=3)[0]))
+print(tokenizer.decode(model.generate(**tokenizer("7 tim", return_tensors="pt"), max_new_tokens=3)[0]), end="|")
 """
 
 
-def run_on_cpu(*arguments):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    env = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "0"}
-    return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=600)
-
-
-def write(config):
-    Path("run.yaml").write_text(yaml.safe_dump(dataclasses.asdict(config)))
-    return "run.yaml"
-
-
-def read_metrics(folder):
-    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-
-
-def test_the_command_trains_a_model_that_a_new_process_loads(make_config, corpus, capsys):
-    config = make_config(data="missing", output="unused", learning_rate=0.01)
-    main([write(config), "--data", str(corpus), "--steps", "60", "--output", "out"])
+def test_the_command_trains_a_model_that_a_new_process_loads(capsys):
+    config = small_config(data="missing", output="unused", learning_rate=0.01)
+    command = [write_config(config), "--data", "corpus.jsonl", "--steps", "60", "--output", "out"]
+    main(command)
     printed, progress = capsys.readouterr()
     lines = read_metrics("out")
     assert len(lines) == 60
     assert printed.startswith("device: ")
     assert "impl: reference" in printed.splitlines()[0]
     assert f"held-out loss: {lines[-1]['eval_loss']:.3f}" in printed
-    assert "times" in printed.partition("sample:\n")[2][32:]
+    assert "times" in printed.partition("sample:\n")[2]
     assert f"loss {lines[-1]['loss']:.3f}" in progress
     assert "tokens/s" in progress
+    assert "7 times |" in finish(start("-c", GENERATE))
 
-    result = run_on_cpu("-c", GENERATE)
-    assert result.stdout == "7 times \n", result.stderr
+    main(command)
+    assert "which has 60 of 60 steps" in capsys.readouterr().out
+    assert read_metrics("out") == lines
 
 
-def test_bf16_trains_as_float32_does(make_config, capsys):
-    main([write(make_config(precision="bf16", steps=10))])
+def test_keys_are_overridden_in_any_order():
+    learned_tokenizer("gpt").save_pretrained("words")
+    keys = ["model.hidden_size=16", "model.attn.layers=[1]", "model.attn.num_heads=2", "learning_rate=3e-4"]
+    flags = ["--tokenizer", "words", "--max-tokens", "1e3", "--save-every", "1", "--output", "007"]
+    main(["steps=2", "gated-deltanet-tiny", *flags, "data=corpus.jsonl", *keys, "max_grad_norm=null"])
+    saved = yaml.safe_load(Path("007/config.yaml").read_text())
+    expected = {"steps": 2, "learning_rate": 0.0003, "max_tokens": 1000, "max_grad_norm": None, "save_every": 1}
+    assert saved.items() >= expected.items()
+    assert saved["model"].items() >= {"model_type": "gated_deltanet", "hidden_size": 16, "head_dim": 32}.items()
+    assert saved["model"]["attn"] == {"layers": [1], "num_heads": 2}
+    assert '"vocab_size": 600' in Path("007/final/config.json").read_text()
+
+
+def test_tokenize_only_needs_no_gpu_and_makes_no_run(capsys):
+    main(["kda-1.3b", "--data", "corpus.jsonl", "--tokenize-only"])
+    assert "tokens of 60 documents" in capsys.readouterr().out
+    assert not Path("runs").exists()
+
+
+def test_bf16_trains_as_float32_does(capsys):
+    main([write_config(small_config(precision="bf16", steps=10))])
     assert "precision: bf16" in capsys.readouterr().out
-    AcceleratorState._reset_state(reset_partial_state=True)
-    exact = [line["loss"] for line in Trainer(make_config(steps=10)).run()]
-    rounded = [line["loss"] for line in read_metrics("runs/kda-1")]
+    exact, rounded = column(Trainer(small_config(steps=10)).run(), "loss"), column(read_metrics("runs/kda-1"), "loss")
     assert rounded == pytest.approx(exact, rel=0.02)
     assert rounded != pytest.approx(exact, rel=1e-6)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["missing.yaml"], "no config file"), (["--data", "missing"], "no file found"), (["--steps", "0"], "at least 1")],
+    [
+        (["missing.yaml"], "no config file at missing.yaml; the shipped configs are .*kda-340m"),
+        (["--data", "missing"], "no file found"),
+        (["--data", "a.txt", "b.txt", "c.txt"], "glob for --data in quotes"),
+        (["--data", "corpus.jsonl", "--column", "body"], "corpus.jsonl, line 1: no column"),
+        (["--steps", "0"], "at least 1"),
+        (["--steps", "5", "steps=6"], "steps is given twice"),
+        (["learning-rate=1"], "nearest valid one is 'learning_rate'"),
+        (["model.hiden_size=8"], "nearest valid one is 'model.hidden_size'"),
+        (["steps.max=8"], "steps must be a whole number"),
+        (["model.attn={layers"], "model.attn={layers: "),
+        (["trackers=tensorbord"], "tensorboard and wandb"),
+        (["--init-from", "missing/final/"], "not a folder"),
+        (["kda-340m"], "fused"),
+    ],
 )
-def test_bad_input_ends_the_command_before_it_makes_a_folder(make_config, arguments, message):
+def test_bad_input_ends_the_command_before_it_makes_a_folder(on_cpu, monkeypatch, arguments, message):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(SystemExit, match=message):
-        main([write(make_config()), *arguments] if len(arguments) > 1 else arguments)
+        main(arguments)
     assert not Path("runs").exists()
 
 
-def test_a_large_config_never_lands_on_the_reference(tmp_path):
-    result = run_on_cpu("-m", "fla.train", str(ROOT / "configs/kda-340m.yaml"), "--output", str(tmp_path / "out"))
-    assert result.returncode == 1
-    assert "fused" in result.stderr.partition("error: ")[2]
-    assert not (tmp_path / "out").exists()
+def wait_for_steps(process, count):
+    metrics = Path("out/metrics.jsonl")
+    while not metrics.exists() or metrics.read_text().count("\n") < count:
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.01)
 
 
-def test_two_processes_match_one(make_config):
-    # Three held-out sequences in batches of one: the processes evaluate different numbers of batches.
-    config = make_config(steps=20, warmup_fraction=0.2, micro_batch_size=1, eval_tokens=96, eval_every=10)
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    result = run_on_cpu(*launcher, *loopback, "-m", "fla.train", write(config))
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("processes: 2") == 1
-    assert [path.name for path in Path("runs").glob("*/*") if path.is_dir()] == ["final"]
+def test_sigterm_saves_and_a_kill_in_a_save_loses_nothing(on_cpu):
+    command = ["-m", "fla.train", write_config(small_config(steps=60, save_every=20)), "--output", "out"]
+    wait_for_steps(process := start(*command), 2)
+    process.terminate()
+    printed, done = finish(process, 128 + signal.SIGTERM), len(read_metrics("out"))
+    assert f"stopped after step {done} " in printed
+    assert Path(f"out/checkpoints/step-{done:08}/training.json").exists()
 
-    # On the CPU as well: a GPU draws other weights from the same seed.
-    result = run_on_cpu("-m", "fla.train", "run.yaml")
-    assert "processes: 1" in result.stdout, result.stderr
-    assert len(read_metrics("runs/kda-1")) == config.steps
-    for two, one in zip(read_metrics("runs/kda-1"), read_metrics("runs/kda-2"), strict=True):
-        del two["tokens_per_second"], one["tokens_per_second"]
-        assert two == pytest.approx(one, rel=1e-3)
+    die = "import os, fla.train.checkpoints as c, fla.train.__main__ as m; c._save_configs = lambda *_: os._exit(9)"
+    finish(start("-c", f"{die}; m.main()", *command[2:]), 9)
+    assert len(list(Path("out/checkpoints").glob("*.partial/*.safetensors"))) == 3
+    main(command[2:])
+    main(["run.yaml", "--output", "unbroken"])
+    for line, expected in zip(read_metrics("out"), read_metrics("unbroken"), strict=True):
+        assert line == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [["--num_processes", 1], ["--multi_gpu", "--num_processes", 2]], ids=["1", "2"])
+def test_sigterm_to_the_launcher_saves_too(launcher):
+    command = ["-m", "fla.train", write_config(small_config(steps=10**6, save_every=None)), "--output", "out"]
+    wait_for_steps(process := start("-m", "accelerate.commands.launch", *launcher, *command), 2)
+    os.kill(process.pid, signal.SIGTERM)
+    assert "stopped after step" in process.communicate(timeout=120)[0]
+    assert Path(f"out/checkpoints/step-{len(read_metrics('out')):08}/training.json").exists()

@@ -1,15 +1,15 @@
 import dataclasses
-from pathlib import Path
+import tomllib
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from fla.train import TrainConfig, load_config
-from fla.train.model_config import build_model_config
+from fla.train.config_file import shipped_configs
+from fla.train.model import build_model_config
 from fla.train.tokenizer import byte_tokenizer
-
-ROOT = Path(__file__).parents[2]
+from tests.train.common import ROOT
 
 
 @pytest.fixture
@@ -54,6 +54,9 @@ def test_an_override_wins_over_its_key(load):
         ("steps: 0", "steps must be at least 1"),
         ("learning_rate: 0,001", "learning_rate must be a number"),
         ("learning_rate: .nan", "learning_rate must be above 0"),
+        ("schedule: linear", "cosine or wsd"),
+        ("decay_steps: 5", "belongs to the schedule wsd"),
+        ("warmup_steps: 401", r"warmup_steps \(401\) must fit in steps \(400\)"),
         ("precision: fp16", "bf16 or float32"),
         ("steps: 1\nseed: 1\nsteps: 2", "run.yaml, line 3: the key 'steps' is given twice"),
         ("model:\n\tmodel_type: kda", "run.yaml, line 2"),
@@ -70,14 +73,29 @@ def test_the_defaults_are_kda_tiny():
     assert load_config(ROOT / "configs/kda-tiny.yaml") == TrainConfig()
 
 
-@pytest.mark.parametrize("name", ["kda", "gated-deltanet"])
-@pytest.mark.parametrize(("size", "low", "high", "impl"), [("tiny", 1e5, 1e6, None), ("340m", 335e6, 345e6, "fused")])
-def test_shipped_configs(name, size, low, high, impl):
-    config = build_model_config(load_config(ROOT / f"configs/{name}-{size}.yaml").model, byte_tokenizer())
+SIZES = {"tiny": (1e5, 1e6, None), "340m": (330e6, 345e6, "fused"), "1.3b": (1.28e9, 1.35e9, "fused")}
+
+
+@pytest.mark.parametrize(
+    "name", [f"{rule}-{size}" for rule in ("kda", "gated-deltanet") for size in SIZES] + ["kda-hybrid-340m"]
+)
+def test_shipped_configs(name):
+    config = build_model_config(load_config(name).model, byte_tokenizer())
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    assert (config.model_type, config.impl) == (name.replace("-", "_"), impl)
+    low, high, impl = SIZES[name.rpartition("-")[2]]
+    assert name.startswith(config.model_type.replace("_", "-"))
     assert low < model.num_parameters() < high
+    assert config.impl == impl
+    assert len(config.softmax_layers()) == (config.num_hidden_layers / 4 if "hybrid" in name else 0)
+    assert f"`{name}`" in (ROOT / "docs/training.md").read_text(encoding="utf-8")
+
+
+def test_the_distribution_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("fla/**/*.py")}
+    assert set(listed) == found | {"fla.train.configs", "fla.train.configs.accelerate"}
+    assert len(shipped_configs()) == 7
 
 
 def test_every_key_is_documented():

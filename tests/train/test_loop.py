@@ -1,72 +1,136 @@
 import json
 import math
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from fla.train import Trainer, load_config
+from fla.train import TrainConfig, Trainer, load_config, usage
 from fla.train.optim import learning_rate_at
-from fla.train.output import save_final
-from fla.train.tokenizer import byte_tokenizer
-from tests.models.common import tiny_model, tokens
-
-MODEL_TYPES = ["kda", "gated_deltanet"]
-
-
-def column(lines, name):
-    return [line[name] for line in lines]
+from tests.train.common import HYBRID, MODEL_TYPES, ROOT, column, read_metrics, small_config
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_a_run_learns_and_writes_a_line_a_step(make_config, model_type):
-    trainer = Trainer(make_config({"model_type": model_type}, steps=25, eval_every=10))
+def test_a_run_learns_and_reports_each_step(model_type):
+    trainer = Trainer(small_config({"model_type": model_type}, steps=25, eval_every=10, peak_tflops=2))
     lines = list(trainer.run())
     assert list(map(json.loads, (trainer.folder / "metrics.jsonl").read_text().splitlines())) == lines
     assert column(lines, "step") == list(range(1, 26))
     assert [line["step"] for line in lines if "eval_loss" in line] == [10, 20, 25]
     assert lines[0]["loss"] == pytest.approx(math.log(257), abs=0.1)
     assert lines[-1]["eval_loss"] < 3
+    per_token = usage.FlopCounter(trainer.model)(np.array([0, 1]))
+    assert lines[-1]["mfu"] == pytest.approx(per_token * lines[-1]["tokens_per_second"] / 2e12)
+    assert 0 < lines[0]["peak_memory_gb"] <= lines[-1]["peak_memory_gb"] < 100
+    assert (trainer.folder / "loss.png").read_bytes().startswith(b"\x89PNG")
 
-    held_out = torch.tensor(trainer.eval_data.tolist(), device=trainer.device)
-    assert lines[-1]["eval_loss"] == pytest.approx(trainer.model(held_out, labels=held_out).loss.item(), rel=1e-5)
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_the_losses_are_those_of_each_document_alone(model_type):
+    trainer = Trainer(small_config(HYBRID | {"model_type": model_type, "initializer_range": 0.3}, steps=1))
+
+    def loss_alone(numbers):
+        ids, targets, offsets = trainer.sequences.pack(numbers)
+        assert len(offsets) > len(numbers) + 1
+        documents = torch.tensor(ids, device=trainer.device).split(np.diff(offsets).tolist(), dim=1)
+        logits = torch.cat([trainer.model(document).logits[0] for document in documents])
+        return F.cross_entropy(logits, torch.tensor(targets[0], device=trainer.device)).item()
+
+    before = loss_alone(trainer.sequences.of_step(1, 4, 0))
+    (line,) = trainer.run()
+    assert line["loss"] == pytest.approx(before, rel=1e-5)
+    assert line["eval_loss"] == pytest.approx(loss_alone(trainer.sequences.held_out), rel=1e-5)
 
 
-def test_uneven_micro_batches_change_nothing(make_config):
-    whole, pieces = (list(Trainer(make_config(micro_batch_size=size)).run()) for size in (None, 3))
+@pytest.mark.parametrize("keys", [{"micro_batch_size": 3}, {"gradient_checkpointing": True}], ids=str)
+def test_ways_to_save_memory_change_nothing(keys):
+    expected, trainer = list(Trainer(small_config(HYBRID)).run()), Trainer(small_config(HYBRID, **keys))
+    calls = []
+    trainer.model.model.layers[0].attn.register_forward_hook(lambda *_: calls.append(trainer.model.training))
+    lines = list(trainer.run())
+    assert sum(calls) == 2 * len(lines)
     for name in ("loss", "grad_norm"):
-        assert column(pieces, name) == pytest.approx(column(whole, name), rel=1e-4)
+        assert column(lines, name) == pytest.approx(column(expected, name), rel=1e-4)
 
 
-def test_the_saved_config_repeats_the_run_in_a_new_folder(make_config):
-    first = Trainer(make_config(seed=5, learning_rate=1e-5))
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_run_saves_a_plain_model(backend, monkeypatch):
+    torch.compiler.reset()
+    graphs, compile = [], torch.compile
+
+    def counted(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=counted, **options))
+    model = HYBRID | {"num_hidden_layers": 3, "impl": None}
+    plain, compiled = (
+        Trainer(small_config(model, compile=flag, gradient_checkpointing=flag)) for flag in (False, True)
+    )
+    assert column(compiled.run(), "loss") == pytest.approx(column(plain.run(), "loss"), rel=1e-3)
+    assert (
+        len(graphs) == 2
+    )  # One for both recurrent blocks whatever the documents, and one for the softmax block's MLP.
+    for folder in ("final", "checkpoints/step-00000004"):
+        assert load_file(compiled.folder / folder / "model.safetensors").keys() == plain.model.state_dict().keys()
+        assert not any(
+            AutoModelForCausalLM.from_pretrained(compiled.folder / folder, output_loading_info=True)[1].values()
+        )
+
+
+def test_the_saved_config_repeats_the_run_in_a_new_folder():
+    first = Trainer(small_config(seed=5, learning_rate=1e-5))
     losses = column(first.run(), "loss")
     second = Trainer(load_config(first.folder / "config.yaml"))
     assert column(second.run(), "loss") == pytest.approx(losses, rel=1e-6)
     assert (first.folder, second.folder) == (Path("runs/kda-1"), Path("runs/kda-2"))
 
 
-def test_a_model_trained_on_the_kernels_loads_for_a_cpu(tmp_path):
-    model, ids = tiny_model("kda", "cpu", impl="fused"), tokens("cpu", 1, 9)
-    save_final(tmp_path, model, byte_tokenizer())
-    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
-    assert (model.config.impl, loaded.config.impl) == ("fused", None)
-    assert loaded.config.architectures == ["KDAForCausalLM"]
-    torch.testing.assert_close(loaded(ids).logits, tiny_model("kda", "cpu")(ids).logits)
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_final_model_is_the_trained_one_for_any_device(tied):
+    trainer = Trainer(small_config({"tie_word_embeddings": tied}))
+    list(trainer.run())
+    loaded = AutoModelForCausalLM.from_pretrained(trainer.folder / "final")
+    assert (trainer.model.config.impl, loaded.config.impl) == ("reference", None)
+    assert (loaded.config.architectures, loaded.generation_config.pad_token_id) == (["KDAForCausalLM"], 256)
+    assert (loaded.lm_head.weight is loaded.model.embeddings.weight) == tied
+    torch.testing.assert_close(loaded.state_dict(), trainer.model.cpu().state_dict(), rtol=0, atol=0)
 
 
-def test_a_used_folder_is_refused(make_config, tmp_path):
-    (tmp_path / "out").mkdir()
-    Trainer(make_config(output="out"))
-    with pytest.raises(FileExistsError, match="another --output"):
-        Trainer(make_config(output="out", seed=1))
-    assert load_config(tmp_path / "out/config.yaml").seed == 0
+def test_init_from_starts_at_a_models_weights():
+    first = Trainer(small_config(steps=20))
+    trained = list(first.run())[-1]["eval_loss"]
+    keys = {"init_from": str(first.folder / "final"), "data": "corpus.jsonl", "seq_len": 32, "precision": "float32"}
+    (line,) = Trainer(TrainConfig(steps=1, learning_rate=1e-12, **keys)).run()
+    assert line["eval_loss"] == pytest.approx(trained, rel=1e-3)
+
+    with pytest.raises(ValueError, match=r"model\.hidden_size is 64, but .*final has 32"):
+        Trainer(TrainConfig(model={"hidden_size": 64}, **keys))
+    with pytest.raises(FileNotFoundError, match="subfolder final"):
+        Trainer(TrainConfig(**keys | {"init_from": str(first.folder)}))
+    config = first.folder / "final/config.json"
+    config.write_text(config.read_text().replace('"num_hidden_layers": 1', '"num_hidden_layers": 2'))
+    with pytest.raises(ValueError, match=r"model\.layers\.1\..* is missing"):
+        Trainer(TrainConfig(**keys))
+
+
+def test_init_from_a_folder_without_a_tokenizer_needs_one_that_fits():
+    keys = {"init_from": str(ROOT / "tests/models/checkpoints/kda"), "data": "corpus.jsonl"}
+    with pytest.raises(ValueError, match="--tokenizer"):
+        Trainer(TrainConfig(**keys))
+    with pytest.raises(ValueError, match=r"vocab_size is \d+, and the tokenizer has 257"):
+        Trainer(TrainConfig(tokenizer="bytes", **keys))
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_weight_decay_spares_the_decay_parameters_and_norms(make_config, model_type):
-    trainer = Trainer(make_config({"model_type": model_type}, weight_decay=0.1, learning_rate=0.5))
+def test_weight_decay_spares_the_decay_parameters_and_norms(model_type):
+    trainer = Trainer(small_config({"model_type": model_type}, weight_decay=0.1, learning_rate=0.5))
     with torch.no_grad():
         for parameter in trainer.model.parameters():
             parameter.fill_(1)
@@ -78,8 +142,8 @@ def test_weight_decay_spares_the_decay_parameters_and_norms(make_config, model_t
 
 
 @pytest.mark.parametrize("limit", [0.01, None])
-def test_gradients_are_clipped(make_config, limit):
-    trainer = Trainer(make_config(steps=1, max_grad_norm=limit))
+def test_gradients_are_clipped(limit):
+    trainer = Trainer(small_config(steps=1, max_grad_norm=limit))
     (line,) = trainer.run()
     # After one step Adam's first moment is (1 - beta1) times the gradient that it was given.
     moments = torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()])
@@ -87,32 +151,89 @@ def test_gradients_are_clipped(make_config, limit):
     assert moments.norm().item() / 0.1 == pytest.approx(limit or line["grad_norm"], rel=1e-3)
 
 
-def test_schedule(make_config):
-    config = make_config(steps=20, warmup_fraction=0.2, learning_rate=1, final_lr_fraction=0.1)
-    assert [learning_rate_at(step, config) for step in (1, 2, 4, 12, 20)] == pytest.approx([0.25, 0.5, 1, 0.55, 0.1])
+@pytest.mark.parametrize(
+    ("keys", "rates"),
+    [
+        ({}, {1: 0.25, 4: 1, 12: 0.55, 20: 0.1}),
+        ({"schedule": "wsd"}, {1: 0.25, 4: 1, 16: 1, 18: 0.55, 20: 0.1}),
+        ({"schedule": "wsd", "decay_steps": 10}, {10: 1, 15: 0.55, 20: 0.1}),
+        ({"schedule": "wsd", "decay_steps": 0}, {20: 1}),
+    ],
+)
+def test_schedules(keys, rates):
+    config = small_config(steps=20, learning_rate=1, **keys)
+    assert {step: learning_rate_at(step, 4, config) for step in rates} == pytest.approx(rates)
 
 
-def test_a_non_finite_loss_stops_the_run(make_config):
-    trainer = Trainer(make_config())
-    steps = trainer.run()
-    next(steps)
-    trainer.model.lm_head.weight.data.fill_(math.nan)
-    with pytest.raises(FloatingPointError, match="loss is nan at step 2"):
-        next(steps)
-    assert len((trainer.folder / "metrics.jsonl").read_text().splitlines()) == 1
-    assert not (trainer.folder / "final").exists()
+def test_flops_are_those_of_the_products():
+    attn = [{"layers": [1], "num_heads": 2}, {"layers": [2], "num_heads": 2, "window_size": 3}]
+    trainer = Trainer(small_config({"num_hidden_layers": 3, "attn": attn, "tie_word_embeddings": True}))
+    with FlopCounterMode(display=False) as counter:
+        trainer.model(torch.zeros(1, 7, dtype=torch.int64, device=trainer.device))
+    counts = counter.get_flop_counts()
+    linear = [name for name, module in trainer.model.named_modules() if isinstance(module, torch.nn.Linear)]
+    projections = sum(sum(counts[f"KDAForCausalLM.{name}"].values()) for name in linear)
+    recurrence = 7 * 2 * 3 * (2 * 16 * 16)
+    pairs = (15 + 3) + (12 + 3)  # In documents of 5 and 2 tokens: without a window, and with one.
+    assert usage.FlopCounter(trainer.model)(np.array([0, 5, 7])) == 3 * (projections + recurrence + pairs * 4 * 32)
+
+
+@pytest.mark.parametrize(
+    ("card", "peak"),
+    [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA A100-SXM4-80GB", 312), ("RTX A1000", None)],
+)
+def test_the_peak_follows_the_card(monkeypatch, card, peak):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: card)
+    assert usage.peak_tflops(torch.device("cuda")) == peak
+
+
+def test_tensorboard_gets_each_step_once_across_a_resume():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    config = small_config(steps=6, save_every=3, trackers=["tensorboard"], output="out", peak_tflops=1)
+    for line in Trainer(config).run():
+        if line["step"] == 5:
+            break
+    list(Trainer(config).run())
+    events = EventAccumulator("out/tensorboard").Reload()
+    assert {"learning_rate", "grad_norm", "tokens_per_second", "mfu", "peak_memory_gb"} < {*events.Tags()["scalars"]}
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(column(read_metrics("out"), "loss"))
+
+
+def test_wandb_gets_the_steps_in_one_run(monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    config, seen = small_config(trackers=["wandb"], output="out"), []
+    for _ in range(2):
+        trainer = Trainer(config)
+        for line in trainer.run():
+            assert (wandb.run.summary["loss"], wandb.run.config["seq_len"]) == (line["loss"], 32)
+            seen.append((wandb.run.id, line["step"]))
+            trainer.stop()
+    wandb.teardown()
+    assert seen == [(seen[0][0], step) for step in (1, 2, 3, 4)]
+
+
+def test_a_missing_tracker_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ValueError, match="pip install wandb"):
+        Trainer(small_config(trackers=["wandb"]))
 
 
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
         ("ACCELERATE_MIXED_PRECISION", "fp16", "set to fp16"),
-        ("ACCELERATE_USE_FSDP", "true", "FSDP"),
+        ("ACCELERATE_USE_DEEPSPEED", "true", "DDP or FSDP2"),
         ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "2", "micro_batch_size"),
+        ("ACCELERATE_DYNAMO_BACKEND", "INDUCTOR", "the key compile"),
+        ("FSDP_VERSION", "1", "fsdp_version to 2"),
+        ("FSDP_OFFLOAD_PARAMS", "true", "offloaded"),
     ],
 )
-def test_launcher_settings_that_would_not_apply_are_refused(make_config, monkeypatch, variable, value, message):
+def test_launcher_settings_that_would_not_apply_are_refused(monkeypatch, variable, value, message):
     monkeypatch.setenv(variable, value)
     with pytest.raises(ValueError, match=message):
-        Trainer(make_config())
+        Trainer(small_config())
     assert not Path("runs").exists()

@@ -1,0 +1,74 @@
+"""Finds config files, and reads YAML as people write it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fla.train.data.text import decode
+
+# An installed package holds a copy of the checkout's configs/.
+_SHIPPED = (Path(__file__).parent / "configs", Path(__file__).parents[2] / "configs")
+
+
+def shipped_configs() -> dict[str, Path]:
+    folder = next(filter(Path.is_dir, _SHIPPED), _SHIPPED[0])
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(name: str | Path) -> Path:
+    """A file, or else the shipped config of that name."""
+    path, shipped = Path(name).expanduser(), shipped_configs()
+    if path.is_file():
+        return path
+    if str(name) not in shipped:
+        raise FileNotFoundError(f"no config file at {name}; the shipped configs are {', '.join(shipped)}")
+    return shipped[str(name)]
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML follows YAML 1.1, where 3e-4 is text, and lets the last of two equal keys win. This does neither."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _construct_exponent(loader: _Loader, node: yaml.ScalarNode) -> float:
+    number = float(node.value)
+    # So that `steps: 1e5` is a whole number.
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+_Loader.add_implicit_resolver("!exponent", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
+_Loader.add_constructor("!exponent", _construct_exponent)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    text = "".join(decode(path))
+    # Pasted from a web page, it looks like a space but becomes part of a key or a value.
+    if pasted := re.search("^[^#\"'\n]*\xa0", text, re.MULTILINE):
+        number = text.count("\n", 0, pasted.start()) + 1
+        raise ValueError(f"{path}, line {number}: a no-break space; replace it with a plain one")
+    try:
+        settings = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{path}{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold lines of the form 'key: value'; text to train on goes after --data")
+    return settings
+
+
+def read_value(key: str, text: str) -> Any:
+    """A value from the command line, written as in a file."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{key}={text}: {getattr(error, 'problem', error)}") from None

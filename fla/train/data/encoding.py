@@ -1,0 +1,95 @@
+"""Tokenizes a stream of documents, on all cores and in bounded memory."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from fla.train.data.sources import Document
+from fla.train.tokenizer import byte_tokenizer, fingerprint
+
+logger = logging.getLogger(__name__)
+
+PIECE = 2**13  # characters that one core takes at a time
+_BATCH = 2**21  # characters in the pieces that are tokenized together
+# Where to cut, best first: tokens do not reach from a word across a space, and seldom into punctuation.
+_CUTS = (re.compile(r"(?s).*\w(?= \S)"), re.compile(r"(?s).*[^\W_](?=[^\w'])"))
+
+
+class Piece(NamedTuple):
+    """Part of a document."""
+
+    text: str
+    before: str  # the character before it; none at the document's start
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) -> Iterator[tuple[Piece, np.ndarray]]:
+    """Each piece of each document, and its ids. No special token is added."""
+    pieces = (piece for document in documents for piece in _cut(document))
+    if fingerprint(tokenizer) == fingerprint(byte_tokenizer()):
+        yield from ((piece, np.frombuffer(piece.text.encode(), np.uint8)) for piece in pieces)
+        return
+
+    unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
+    unknown_count = 0
+    # The tokenizer's own threads work on one batch while this one reads the next.
+    pool = ThreadPoolExecutor(1)
+    try:
+        batch = _take_batch(pieces)
+        while batch:
+            job, following = pool.submit(_encode_batch, tokenizer, batch), _take_batch(pieces)
+            for piece, ids in zip(batch, job.result(), strict=True):
+                unknown_count += 0 if unknown is None else np.count_nonzero(ids == unknown)
+                yield piece, ids
+            batch = following
+    finally:  # The reader may stop early.
+        pool.shutdown()
+        if unknown_count:
+            logger.warning(
+                "the tokenizer cannot spell all the text: %d tokens are %s", unknown_count, tokenizer.unk_token
+            )
+
+
+def _cut(document: Document) -> Iterator[Piece]:
+    """The cuts depend on the text alone, not on its blocks."""
+    text = before = ""
+    for block in document:
+        text, start = text + block, 0
+        while len(text) - start > PIECE:
+            matches = (pattern.match(text, start, start + PIECE) for pattern in _CUTS)
+            end = next((match.end() for match in matches if match), start + PIECE)
+            yield Piece(text[start:end], before)
+            start, before = end, text[end - 1]
+        text = text[start:]
+    yield Piece(text, before)
+
+
+def _take_batch(pieces: Iterator[Piece]) -> list[Piece]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        if (size := size + len(piece.text) + 64) >= _BATCH:  # Even the shortest piece takes memory.
+            break
+    return batch
+
+
+def _encode_batch(tokenizer: PreTrainedTokenizerBase, batch: list[Piece]) -> list[np.ndarray]:
+    def tokenize(texts: list[str]) -> list[list[int]]:
+        return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
+
+    # Many tokenizers put a space before a text. A character before the piece takes it, and is then removed:
+    # the document's own or, if that merges with the piece, one that seldom merges with anything.
+    characters = sorted({piece.before for piece in batch} | {"\n", "0", ""})
+    leads = dict(zip(characters, tokenize(characters), strict=True))
+    encoded = []
+    for piece, ids in zip(batch, tokenize([piece.before + piece.text for piece in batch]), strict=True):
+        lead, others = leads[piece.before], iter(("\n", "0", ""))
+        while ids[: len(lead)] != lead:
+            character = next(others)
+            lead, (ids,) = leads[character], tokenize([character + piece.text])
+        encoded.append(np.array(ids[len(lead) :], np.uint32))
+    return encoded

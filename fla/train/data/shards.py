@@ -1,0 +1,135 @@
+"""Tokens on disk: written once, memory-mapped, and rebuilt when the data or the tokenizer changes."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
+
+from fla.train.atomic import atomic_folder
+from fla.train.data.encoding import encode
+from fla.train.data.sources import Source
+from fla.train.tokenizer import document_marks, fingerprint
+
+logger = logging.getLogger(__name__)
+
+_FORMAT = 1  # Part of a cache's name. Raise it when the same data would give other files.
+SHARD_TOKENS = 2**28
+
+
+class Corpus:
+    """The documents in a row, each after its start token."""
+
+    def __init__(self, folder: Path) -> None:
+        manifest = json.loads((folder / "manifest.json").read_text())
+        self.folder, self.version, self.digest = folder, manifest["version"], manifest["digest"]
+        self.size, self.end_id, self._shard_size = manifest["tokens"], manifest["end_id"], manifest["shard_tokens"]
+        self.starts = np.memmap(folder / "starts.bin", "<i8", "r", shape=manifest["documents"])
+        self._shards = [
+            np.memmap(folder / f"tokens-{index:05}.bin", manifest["dtype"], "r", shape=min(self._shard_size, left))
+            for index, left in enumerate(range(self.size, 0, -self._shard_size))
+        ]
+
+    def read(self, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """`count` tokens, and which of them start a document. After the last token comes the first again."""
+        ids, is_start, done = np.empty(count, np.int64), np.zeros(count, bool), 0
+        while done < count:
+            position = (start + done) % self.size
+            shard, offset = divmod(position, self._shard_size)
+            part = self._shards[shard][offset : offset + count - done]
+            first, last = np.searchsorted(self.starts, [position, position + len(part)])
+            ids[done : done + len(part)] = part
+            is_start[self.starts[first:last] - position + done] = True
+            done += len(part)
+        return ids, is_start
+
+
+def load_corpus(source: Source, tokenizer: PreTrainedTokenizerBase, max_tokens: int | None = None) -> Corpus:
+    """From the cache, if it is current. Of several processes the first tokenizes, and the others wait for it."""
+    named = source if source.data is None or source.on_hub else dataclasses.replace(source, data=_absolute(source.data))
+    folder = _cache_root() / _digest([_FORMAT, dataclasses.astuple(named), fingerprint(tokenizer), max_tokens])
+    try:
+        version = _digest(source.version())
+    except ConnectionError:
+        if not folder.exists():
+            raise
+        logger.warning("the hub did not answer, so %s is used as it was when it was tokenized", source)
+        return Corpus(folder)
+
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        try:
+            if (corpus := Corpus(folder)).version == version:
+                return corpus
+        except (OSError, ValueError, KeyError) as error:
+            if folder.exists():
+                logger.warning("the tokens in %s are damaged (%s), and are made again", folder, error)
+        shutil.rmtree(folder, ignore_errors=True)
+        with atomic_folder(folder) as partial:
+            manifest = _write(partial, source, tokenizer, max_tokens) | {"data": str(named), "version": version}
+            (partial / "manifest.json").write_text(json.dumps(manifest, indent=2))
+        return Corpus(folder)
+
+
+def _write(folder: Path, source: Source, tokenizer: PreTrainedTokenizerBase, limit: int | None) -> dict[str, Any]:
+    start_id, end_id = document_marks(tokenizer)
+    dtype = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
+    # Of the content, so that a resumed run can tell new text from a file that was only copied or touched.
+    token_digest, start_digest = hashlib.sha256(), hashlib.sha256()
+    size = documents = 0
+    with contextlib.ExitStack() as stack:
+        starts, shard = stack.enter_context(open(folder / "starts.bin", "wb")), None
+        bar = stack.enter_context(tqdm(desc="tokenizing", total=limit, unit=" tokens", unit_scale=True, mininterval=1))
+        for is_start, ids in _with_starts(source, tokenizer, start_id):
+            if size == limit:
+                break
+            if is_start:
+                starts.write(size.to_bytes(8, "little"))
+                start_digest.update(size.to_bytes(8, "little"))
+                documents += 1
+            ids = ids[: None if limit is None else limit - size].astype(dtype)
+            token_digest.update(ids.tobytes())
+            bar.update(len(ids))
+            while len(ids):
+                index, offset = divmod(size, SHARD_TOKENS)
+                if shard is None or offset == 0:
+                    shard = stack.enter_context(open(folder / f"tokens-{index:05}.bin", "wb"))
+                part, ids = ids[: SHARD_TOKENS - offset], ids[SHARD_TOKENS - offset :]
+                shard.write(part.tobytes())
+                size += len(part)
+    digest = _digest([token_digest.hexdigest(), start_digest.hexdigest(), end_id])
+    counts = {"tokens": size, "documents": documents, "shard_tokens": SHARD_TOKENS}
+    return counts | {"dtype": dtype, "end_id": end_id, "digest": digest}
+
+
+def _with_starts(source: Source, tokenizer: PreTrainedTokenizerBase, mark: int) -> Iterator[tuple[bool, np.ndarray]]:
+    marks = np.array([mark], np.uint32)
+    for piece, ids in encode(tokenizer, source.documents()):
+        yield (False, ids) if piece.before else (True, np.concatenate([marks, ids]))
+
+
+def _cache_root() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = Path(os.environ.get("FLA_CACHE") or Path(caches, "fla")).expanduser() / "tokens"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(f"tokens cannot be kept in {root} ({error.strerror}); set FLA_CACHE to another folder") from None
+    return root
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]

@@ -1,0 +1,158 @@
+"""Turns what `--data` names into a stream of documents."""
+
+import dataclasses
+import glob
+import itertools
+import logging
+import os
+import re
+import sysconfig
+import tokenize
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from fla.train.data import records, tables, text
+
+logger = logging.getLogger(__name__)
+
+Document = Iterable[str]  # Its text in blocks, at least one: a document may be larger than memory.
+
+# The command-line flags that make a Source.
+FLAGS = {
+    "data": ("PATH", "a file, a folder, a glob in quotes, or a hub dataset's owner/name"),
+    "column": ("NAME", "the column that holds the text (default: text or content)"),
+    "subset": ("NAME", "a hub dataset's subset"),
+    "split": ("NAME", "a hub dataset's split (default: train)"),
+}
+
+_READERS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), records.read_json),
+    **dict.fromkeys((".csv", ".tsv"), records.read_csv),
+    **dict.fromkeys((".parquet", ".pq"), tables.read_parquet),
+}
+_COMPRESSED = (".gz", ".bz2", ".xz")
+_UNREADABLE = (".7z", ".arrow", ".doc", ".docx", ".pdf", ".rtf", ".tar", ".tgz", ".xls", ".xlsx", ".zip", ".zst")
+_NOT_STANDARD_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+_KIND_NAMES = {tuple: "an object", dict: "an object", list: "a list", int: "a number", float: "a number"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A file, a folder, a glob or a hub dataset. With no `data`, the running Python's standard library."""
+
+    data: str | None = None
+    column: str | None = None
+    subset: str | None = None
+    split: str | None = None
+
+    def __str__(self) -> str:
+        return self.data or "the Python standard library"
+
+    @property
+    def on_hub(self) -> bool:
+        """Whether `data` has the form owner/name and cannot be meant as a path."""
+        path = Path(self.data or "")
+        has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.data or "") is not None
+        return has_form and not path.exists() and path.suffix.lower() not in (".txt", *_READERS, *_COMPRESSED)
+
+    def files(self) -> list[Path]:
+        """The local files, in the order of their paths."""
+        if self.subset is not None or self.split is not None:
+            raise ValueError(f"subset and split choose part of a hub dataset, and {self} is not one")
+        files = _standard_library() if self.data is None else _find_files(self.data)
+        for path in files:
+            if _suffix(path) in _UNREADABLE:
+                raise ValueError(f"{path}: {_suffix(path)} files cannot be read; give text, JSON, CSV or Parquet")
+        if self.column is not None and not any(_suffix(path) in _READERS for path in files):
+            raise ValueError(f"the column {self.column!r} was asked for, but {self} is plain text")
+        return files
+
+    def version(self) -> Any:
+        """Plain data that changes whenever the documents may have."""
+        if self.on_hub:
+            return tables.hub_revision(str(self))
+        # ctime, because copying can put back an old mtime.
+        stats = ((path, path.stat()) for path in self.files())
+        return [(str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+
+    def documents(self) -> Iterator[Document]:
+        """Each is to be read before the next is asked for. Empty ones are left out, with one warning."""
+        found, empty, first_empty = False, 0, None
+        try:
+            for where, blocks in self._read():
+                if first := next(blocks, ""):
+                    found = True
+                    yield itertools.chain([first], blocks)
+                else:
+                    empty, first_empty = empty + 1, first_empty or where
+        finally:  # The reader may stop early.
+            if found and empty:
+                logger.warning("left out %d empty document(s), the first at %s", empty, first_empty)
+        if not found:
+            raise ValueError(f"{self} holds no text")
+
+    def _read(self) -> Iterator[tuple[str, Iterator[str]]]:
+        if self.on_hub:
+            rows = tables.read_hub(str(self), self.version(), self.subset, self.split, self.column)
+            yield from _checked(rows, f"{self}, row")
+            return
+        for path in self.files():
+            if self.data is None:
+                with tokenize.open(path) as file:  # Python source may name its own encoding.
+                    yield str(path), iter([file.read()])
+            elif reader := _READERS.get(_suffix(path)):
+                unit = "row" if reader is tables.read_parquet else "line"
+                yield from _checked(reader(path, self.column), f"{path}, {unit}")
+            else:
+                yield str(path), _plain_text(path)
+
+
+def _checked(values: Iterable[tuple[int, Any]], unit: str) -> Iterator[tuple[str, Iterator[str]]]:
+    for number, value in values:
+        if not isinstance(value, str | None):
+            kind = _KIND_NAMES.get(type(value), f"of type {type(value).__name__}")
+            raise ValueError(f"{unit} {number}: the text is {kind}, not a string")
+        try:
+            (value or "").encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{unit} {number}: {error.object[error.start]!a} is half of a character") from None
+        yield f"{unit} {number}", iter([value or ""])
+
+
+def _plain_text(path: Path) -> Iterator[str]:
+    for index, block in enumerate(text.plain_document(path)):
+        if index == 0 and records.is_json_record(block.partition("\n")[0]):
+            raise ValueError(f"{path}, line 1: this looks like JSON Lines; if it is, end the file's name in .jsonl")
+        yield block
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def _find_files(data: str) -> list[Path]:
+    path = Path(data).expanduser()
+    if path.is_file():
+        return [path]
+    pattern = os.path.join(glob.escape(str(path)), "**") if path.is_dir() else str(path)
+    files = sorted(Path(name) for name in glob.glob(pattern, recursive=True) if not os.path.isdir(name))
+    if not data or not files:
+        raise FileNotFoundError(f"no file found at {data!r}; give a file, a folder, a glob or a hub's owner/name")
+    for path in files:
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is a pipe, a device or a broken link; save the text to a file")
+    return files
+
+
+def _standard_library() -> list[Path]:
+    root = Path(sysconfig.get_path("stdlib"))
+    paths: list[Path] = []
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name not in _NOT_STANDARD_LIBRARY]
+        paths += [Path(folder, name) for name in names if name.endswith(".py")]
+    # A distribution may leave dangling links here, such as Debian's sitecustomize.py.
+    paths = sorted(path for path in paths if path.is_file() and path.stat().st_size)
+    if not paths:
+        raise FileNotFoundError(f"this Python has no standard library source in {root}; give text with --data")
+    return paths

@@ -1,0 +1,155 @@
+"""A run's folder: whose it is, where to resume, and metrics.jsonl."""
+
+import dataclasses
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from fla.train import atomic
+from fla.train.checkpoints import read_progress
+from fla.train.config import TrainConfig, load_config
+
+_LOCK = ".lock"
+_HEADING = "# The config of this folder's run of fla.train."
+
+
+class RunFolder:
+    """Held by one run at a time, and only ever by runs of one config."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.final, self.metrics = path, path / "final", path / "metrics.jsonl"
+        self._lock = filelock.FileLock(path / _LOCK, thread_local=False)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08}"
+
+    def saved_steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("checkpoints/*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def is_finished(self, steps: int) -> bool:
+        return self.final.exists() and read_progress(self.final).step == steps
+
+    def check(self, config: TrainConfig) -> None:
+        """Raise an error unless the folder is free, or holds a run that `config` may go on with."""
+        leftovers = {_LOCK, "config.yaml" + atomic.PARTIAL, "lost+found"}
+        if not self.path.is_file() and {path.name for path in self.path.glob("*")} <= leftovers:
+            return
+        if (before := _recorded_config(self.path)) is None:
+            raise FileExistsError(f"{self.path} exists and is not a run's folder; give another --output")
+        old, new = dict(_flattened(dataclasses.asdict(before))), dict(_flattened(dataclasses.asdict(config)))
+        free = {"output", "steps"} if config.steps >= before.steps else {"output"}
+        if changed := [key for key in old | new if key not in free and old.get(key, ...) != new.get(key, ...)]:
+            changes = "; ".join(f"{key} was {_shown(old, key)} and is now {_shown(new, key)}" for key in changed)
+            raise FileExistsError(
+                f"{self.path} holds another run: {changes}. To resume it, change nothing but raise steps; "
+                "for a new run, give another --output"
+            )
+        if self.final.exists() and not self.saved_steps() and not self.is_finished(config.steps):
+            raise FileExistsError(
+                f"{self.path} has no checkpoint left; use --init-from {self.final} and a new --output"
+            )
+
+    def take(self, config: TrainConfig, data_digest: str) -> None:
+        """Lock the folder, and put it back to how it was at its last checkpoint."""
+        self.check(config)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise FileExistsError(f"another run is using {self.path} now; give another --output") from None
+        try:
+            self.check(config)  # Another run may have had it in between.
+            saved = [self.checkpoint(step) for step in self.saved_steps()]
+            if self.is_finished(config.steps):
+                saved.append(self.final)
+            progress = read_progress(saved[-1]) if saved else None
+            if progress and progress.data_digest != data_digest:
+                raise ValueError(
+                    f"data or tokenizer: {config.source} gives other tokens than when {self.path} was trained on it; "
+                    f"put it back, or use --init-from {saved[-1]} and a new --output"
+                )
+            self._rewind(config, progress.step if progress else 0)
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def _rewind(self, config: TrainConfig, step: int) -> None:
+        settings = dataclasses.asdict(config) | {"output": None}
+        atomic.write_file(self.path / "config.yaml", f"{_HEADING}\n{yaml.safe_dump(settings, sort_keys=False)}")
+        for pattern in ("checkpoints/step-*", "final*"):
+            for path in self.path.glob(pattern + atomic.PARTIAL):
+                shutil.rmtree(path)
+        kept = (json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] <= step)
+        atomic.write_file(self.metrics, "".join(kept))
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        if self.metrics.exists():
+            with open(self.metrics, encoding="utf-8") as file:
+                # A kill can leave the last line unfinished.
+                yield from (json.loads(line) for line in file if line.startswith("{") and line.endswith("}\n"))
+
+    def append_metrics(self, metrics: Mapping[str, Any]) -> None:
+        with open(self.metrics, "a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def prune(self, keep: int) -> None:
+        for step in self.saved_steps()[:-keep]:
+            atomic.remove_folder(self.checkpoint(step))
+
+
+def check_output(config: TrainConfig) -> None:
+    """What can be known of the output before any work is done."""
+    output, data = (Path(path).expanduser() for path in (config.output or "runs", config.data or ""))
+    if config.data and data.is_dir() and output.resolve().is_relative_to(data.resolve()):
+        raise ValueError(f"the output {output} is inside the data folder {data}, and would be read as text")
+    if config.output is not None:
+        RunFolder(output).check(config)
+
+
+def take_folder(config: TrainConfig, model_type: str, data_digest: str) -> RunFolder:
+    """The config's output. With none: an unfinished run of this very config under runs/, or else a new folder."""
+    if config.output is not None:
+        folder = RunFolder(Path(config.output).expanduser())
+        folder.take(config, data_digest)
+        return folder
+    used = {path.parent for path in Path("runs").glob(f"{model_type}-*/config.yaml")}
+    unfinished = [path for path in sorted(used) if not (path / "final").exists() and _recorded_config(path) == config]
+    unused = (path for number in itertools.count(1) if (path := Path("runs", f"{model_type}-{number}")) not in used)
+    for folder in map(RunFolder, itertools.chain(unfinished, unused)):
+        try:
+            folder.take(config, data_digest)
+        except FileExistsError:
+            if not Path("runs").is_dir():
+                raise
+        else:
+            break
+    return folder
+
+
+def _recorded_config(path: Path) -> TrainConfig | None:
+    """None if there is no config.yaml that a run wrote."""
+    try:
+        with open(path / "config.yaml", "rb") as file:
+            return load_config(path / "config.yaml") if file.readline().strip() == _HEADING.encode() else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _shown(settings: Mapping[str, Any], key: str) -> str:
+    return json.dumps(settings[key]) if key in settings else "not set"

@@ -1,0 +1,115 @@
+"""The model that a run starts from: new, from its config's `model` section, or loaded from a folder."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerBase
+
+from fla.layers.attention import Attention
+from fla.models import GatedDeltaNetConfig, KDAConfig
+from fla.train.config import TrainConfig, check_keys, check_type
+from fla.train.tokenizer import document_marks, load_tokenizer
+
+_CLASSES: dict[str, type[PreTrainedConfig]] = {cls.model_type: cls for cls in (KDAConfig, GatedDeltaNetConfig)}
+_TOKEN_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}
+# These leave alone what given weights compute.
+_FREE_KEYS = {
+    *("impl", "attn_mode", "max_position_embeddings", "use_cache", "use_l2warp", "initializer_range"),
+    *("fuse_norm", "fuse_swiglu", "fuse_cross_entropy", "fuse_linear_cross_entropy"),
+}
+
+
+def saved_config(name: str) -> Any:
+    """The config of a model folder, or of a hub model."""
+    path = Path(name).expanduser()
+    if path.exists() and not (path / "config.json").is_file():
+        raise FileNotFoundError(f"{name} has no config.json; a run keeps its model in the subfolder final")
+    try:
+        return AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
+    except OSError as error:
+        if path.exists():
+            raise
+        raise FileNotFoundError(f"{name} is not a folder, and did not load as a hub name: {error}") from error
+
+
+def choose_tokenizer(config: TrainConfig) -> PreTrainedTokenizerBase:
+    """The one that the config names, or else that of `init_from`, or else bytes."""
+    if config.init_from is None:
+        return load_tokenizer(config.tokenizer)
+    saved_config(config.init_from)
+    try:
+        own = load_tokenizer(config.init_from)
+    except ValueError as error:
+        if config.tokenizer is None:
+            raise ValueError(f"{config.init_from} has no tokenizer; name the one it used with --tokenizer") from error
+        return load_tokenizer(config.tokenizer)
+    if config.tokenizer is not None and load_tokenizer(config.tokenizer).get_vocab() != own.get_vocab():
+        raise ValueError(f"tokenizer {config.tokenizer} is not the one that {config.init_from} was trained with")
+    return own
+
+
+def build_model_config(
+    section: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, init_from: str | None = None
+) -> PreTrainedConfig:
+    """Unlike the config classes, which keep any key they are given, this refuses those that they do not use."""
+    saved = None if init_from is None else saved_config(init_from)
+    settings = dict(section)
+    model_type = settings.pop("model_type", saved and saved.model_type)
+    if not isinstance(model_type, str) or model_type not in _CLASSES:
+        raise ValueError(f"model.model_type must be {' or '.join(_CLASSES)}, not {model_type!r}")
+    inherited = _field_types(PreTrainedConfig)
+    types = {key: annotation for key, annotation in _field_types(_CLASSES[model_type]).items() if key not in inherited}
+    check_keys(settings, types, prefix="model.")
+    for key, value in settings.items():
+        check_type(f"model.{key}", value, types[key])
+    if taken := sorted(settings.keys() & _TOKEN_KEYS):
+        raise ValueError(f"model.{taken[0]} follows from the tokenizer; leave it out")
+
+    if saved is not None:
+        for key, value in section.items():
+            if key not in _FREE_KEYS and value != (own := getattr(saved, key, None)):
+                raise ValueError(f"model.{key} is {value!r}, but {init_from} has {own!r}; leave it out")
+        if saved.model_type != model_type:
+            raise ValueError(f"model.model_type is {model_type}, but {init_from} has {saved.model_type}")
+        settings = {key: getattr(saved, key) for key in types} | settings
+    # No pad token: its embedding would never train, and it is often the end token as well.
+    start, end = document_marks(tokenizer)
+    size = max(tokenizer.get_vocab().values()) + 1
+    settings = {"vocab_size": size} | settings | {"bos_token_id": start, "eos_token_id": end, "pad_token_id": None}
+    if settings["vocab_size"] < size:
+        raise ValueError(f"model.vocab_size is {settings['vocab_size']}, and the tokenizer has {size} tokens")
+    return _CLASSES[model_type](**settings)
+
+
+def build_model(model_config: PreTrainedConfig, config: TrainConfig, device: torch.device) -> Any:
+    """Whole and in float32. The weights depend on the seed and the kind of device, not on the processes."""
+    torch.manual_seed(config.seed)
+    model: Any
+    if config.init_from is None:
+        with device:
+            model = AutoModelForCausalLM.from_config(model_config, dtype=torch.float32)
+    else:
+        name = str(Path(config.init_from).expanduser())
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, config=model_config, dtype=torch.float32, output_loading_info=True
+        )
+        if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+            raise ValueError(f"the weights in {name} do not fit its config: {wrong[0]} is missing or has no place")
+        model.to(device)
+    if config.gradient_checkpointing:
+        # Newer releases of transformers warn of the older name.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    if config.compile:
+        # Block by block: one graph serves them all, names stay as they are, and FSDP's hooks stay outside it.
+        for block in model.model.layers:
+            # Softmax attention runs each document alone, which a graph cannot: it would do every pair of tokens.
+            part = block.mlp if isinstance(block.attn, Attention) else block
+            part.forward = torch.compile(part.forward, fullgraph=True)
+    return model
+
+
+def _field_types(config_class: Any) -> dict[str, Any]:
+    return {field.name: field.type for field in dataclasses.fields(config_class)}

@@ -1,0 +1,128 @@
+"""The processes of a run: what the launcher asked for, who takes which sequences, and DDP or FSDP2."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from fla.train.config import TrainConfig
+
+T = TypeVar("T")
+
+# What `accelerate launch` passes on that would not apply: the values that are harmless, and what to do instead.
+_LAUNCHER_SETTINGS = {
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": (("1",), "set the keys batch_size and micro_batch_size instead"),
+    "ACCELERATE_DYNAMO_BACKEND": (("no",), "set the key compile instead"),
+    "ACCELERATE_USE_DEEPSPEED": (("false",), "use DDP or FSDP2"),
+    "ACCELERATE_USE_MEGATRON_LM": (("false",), "use DDP or FSDP2"),
+    "ACCELERATE_USE_PARALLELISM_CONFIG": (("false",), "use DDP or FSDP2"),
+    "FSDP_VERSION": (("2",), "set fsdp_version to 2"),
+    "FSDP_RESHARD_AFTER_FORWARD": (("true", "false"), "set fsdp_reshard_after_forward to true or false"),
+    "FSDP_ACTIVATION_CHECKPOINTING": (("false",), "set the key gradient_checkpointing instead"),
+    "FSDP_OFFLOAD_PARAMS": (("false",), "parameters cannot be offloaded"),
+    "FSDP_AUTO_WRAP_POLICY": (("transformer_based_wrap",), "each block is always one unit"),
+    "FSDP_IGNORED_MODULES": ((), "every module is sharded"),
+}
+
+
+def _launched(variable: str, default: str = "") -> str:
+    return os.environ.get(variable, default).lower()
+
+
+class Processes:
+    """Joins the launcher's other processes. Without a launcher there is just this one."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        for variable, (harmless, advice) in _LAUNCHER_SETTINGS.items():
+            if variable in os.environ and _launched(variable) not in harmless:
+                raise ValueError(f"accelerate is set to {variable}={os.environ[variable]}; {advice}")
+        cpu = _launched("ACCELERATE_USE_CPU") in ("1", "true") or not torch.cuda.is_available()
+        self.precision = config.precision or ("float32" if cpu else "bf16")
+        if (launched := _launched("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", self.precision):
+            raise ValueError(f"accelerate is set to {launched}, but the run to {self.precision}; set the key precision")
+
+        # Without cpu=True, processes launched on a CPU would each train alone.
+        state = PartialState(cpu=cpu)
+        self.device = torch.device("cpu") if cpu else state.device
+        self.index, self.count = state.process_index, state.num_processes
+        self.sharded = _launched("ACCELERATE_USE_FSDP") in ("1", "true")
+        if self.sharded and not dist.is_initialized():
+            dist.init_process_group("gloo" if cpu else "nccl", store=dist.HashStore(), rank=0, world_size=1)
+
+    @property
+    def is_main(self) -> bool:
+        return self.index == 0
+
+    def wrap(self, model: Any) -> nn.Module:
+        """The module to call in a training step. FSDP2 shards `model` in place."""
+        if self.sharded:
+            # Not through accelerate, which skips FSDP on a CPU: this way a CPU tests what a GPU runs.
+            mesh = init_device_mesh(self.device.type, (self.count,))
+            dtype = torch.bfloat16 if self.precision == "bf16" else None
+            policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+            reshard = _launched("FSDP_RESHARD_AFTER_FORWARD") != "false"
+            for block in model.model.layers:
+                fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+            # The embedding is gathered in float32, which keeps the residual stream so.
+            fully_shard(model, mesh=mesh)
+        elif self.count > 1:
+            return DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return model
+
+    def autocast(self) -> contextlib.AbstractContextManager:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+
+    def deal(self, numbers: Sequence[int], size: int) -> list[tuple[Sequence[int], float]]:
+        """This process's micro-batches of at most `size`, each with its share of the whole.
+
+        Every process gets equally many, since their calls are collective. One that runs out repeats a sequence, with
+        a share of zero.
+        """
+        own = numbers[self.index :: self.count]
+        batches = [own[start : start + size] for start in range(0, len(numbers[:: self.count]), size)]
+        return [(batch or numbers[:1], len(batch) / len(numbers)) for batch in batches]
+
+    def gather(self, values: Tensor) -> Tensor:
+        """Every process's values, stacked."""
+        if self.count == 1:
+            return values[None]
+        parts = [torch.empty_like(values) for _ in range(self.count)]
+        dist.all_gather(parts, values)
+        return torch.stack(parts)
+
+    def check_all(self, holds: bool, message: str) -> None:
+        if not self.gather(torch.tensor([int(holds)], device=self.device)).all():
+            raise ValueError(message)
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Run on the first process only. All wait for it, and get its result or its error."""
+        if self.count == 1:
+            return function()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = function()
+            except (ValueError, OSError, FloatingPointError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def leave(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A tensor with all its shards. Every process must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

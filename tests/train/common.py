@@ -1,0 +1,65 @@
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from fla.train import TrainConfig
+
+ROOT = Path(__file__).parents[2]
+MODEL_TYPES = ["kda", "gated_deltanet"]
+HYBRID = {"num_hidden_layers": 2, "attn": {"layers": [1], "num_heads": 2}}
+REPEATABLE = ("step", "loss", "learning_rate", "grad_norm", "tokens", "eval_loss")
+
+
+def write_documents(path, texts):
+    Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return str(path)
+
+
+def small_config(model=(), **keys):
+    """A run of a second or so, on corpus.jsonl in the current folder."""
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_heads": 2, "head_dim": 16, "intermediate_size": 64}
+    defaults = {"data": "corpus.jsonl", "steps": 4, "seq_len": 32, "batch_size": 4, "precision": "float32"}
+    return TrainConfig(model={"model_type": "kda", "impl": "reference"} | sizes | dict(model), **defaults | keys)
+
+
+def write_corpus(folder):
+    write_documents(folder / "corpus.jsonl", [f"{n} times {n} is {n * n}\n" * (1 + n % 3) for n in range(60)])
+
+
+def write_config(config, name="run.yaml"):
+    Path(name).write_text(yaml.safe_dump(dataclasses.asdict(config)))
+    return name
+
+
+def read_metrics(folder):
+    """The figures of each step that do not depend on the clock."""
+    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [{key: line[key] for key in REPEATABLE if key in line} for line in lines]
+
+
+def column(lines, name):
+    return [line[name] for line in lines]
+
+
+def start(*arguments, gpu=False):
+    """A new Python process, on one thread."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "0"}
+    env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, text=True, **pipes)
+
+
+def finish(process, status=0):
+    """What the process printed, once it has ended with that status."""
+    try:
+        printed, errors = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == status, printed + errors
+    return printed + errors

@@ -1,0 +1,245 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import sysconfig
+import tracemalloc
+import types
+from pathlib import Path
+
+import huggingface_hub
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from fla.train.data import text
+from fla.train.data.shards import load_corpus
+from fla.train.data.sources import Source
+from fla.train.tokenizer import byte_tokenizer
+
+TEXT = "naïve café, 日本語 🙂\n\n\tindented \nlast line\n"
+TEXTS = [TEXT, "NA", ' "quoted"; a, b | c\\', "007", "null", "text"]
+RECORDS = [{"id": index, "text": value} for index, value in enumerate(TEXTS)]
+
+
+def read(data, **options):
+    return ["".join(document) for document in Source(str(data), **options).documents()]
+
+
+def json_lines(records, **options):
+    return "".join(json.dumps(record, **options) + "\n" for record in records)
+
+
+def table(header=("id", "text"), rows=None, **dialect):
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n", **dialect).writerows([header, *(rows or enumerate(TEXTS))])
+    return out.getvalue()
+
+
+FILES = {
+    "a.txt": TEXT,
+    "a.jsonl": json_lines(RECORDS, ensure_ascii=False),
+    "a.json": json.dumps(RECORDS, indent=2) + "\n",
+    "a.csv": table(),
+}
+SAVED_AS = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "unmarked utf-16-le": lambda text: text.encode("utf-16-le"),
+    "unmarked utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "no last newline": lambda text: text[:-1].encode(),
+    "blank lines": lambda text: f"\n\n{text}\n\n\n".encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_how_a_file_was_saved_does_not_matter(name, form, monkeypatch):
+    path = Path(name + {"gzip": ".gz", "bzip2": ".bz2", "xz": ".xz"}.get(form, ""))
+    path.write_bytes(SAVED_AS[form](FILES[name]))
+    for block in (1, 2, 7, 2**18):
+        monkeypatch.setattr(text, "BLOCK", block)
+        assert read(path) == ([TEXT] if name == "a.txt" else TEXTS)
+
+
+LAYOUTS = {
+    "blank lines.jsonl": json_lines(RECORDS).replace("\n", "\n \n"),
+    "capital.JSONL": json_lines({"Text": value} for value in TEXTS),
+    "content.ndjson": json_lines({"content": value, "meta": {"text": 1}} for value in TEXTS),
+    "joined.jsonl": "".join("\ufeff" + json_lines([record]) for record in RECORDS),
+    "lines.json": json_lines(RECORDS),
+    "array.jsonl": json.dumps(RECORDS),
+    "strings.json": json.dumps(TEXTS),
+    "semicolons.csv": table(delimiter=";"),
+    "excel.csv": "sep=;\n" + table(delimiter=";"),
+    "pipes.csv": table(delimiter="|"),
+    "tabs.tsv": table(delimiter="\t"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "spaced.csv": "id, text\n" + "".join('1, "{}"\n'.format(value.replace('"', '""')) for value in TEXTS),
+    "capital.csv": table(("name, first", " Text ")),
+    "content.csv": table(("a,b,c", "content"), delimiter=";"),
+    "empty rows.csv": ",\n" + table() + ",\n\n,\n",
+    "joined.csv": table(rows=list(enumerate(TEXTS[:2]))) + "\ufeff" + table(rows=list(enumerate(TEXTS[2:]))),
+    "one column.csv": table(["text"], [[value] for value in TEXTS]),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_how_records_are_laid_out_does_not_matter(name):
+    Path(name).write_text(LAYOUTS[name], encoding="utf-8")
+    assert read(name) == TEXTS
+
+
+def test_a_lone_column_keeps_its_commas_and_a_field_may_be_long():
+    Path("a.csv").write_text("text\none, two; three\n" + "x" * 10**6)
+    assert read("a.csv") == ["one, two; three", "x" * 10**6]
+
+
+def test_parquet():
+    pq.write_table(pa.table({"id": range(600), "Text": TEXTS * 100}), "a [1].parquet", row_group_size=70)
+    assert read("a [1].parquet") == TEXTS * 100
+    with pytest.raises(ValueError, match=r"parquet, row 1: the text is a number"):
+        read("a [1].parquet", column="id")
+    with pytest.raises(ValueError, match=r"no column is named 'body' among \['id', 'Text'\]"):
+        read("a [1].parquet", column="body")
+
+
+BROKEN = [
+    ("a.txt", "one\ncafé\n".encode("cp1252"), "a.txt, line 2: byte 0xe9 is not valid UTF-8"),
+    ("a.csv", "text\none\ncafé\n".encode("cp1252"), "a.csv, line 3: byte 0xe9"),
+    ("a.txt", "one\ntwo".encode("utf-16")[:-1], "a.txt, line 2: .* UTF-16"),
+    ("a.bin", b"one\ntwo\0\0\0\1", "a.bin, line 2: a NUL"),
+    ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line 1 on: the file is cut short"),
+    ("a.txt", b"\n\n", "a.txt holds no text"),
+    ("a.csv", b"id,text\n", "a.csv holds no text"),
+    ("a.zip", b"PK", r"a.zip: \.zip files cannot be read"),
+    ("a.parquet", b"PAR1", "a.parquet could not be read"),
+    ("shard-1", b'{"text": "a"}\n', "shard-1, line 1: this looks like JSON Lines"),
+    ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n{"text": "c"}\n', r"a.jsonl, line 3: not valid JSON.*on line 4"),
+    ("a.jsonl", b'{"text": "a"}\n{"text": "b', "a.jsonl, line 2: not valid JSON: unterminated string"),
+    ("a.jsonl", b'{"text": "a"}\n{\'text\': "b"}', "a.jsonl, line 2: not valid JSON: expecting property name"),
+    ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', r"a.jsonl, line 2: no column .* \['body'\]; .* --column"),
+    ("a.jsonl", b'{"text": "a", "content": "b"}', "line 1: 'text' and 'content' could each be the text"),
+    ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1: 'text' and 'text'"),
+    ("a.jsonl", b'{"text": "a"}\n{"text": 7}', "a.jsonl, line 2: the text is a number"),
+    ("a.jsonl", b'{"text": ["a"]}', "line 1: the text is a list"),
+    ("a.jsonl", b'{"text": "\\ud83d"}', r"line 1: '\\ud83d' is half of a character"),
+    ("a.json", b'[\n"a",\n"b"\n', "a.json, line 4: the array from line 1 is never closed"),
+    ("a.json", b'[\n"a"\n"b"]', "a.json, line 3: not valid JSON: expecting ','"),
+    ("a.csv", b"id,body\n1,a\n", r"a.csv, line 1, the header: no column .* \['id', 'body'\]"),
+    ("a.csv", b"Once upon a time\nThe end\n", "a.csv, line 1, the header: no column"),
+    ("a.csv", b'\nid,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 5: 3 fields where the header has 2"),
+    ("a.csv", b"id;text\n1\n", "a.csv, line 2: 1 fields"),
+    ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: a quote is never closed"),
+    ("a.tsv", b'id\ttext\n1\t"No," she said\n', "a.tsv, line 2: text follows a closing quote"),
+]
+
+
+@pytest.mark.parametrize(("name", "raw", "message"), BROKEN, ids=range(len(BROKEN)))
+def test_a_broken_file_is_refused_with_the_line_and_the_cause(name, raw, message, monkeypatch):
+    Path(name).write_bytes(raw)
+    for block in (2**18, 20):
+        monkeypatch.setattr(text, "BLOCK", block)
+        with pytest.raises(ValueError, match=message):
+            read(name)
+
+
+def test_options_choose_a_column_and_are_never_ignored():
+    Path("a.csv").write_text("text;Body\na;b\n")
+    Path("a.txt").write_text("a")
+    assert read("a.csv", column="body") == ["b"]
+    with pytest.raises(ValueError, match="is plain text"):
+        read("a.txt", column="body")
+    with pytest.raises(ValueError, match="hub dataset"):
+        read("a.csv", split="test")
+
+
+def test_empty_documents_are_counted(caplog):
+    Path("a.jsonl").write_text(json_lines({"text": value} for value in ["a", "", None, "b"]))
+    assert read("a.jsonl") == ["a", "b"]
+    assert caplog.messages == ["left out 2 empty document(s), the first at a.jsonl, line 2"]
+
+
+def test_file_folder_and_glob(tmp_path):
+    root = tmp_path / "books [1]"
+    for name in ["b.txt", "a.md", "sub/c.txt", ".hidden", ".git/config"]:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name)
+    (root / "d.csv").write_text("text\nd\n")
+    assert read(root / "b.txt") == ["b.txt\n"]
+    assert read(root) == ["a.md\n", "b.txt\n", "d", "sub/c.txt\n"]
+    assert read(f"{tmp_path}/**/*.txt") == ["b.txt\n", "sub/c.txt\n"]
+    with pytest.raises(FileNotFoundError, match="missing"):
+        read(root / "missing")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
+def test_a_file_is_never_held_whole(name):
+    records = [{"text": "word " * 400}] * 10_000
+    Path(name).write_text(
+        json.dumps(records)
+        if name == "a.json"
+        else json_lines(records)
+        if name == "a.jsonl"
+        else "text\n" + ("word " * 400 + "\n") * 10_000
+    )
+    tracemalloc.start()
+    size = sum(len(block) for document in Source(name).documents() for block in document)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert size >= 20e6 > 5 * peak
+
+
+def test_a_hub_dataset_streams_and_follows_its_revision(monkeypatch, caplog):
+    """The hub is a stand-in: each revision is a local folder, which the real `datasets` reads."""
+    import datasets
+
+    newest, load_dataset = types.SimpleNamespace(sha="first"), datasets.load_dataset
+    card = "---\nconfigs:\n- config_name: en\n  data_files:\n  - {split: dev, path: dev.jsonl}\n---\n"
+    for revision in ("first", "second!"):
+        Path(revision).mkdir()
+        Path(revision, "README.md").write_text(card)
+        Path(revision, "dev.jsonl").write_text(json_lines([{"id": 1, "body": revision}]))
+
+    def load(path, revision, **options):
+        assert (path, options["streaming"]) == ("lab/books", True)
+        return load_dataset(revision, **options)
+
+    def tokens():
+        corpus = load_corpus(Source("lab/books", column="body", subset="en", split="dev"), byte_tokenizer())
+        return bytes(corpus.read(1, corpus.size - 1)[0].tolist())
+
+    with pytest.raises(ConnectionError, match="no file found at 'lab/books', and the hub did not answer"):
+        tokens()
+    with monkeypatch.context() as online:
+        online.setattr(datasets, "load_dataset", load)
+        online.setattr(huggingface_hub, "dataset_info", lambda name, **options: newest)
+        assert tokens() == b"first"
+        newest.sha = "second!"
+        assert tokens() == b"second!"
+        with pytest.raises(ValueError, match=r"lab/books could not be read: .*train.*dev"):
+            read("lab/books", subset="en")
+    assert tokens() == b"second!"
+    assert "the hub did not answer" in caplog.text
+
+
+def test_standard_library_leaves_out_packages_and_tests(tmp_path, monkeypatch):
+    for name in ["os.py", "json/tool.py", "site-packages/x.py", "test/y.py", "json/tests/z.py", "LICENSE.txt"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"# {name}\n")
+    (tmp_path / "sitecustomize.py").symlink_to(tmp_path / "missing")
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+    assert ["".join(document) for document in Source().documents()] == ["# json/tool.py\n", "# os.py\n"]
+
+
+def test_standard_library_is_megabytes_of_text():
+    assert 5e6 < sum(len(block) for document in Source().documents() for block in document) < 3e7

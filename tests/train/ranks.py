@@ -1,0 +1,107 @@
+"""What test_parallel.py runs on two processes, in one launch. Each leaves its findings in rank-N.json."""
+
+import dataclasses
+import json
+import math
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from fla.train import Trainer
+from fla.train.data import shards
+from fla.train.parallel import Processes, whole
+from tests.train.common import HYBRID, MODEL_TYPES, small_config
+
+# Odd sizes: the processes get unequal shares of a batch and of the held-out part, and one of them runs out.
+UNEVEN = {"batch_size": 3, "micro_batch_size": 1, "eval_tokens": 96, "eval_every": 10}
+RUNS = {
+    "kda": small_config(steps=20, warmup_steps=4, **UNEVEN),
+    "hybrid": small_config(
+        HYBRID | {"model_type": "gated_deltanet", "tie_word_embeddings": True, "fuse_linear_cross_entropy": True},
+        gradient_checkpointing=True,
+        eval_every=2,
+    ),
+    "bf16": small_config(HYBRID, steps=3, precision="bf16"),
+}
+MOVED = small_config(steps=9, warmup_steps=2, output="moved")
+
+
+def train(config, stop=None):
+    trainer = Trainer(config)
+    for line in trainer.run():
+        if line["step"] + 1 == stop and trainer.processes.index == trainer.processes.count - 1:
+            trainer.stop()
+    return trainer
+
+
+def samples_seen(count):
+    """The numbered samples that this process trains on in one epoch."""
+    batch_size = 4 if count == 64 else 5
+    keys = {"seq_len": 8, "eval_tokens": 8, "batch_size": batch_size, "steps": count // batch_size}
+    trainer, seen = Trainer(small_config(data=f"samples-{count}.jsonl", **keys)), []
+
+    def record(model, args, kwargs):
+        if model.training:
+            seen.extend(int(bytes(row[1:])) for row in kwargs["input_ids"].view(-1, 8).tolist())
+
+    trainer.model.register_forward_pre_hook(record, with_kwargs=True)
+    return {"steps": len(list(trainer.run())), "seen": seen, "held_out": trainer.sequences.held_out}
+
+
+def losses_cast_to_bf16():
+    """Three steps of a model whose parameters are bf16."""
+    trainer = Trainer(small_config(precision="bf16"))
+    torch.manual_seed(0)
+    model = trainer.processes.wrap(AutoModelForCausalLM.from_config(trainer.model.config).bfloat16())
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
+    ids = torch.arange(32)[None] % 4
+    for _ in range(3):
+        (loss := model(ids, labels=ids).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def initial_weights(model_type, meta):
+    """Each parameter's mean and spread, after a plain build or one that starts sharded on the meta device."""
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_heads": 256, "head_dim": 4, "vocab_size": 100}
+    config = AutoConfig.for_model(model_type, **sizes)
+    with torch.device("meta" if meta else "cpu"):
+        model = AutoModelForCausalLM.from_config(config)
+    if meta:
+        Processes(small_config()).wrap(model)
+        model.to_empty(device="cpu")
+        for parameter in model.parameters():
+            torch.nn.init.constant_(parameter, math.nan)
+        model.init_weights()
+    tensors = {name: whole(parameter.detach()) for name, parameter in model.named_parameters()}
+    return {name: [tensor.mean().item(), tensor.std().item()] for name, tensor in tensors.items()}
+
+
+def main():
+    shards.SHARD_TOKENS = 9 * 8
+    found = {"sharded": {}}
+    for mode in ("ddp", "fsdp"):
+        os.environ["ACCELERATE_USE_FSDP"] = str(mode == "fsdp")
+        for name, config in RUNS.items():
+            trainer = train(dataclasses.replace(config, output=f"{mode}-{name}"))
+        found["sharded"][mode] = sorted({isinstance(parameter, DTensor) for parameter in trainer.model.parameters()})
+        found[f"moved to {mode}"] = [Trainer(MOVED).step, train(MOVED, stop=4 if mode == "ddp" else 6).step]
+    found["cast"] = losses_cast_to_bf16()
+    found["meta"] = {model_type: initial_weights(model_type, meta=True) for model_type in MODEL_TYPES}
+    found["samples"] = {count: samples_seen(count) for count in (64, 15)}
+    try:
+        Trainer(dataclasses.replace(MOVED, seed=1))
+    except FileExistsError as error:
+        found["refusal"] = str(error)
+    Path(f"rank-{dist.get_rank()}.json").write_text(json.dumps(found | {"world": dist.get_world_size()}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""Two real processes over gloo, against one."""
+
+import dataclasses
+import json
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import PartialState
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from fla.train import Trainer
+from tests.train import ranks
+from tests.train.common import (
+    HYBRID,
+    MODEL_TYPES,
+    ROOT,
+    column,
+    finish,
+    read_metrics,
+    small_config,
+    start,
+    write_config,
+    write_corpus,
+    write_documents,
+)
+
+LAUNCH = ("-m", "accelerate.commands.launch")
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """The folder in which two processes ran ranks.py, and what each found."""
+    folder = tmp_path_factory.mktemp("ranks")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("ACCELERATE_USE_CPU", "true")
+        PartialState._reset_state()
+        write_corpus(folder)
+        for count in (64, 15):  # And one to hold out.
+            write_documents(f"samples-{count}.jsonl", [f"{number:07}" for number in range(count + 1)])
+        ranks.train(ranks.MOVED, stop=2)
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+        finish(start(*launcher, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.train.ranks"))
+    found = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
+    assert column(found, "world") == [2, 2]
+    assert column(found, "sharded") == [{"ddp": [False], "fsdp": [True]}] * 2
+    return folder, found
+
+
+def assert_close(folder, expected, tolerance=1e-4):
+    for line, one in zip(read_metrics(folder), read_metrics(expected), strict=True):
+        assert line == pytest.approx(one, rel=tolerance)
+        assert line["learning_rate"] == one["learning_rate"]
+
+
+@pytest.mark.parametrize("name", ranks.RUNS)
+def test_two_processes_match_one(launched, on_cpu, name):
+    one = ranks.train(ranks.RUNS[name])
+    for mode in ("ddp", "fsdp"):
+        folder = launched[0] / f"{mode}-{name}"
+        assert_close(folder, one.folder, 0.02 if name == "bf16" else 1e-4)
+        model = AutoModelForCausalLM.from_pretrained(folder / "final")
+        assert model.config.architectures == [type(one.model).__name__]
+        if name != "bf16":
+            torch.testing.assert_close(model.state_dict(), one.model.state_dict(), rtol=0, atol=1e-3)
+
+
+def test_a_run_moves_between_one_process_ddp_and_fsdp(launched, on_cpu):
+    folder, found = launched
+    assert [(rank["moved to ddp"], rank["moved to fsdp"]) for rank in found] == [([2, 4], [4, 6])] * 2
+    assert ranks.train(dataclasses.replace(ranks.MOVED, output=str(folder / "moved"))).step == 9
+    assert_close(folder / "moved", ranks.train(ranks.MOVED).folder)
+    assert all("seed was 0 and is now 1" in rank["refusal"] for rank in found)
+
+
+@pytest.mark.parametrize(("count", "steps"), [(64, 16), (15, 3)])
+def test_each_sample_appears_once_an_epoch(launched, count, steps):
+    first, second = (rank["samples"][str(count)] for rank in launched[1])
+    assert first["steps"] == second["steps"] == steps
+    assert len(first["seen"]) - len(second["seen"]) == (0 if count == 64 else 3)
+    assert sorted(first["seen"] + second["seen"] + first["held_out"]) == list(range(count + 1))
+
+
+def test_fsdp_trains_a_model_cast_to_bf16(launched, on_cpu):
+    expected = ranks.losses_cast_to_bf16()
+    assert expected[2] < expected[0] - 1
+    assert launched[1][0]["cast"] == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_model_from_the_meta_device_starts_as_a_plain_one(launched, on_cpu, model_type):
+    torch.manual_seed(0)
+    plain = ranks.initial_weights(model_type, meta=False)
+    for found in (ranks.initial_weights(model_type, meta=True), launched[1][0]["meta"][model_type]):
+        assert found.keys() == plain.keys()
+        for name, (mean, spread) in plain.items():
+            assert found[name] == pytest.approx([mean, spread], abs=0.4 * spread), name
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["fsdp-multinode", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp-multinode", "ddp", "fsdp"))],
+)
+def test_the_accelerate_files_launch_a_run(on_cpu, monkeypatch, name):
+    """A node is a launcher and a token cache of its own."""
+    config, nodes, processes = small_config(), 2 if "multinode" in name else 1, []
+    launcher = [*LAUNCH, "--config_file", ROOT / f"configs/accelerate/{name}.yaml", "--num_processes", 2]
+    launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    write_config(config)
+    for node in range(nodes):
+        monkeypatch.setenv("FLA_CACHE", f"cache-{node}")
+        processes.append(start(*launcher, "--machine_rank", node, "-m", "fla.train", "run.yaml"))
+    printed = "".join(map(finish, processes))
+    assert printed.count(f"processes: 2 ({'FSDP2' if 'fsdp' in name else 'DDP'})") == printed.count("sample:") == 1
+    assert_close("runs/kda-1", ranks.train(config).folder)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_fsdp_runs_the_kernels_on_a_gpu(compiled):
+    config = small_config(HYBRID | {"impl": "fused"}, precision=None, steps=10, save_every=4, compile=compiled)
+    launcher = [*LAUNCH, "--config_file", ROOT / "configs/accelerate/fsdp.yaml", "--num_processes", 1]
+    command = [*launcher, "--main_process_port", free_port(), "-m", "fla.train", write_config(config)]
+    assert "impl: fused, precision: bf16, processes: 1 (FSDP2)" in finish(start(*command, gpu=True))
+    plain = Trainer(dataclasses.replace(config, compile=False))
+    assert column(read_metrics("runs/kda-1"), "loss") == pytest.approx(column(plain.run(), "loss"), rel=0.02)
+    assert load_file(Path("runs/kda-1/final/model.safetensors")).keys() == plain.model.state_dict().keys()

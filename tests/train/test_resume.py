@@ -1,0 +1,223 @@
+import dataclasses
+import json
+import math
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from fla.train import Trainer, load_config
+from tests.train.common import HYBRID, column, read_metrics, small_config, write_documents
+
+pytestmark = pytest.mark.usefixtures("on_cpu")  # Where a run repeats bit for bit.
+
+
+def run(config, until=None):
+    """Train, and after step `until` drop the run as a crash would. Returns the steps that were taken."""
+    taken = []
+    for line in Trainer(config).run():
+        taken.append(line["step"])
+        if line["step"] == until:
+            break
+    return taken
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in Path(folder, "checkpoints").iterdir())
+
+
+def assert_same_run(folder, expected):
+    assert read_metrics(folder) == read_metrics(expected)
+    assert (
+        Path(folder, "final/model.safetensors").read_bytes() == Path(expected, "final/model.safetensors").read_bytes()
+    )
+
+
+@pytest.mark.parametrize("model", [{}, HYBRID | {"model_type": "gated_deltanet", "tie_word_embeddings": True}])
+def test_a_stopped_run_goes_on_as_an_unbroken_one(model):
+    write_documents("samples.jsonl", [f"{number:07}" for number in range(21)])
+    config = small_config(model, data="samples.jsonl", seq_len=8, batch_size=2, steps=25, eval_tokens=8, eval_every=6)
+
+    def batches_until(stop, output):
+        trainer, batches = Trainer(dataclasses.replace(config, output=output)), []
+        assert trainer.sequences.train_count == 20
+
+        def record(model, args, kwargs):
+            batches.extend(kwargs["input_ids"].tolist() if model.training else [])
+
+        trainer.model.register_forward_pre_hook(record, with_kwargs=True)
+        for line in trainer.run():
+            if line["step"] + 1 == stop:
+                trainer.stop()
+        return batches
+
+    parts = [batches_until(stop, "out") for stop in (13, 17, None)]
+    assert list(map(len, parts)) == [13, 4, 8]
+    assert [batch for part in parts for batch in part] == batches_until(None, "unbroken")
+    assert_same_run("out", "unbroken")
+
+
+@pytest.mark.parametrize(("crash", "resumes_at"), [(2, 1), (3, 4), (8, 7)])
+def test_a_crash_costs_the_steps_since_the_last_checkpoint(crash, resumes_at):
+    config = small_config(steps=10, save_every=3, keep_checkpoints=2, output="out")
+    run(config, crash)
+    with open("out/metrics.jsonl", "a") as file:
+        file.write('{"step": 1')
+    assert run(config) == list(range(resumes_at, 11))
+    assert checkpoints("out") == ["step-00000009", "step-00000010"]
+    run(dataclasses.replace(config, output="unbroken"))
+    assert_same_run("out", "unbroken")
+
+
+def test_a_kill_at_any_write_loses_no_checkpoint(monkeypatch):
+    """A copy of the folder, taken before each rename, sync or removal, is what a kill there would leave."""
+    config, copies = small_config(steps=2, save_every=1, keep_checkpoints=1, output="out"), {}
+
+    def copying(function):
+        def call(*args, **kwargs):
+            names = frozenset(Path("out").rglob("*"))
+            if names and names not in copies:
+                copies[names] = shutil.copytree("out", f"killed-{len(copies)}")
+            return function(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "fsync", "rmdir"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        run(config)
+    repeated = [len(run(dataclasses.replace(config, output=copy))) for copy in copies.values()]
+    assert len(copies) > 8
+    assert repeated == sorted(repeated, reverse=True)
+    assert set(repeated) == {0, 1, 2}
+    for copy in copies.values():
+        assert_same_run(copy, "out")
+        assert not list(Path(copy).rglob("*.partial"))
+
+
+def test_more_steps_extend_a_finished_run():
+    config = small_config(steps=20, schedule="wsd", decay_steps=0, output="out")
+    run(config)
+    before = snapshot("out")
+    assert run(config) == []
+    assert snapshot("out") == before
+    assert run(dataclasses.replace(config, steps=300), until=22) == [21, 22]
+    assert column(read_metrics("out"), "learning_rate")[2:] == [config.learning_rate] * 20  # No second warm-up.
+
+    config = dataclasses.replace(config, warmup_steps=2, eval_every=5, output="short", steps=5)
+    run(config)
+    assert run(dataclasses.replace(config, steps=10)) == [6, 7, 8, 9, 10]
+    run(dataclasses.replace(config, steps=10, output="unbroken"))
+    assert_same_run("short", "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"steps": 3}, "steps was 4 and is now 3"),
+        ({"steps": 9, "batch_size": 2}, "another run: batch_size was 4 and is now 2. "),
+        ({"model": {"conv_size": 3}}, "model.conv_size was not set and is now 3"),
+    ],
+)
+def test_any_other_change_is_refused_by_name(keys, message):
+    run(small_config(save_every=2, output="out"), until=3)
+    before = snapshot("out")
+    with pytest.raises(FileExistsError, match=message):
+        Trainer(small_config(save_every=2, output="out", **keys))
+    assert snapshot("out") == before
+
+
+def test_other_text_is_refused_and_the_same_text_saved_again_is_not():
+    config, corpus = small_config(save_every=2, output="out"), Path("corpus.jsonl")
+    run(config, until=3)
+    before, text = snapshot("out"), corpus.read_text()
+    corpus.write_text(text.replace("is 49", "is 48"))
+    with pytest.raises(ValueError, match=r"corpus\.jsonl gives other tokens"):
+        Trainer(config)
+    assert snapshot("out") == before
+    corpus.write_text(text, encoding="utf-16")
+    assert run(config) == [3, 4]
+
+
+def test_with_no_output_the_same_config_finds_its_unfinished_run():
+    config = small_config(save_every=2)
+    run(small_config(seed=1), until=1)
+    run(config, until=3)
+    resumed, beside = Trainer(config), Trainer(config)
+    assert (resumed.folder, resumed.step) == (Path("runs/kda-2"), 2)
+    assert (beside.folder, beside.step) == (Path("runs/kda-3"), 0)
+
+
+def test_a_folder_that_is_not_this_runs_is_left_alone():
+    Path("notes").mkdir()
+    Path("notes/a.txt").write_text("mine")
+    Path("other").mkdir()
+    Path("other/config.yaml").write_text("epochs: 3")
+    for output in ("notes", "notes/a.txt", "other"):
+        with pytest.raises(FileExistsError, match="not a run's folder"):
+            Trainer(small_config(output=output))
+    assert list(Path("notes").iterdir()) == [Path("notes/a.txt")]
+    with pytest.raises(ValueError, match="inside the data folder"):
+        Trainer(small_config(data="notes", output="notes/out"))
+
+    running = Trainer(small_config(output="out"))
+    with pytest.raises(FileExistsError, match="another run is using out"):
+        Trainer(small_config(output="out"))
+    list(running.run())
+    shutil.rmtree("out/checkpoints")
+    assert run(small_config(output="out")) == []
+    with pytest.raises(FileExistsError, match="--init-from out/final"):
+        Trainer(small_config(output="out", steps=9))
+
+
+@pytest.mark.parametrize("when", ["loss", "weights"])
+def test_a_non_finite_step_leaves_the_last_checkpoint_intact(when):
+    config = small_config(save_every=1, keep_checkpoints=1, output="out")
+    trainer = Trainer(config)
+    steps = trainer.run()
+    next(steps)
+    before = snapshot("out/checkpoints")
+    if when == "loss":
+        trainer.model.lm_head.weight.data.fill_(math.nan)
+    else:
+        trainer.optimizer.register_step_post_hook(lambda *_: trainer.model.lm_head.weight.data.fill_(math.inf))
+    with pytest.raises(FloatingPointError, match=r"(loss is nan at|lm_head.weight is not finite after) step 2"):
+        next(steps)
+    assert snapshot("out/checkpoints") == before
+    assert not Path("out/final").exists()
+    assert run(config) == [2, 3, 4]
+
+
+def test_a_damaged_or_newer_checkpoint_is_named():
+    config = small_config(steps=5, save_every=2, output="out")
+    run(config, until=4)
+    latest = Path("out/checkpoints/step-00000004")
+    os.truncate(latest / "exp_avg.safetensors", 5000)
+    with pytest.raises(ValueError, match="step-00000004 is damaged"):
+        Trainer(config)
+    (latest / "training.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="format version 2"):
+        Trainer(config)
+    latest.rename("damaged")
+    assert run(config) == [3, 4, 5]
+
+
+def test_a_run_stored_in_format_1_opens_whole():
+    """The folder was written by the first release, and is never to be written again."""
+    stored = Path(__file__).parent / "format-1"
+    shutil.copytree(stored, ".", dirs_exist_ok=True)
+    checkpoint = "run/checkpoints/step-00000003"
+    weights = AutoModelForCausalLM.from_pretrained(checkpoint).state_dict()
+    torch.testing.assert_close(weights, load_file(f"{checkpoint}/model.safetensors"), rtol=0, atol=0)
+    assert run(load_config("run/config.yaml", output="run")) == [4, 5, 6]
+    for line, expected in zip(read_metrics("run"), json.loads((stored / "unbroken.json").read_text()), strict=True):
+        assert line == pytest.approx(expected, rel=1e-4)
