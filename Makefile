@@ -16,7 +16,7 @@ else
 PINS := "torch==2.13.0"
 endif
 
-PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8
+PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
 USES_TRANSFORMERS := tests/modules tests/layers tests/models tests/train tests/evals tests/test_import.py
 
 .PHONY: train test test-all lint

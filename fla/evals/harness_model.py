@@ -1,6 +1,5 @@
 """The harness's model `fla`. Importing this registers it, and needs `lm_eval`."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from lm_eval.models.huggingface import HFLM
 
 from fla.utils import check_sizes
 
-NO_LIMIT = sys.maxsize
+NO_LIMIT = 2**40
 
 
 @register_model("fla")

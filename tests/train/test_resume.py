@@ -216,7 +216,7 @@ def test_a_run_stored_in_format_1_opens_whole():
     stored = Path(__file__).parent / "format-1"
     shutil.copytree(stored, ".", dirs_exist_ok=True)
     checkpoint = "run/checkpoints/step-00000003"
-    weights = AutoModelForCausalLM.from_pretrained(checkpoint).state_dict()
+    weights = dict(AutoModelForCausalLM.from_pretrained(checkpoint).named_parameters())
     torch.testing.assert_close(weights, load_file(f"{checkpoint}/model.safetensors"), rtol=0, atol=0)
     assert run(load_config("run/config.yaml", output="run")) == [4, 5, 6]
     for line, expected in zip(read_metrics("run"), json.loads((stored / "unbroken.json").read_text()), strict=True):
