@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
         except (ValueError, OSError) as error:
             sys.exit(f"error: {error}")
     elif not wants_help:
-        sys.exit('error: lm-evaluation-harness is not installed. In a clone of fla-delta, run: pip install ".[harness]"')
+        sys.exit('error: lm-evaluation-harness is not installed. In a clone of fla-delta, run pip install ".[harness]"')
 
 
 def _run(argv: list[str]) -> None:

@@ -30,7 +30,9 @@ class DeltaLM(HFLM):
         if device is not None and device not in devices:
             raise ValueError(f"the device {device!r} is not among this machine's: {', '.join(devices)}")
         defaults = {"backend": "causal", "softmax_dtype": "float32"}
-        super().__init__(pretrained, max_length=max_length or NO_LIMIT, device=device or devices[0], **defaults | kwargs)
+        super().__init__(
+            pretrained, max_length=max_length or NO_LIMIT, device=device or devices[0], **defaults | kwargs
+        )
 
     def _get_config(self, pretrained: str, **kwargs: Any) -> None:
         is_folder = Path(pretrained).is_dir()

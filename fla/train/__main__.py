@@ -116,7 +116,7 @@ def _show_progress(trainer: Trainer) -> tuple[list[dict[str, Any]], int]:
 
     handlers = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGINT)}
     # A log file gets a line now and then, not ten a second.
-    options = {"mininterval": 0.1 if sys.stderr.isatty() else 5, "disable": not trainer.processes.is_main}
+    options: Any = {"mininterval": 0.1 if sys.stderr.isatty() else 5, "disable": not trainer.processes.is_main}
     try:
         with tqdm(total=trainer.config.steps, initial=trainer.step, unit="step", **options) as bar:
             for metrics in trainer.run():

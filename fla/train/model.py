@@ -93,9 +93,10 @@ def build_model(model_config: PreTrainedConfig, config: TrainConfig, device: tor
             model = AutoModelForCausalLM.from_config(model_config, dtype=torch.float32)
     else:
         name = str(Path(config.init_from).expanduser())
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, config=model_config, dtype=torch.float32, output_loading_info=True
         )
+        model, report = loaded
         if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
             raise ValueError(f"the weights in {name} do not fit its config: {wrong[0]} is missing or has no place")
         model.to(device)

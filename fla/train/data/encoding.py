@@ -43,7 +43,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) ->
         while batch:
             job, following = pool.submit(_encode_batch, tokenizer, batch), _take_batch(pieces)
             for piece, ids in zip(batch, job.result(), strict=True):
-                unknown_count += 0 if unknown is None else np.count_nonzero(ids == unknown)
+                unknown_count += 0 if unknown is None else int((ids == unknown).sum())
                 yield piece, ids
             batch = following
     finally:  # The reader may stop early.

@@ -23,8 +23,13 @@ _ENCODING_OF_MARK = {
     codecs.BOM_UTF16_BE: "UTF-16-BE",
 }
 
-# A decoding error knows no line. So a bad byte becomes a lone surrogate, which no text holds, and is found later.
-codecs.register_error("fla.mark", lambda error: (chr(0xDC00 + error.object[error.start]), error.end))  # type: ignore[attr-defined]
+
+def _mark(error: Any) -> tuple[str, int]:
+    """A decoding error knows no line. So a bad byte becomes a lone surrogate, which no text holds, to find later."""
+    return chr(0xDC00 + error.object[error.start]), error.end
+
+
+codecs.register_error("fla.mark", _mark)
 _NOT_TEXT = re.compile("[\0\udc00-\udcff]")
 
 
