@@ -19,9 +19,9 @@ from transformers.utils import logging
 from fla.models.decoder import CACHE_KEY
 from fla.train.data.encoding import encode
 from fla.train.data.sources import FLAGS, Document, Source
-from fla.train.model import saved_config
+from fla.train.model import choose_tokenizer, saved_config
 from fla.train.plot import save_plot
-from fla.train.tokenizer import document_marks, load_tokenizer
+from fla.train.tokenizer import document_marks
 from fla.utils import check_sizes
 
 __all__ = ["evaluate"]
@@ -72,7 +72,7 @@ def evaluate(
 def _score(args: argparse.Namespace) -> dict[str, Any]:
     source = Source(**{key: getattr(args, key) for key in FLAGS})
     check_sizes(piece_size=args.piece_size, max_documents=1 if args.max_documents is None else args.max_documents)
-    config, tokenizer = saved_config(args.model), load_tokenizer(args.tokenizer or args.model)
+    config, tokenizer = saved_config(args.model), choose_tokenizer(args.tokenizer, args.model)
     if max(tokenizer.get_vocab().values()) >= config.vocab_size:
         raise ValueError(f"the tokenizer has {len(tokenizer)} tokens, and the model only {config.vocab_size}")
     count = args.max_documents
@@ -89,7 +89,7 @@ def main(argv: list[str] | None = None) -> None:
     for key, (metavar, meaning) in FLAGS.items():
         parser.add_argument(f"--{key}", required=key == "data", metavar=metavar, help=meaning)
     parser.add_argument("--max-documents", type=int, metavar="N", help="score only the first N")
-    parser.add_argument("--tokenizer", metavar="NAME", help="a folder, a hub name or bytes (default: the model's)")
+    parser.add_argument("--tokenizer", metavar="NAME", help="for a model that has none: a folder, a hub name or bytes")
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(default: as saved)")
     parser.add_argument("--piece-size", type=int, default=2048, metavar="N", help="most tokens a call (default: 2048)")
     parser.add_argument(

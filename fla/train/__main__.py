@@ -48,23 +48,25 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_intermixed_args(argv)
 
     logging.disable_progress_bar()
+    launcher = os.getppid()
     try:
         config = _config_of(args)
         if args.tokenize_only:
-            corpus = load_corpus(config.source, choose_tokenizer(config), config.max_tokens)
+            corpus = load_corpus(config.source, choose_tokenizer(config.tokenizer, config.init_from), config.max_tokens)
             print(f"{corpus.size:,} tokens of {len(corpus.starts):,} documents in {corpus.folder}")
             return
         trainer = Trainer(config)
     except (ValueError, OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")
     try:
-        _train(trainer)
+        status: int | str = _train(trainer, launcher)
     except FloatingPointError as error:
-        sys.exit(f"error: {error}; no checkpoint was touched. A new run with a lower learning_rate may help")
+        status = f"error: {error}; no checkpoint was touched. A new run with a lower learning_rate may help"
     except OSError as error:
         sys.exit(f"error: {error}")
-    finally:
-        trainer.processes.leave()
+    trainer.processes.leave()  # Not after an error that may be this process's alone: it would wait for the others.
+    if status:
+        sys.exit(status)
 
 
 def _config_of(args: argparse.Namespace) -> TrainConfig:
@@ -85,15 +87,16 @@ def _config_of(args: argparse.Namespace) -> TrainConfig:
     return load_config(*files, **overrides)
 
 
-def _train(trainer: Trainer) -> None:
+def _train(trainer: Trainer, launcher: int) -> int:
+    """Returns the exit status."""
     is_main, steps = trainer.processes.is_main, trainer.config.steps
     if is_main:
         print(_describe(trainer), flush=True)
-    lines, stopped_by = _show_progress(trainer)
+    lines, stopped_by = _show_progress(trainer, launcher)
     if trainer.step < steps:
         if is_main:
             print(f"stopped after step {trainer.step} and saved it; the same command resumes", flush=True)
-        sys.exit(128 + stopped_by)
+        return 128 + stopped_by
     if is_main:
         if lines:
             print(f"held-out loss: {lines[-1]['eval_loss']:.3f} nats a token")
@@ -102,11 +105,12 @@ def _train(trainer: Trainer) -> None:
         # A sample can hold any character, and the terminal's encoding may not.
         encoding = sys.stdout.encoding or "utf-8"
         print("sample:", _sample(trainer).encode(encoding, "replace").decode(encoding), sep="\n")
+    return 0
 
 
-def _show_progress(trainer: Trainer) -> tuple[list[dict[str, Any]], int]:
+def _show_progress(trainer: Trainer, launcher: int) -> tuple[list[dict[str, Any]], int]:
     """Run until the end or a signal. Returns the steps' metrics, and the signal."""
-    lines, stopped_by, launcher = [], signal.SIGTERM, os.getppid()
+    lines, stopped_by = [], signal.SIGTERM
 
     def stop(number: int, frame: Any) -> None:
         nonlocal stopped_by
@@ -123,7 +127,7 @@ def _show_progress(trainer: Trainer) -> tuple[list[dict[str, Any]], int]:
                 lines.append(metrics)
                 bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {_speed([metrics])}", refresh=False)
                 bar.update()
-                # With one process, `accelerate launch` dies of a SIGTERM without passing it on.
+                # With one process, `accelerate launch` 1.15 dies of a SIGTERM without passing it on.
                 if "ACCELERATE_MIXED_PRECISION" in os.environ and os.getppid() != launcher:
                     trainer.stop()
     finally:

@@ -6,6 +6,7 @@ Tensors are stored whole, so any number of processes can load them.
 import copy
 import dataclasses
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,8 @@ def save(
             _save_configs(partial, model, tokenizer)
             fields = {"format_version": FORMAT} | dataclasses.asdict(progress)
             (partial / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+            for path in partial.glob("*.safetensors"):  # Some releases of safetensors let only the owner read.
+                shutil.copymode(partial / "training.json", path)
 
     processes.on_main(write)
 

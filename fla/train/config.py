@@ -101,6 +101,9 @@ _LIMITS = {
     ("data", "output", "init_from", "tokenizer", "subset", "split"): ("a name or a path", bool),
 }
 
+# As other trainers spell them. These only guide the hint for an unknown key.
+_OTHER_NAMES = {"lr": "learning_rate", "max_steps": "steps", "gradient_accumulation_steps": "micro_batch_size"}
+
 _TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
@@ -128,7 +131,10 @@ def check_keys(keys: Iterable[object], valid: Collection[str], prefix: str = "")
 
 
 def _nearest(key: object, valid: Collection[str]) -> str:
-    return difflib.get_close_matches(str(key).lower(), valid, n=1, cutoff=0)[0]
+    meant = {name: name for name in valid} | {other: name for other, name in _OTHER_NAMES.items() if name in valid}
+    if "model" in valid:
+        meant |= {name: f"model.{name}" for name in (*_TINY_KDA, "vocab_size", "impl")}
+    return meant[difflib.get_close_matches(str(key).lower(), meant, n=1, cutoff=0)[0]]
 
 
 def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainConfig:

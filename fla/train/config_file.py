@@ -10,6 +10,7 @@ from fla.train.data.text import decode
 
 # An installed package holds a copy of the checkout's configs/.
 _SHIPPED = (Path(__file__).parent / "configs", Path(__file__).parents[2] / "configs")
+_EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -28,7 +29,7 @@ def find_config(name: str | Path) -> Path:
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML follows YAML 1.1, where 3e-4 is text, and lets the last of two equal keys win. This does neither."""
+    """PyYAML follows YAML 1.1, where 3e-4 is text, 010 is 8 and the last of two equal keys wins. This does not."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value for key, _ in node.value]
@@ -38,14 +39,28 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _construct_exponent(loader: _Loader, node: yaml.ScalarNode) -> float:
-    number = float(node.value)
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would take for a number."""
+
+
+def _construct_float(loader: _Loader, node: yaml.ScalarNode) -> float:
+    number = loader.construct_yaml_float(node)
     # So that `steps: 1e5` is a whole number.
-    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+    return int(number) if _EXPONENT.match(node.value) and number.is_integer() and abs(number) < 2**53 else number
 
 
-_Loader.add_implicit_resolver("!exponent", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
-_Loader.add_constructor("!exponent", _construct_exponent)
+def _construct_int(loader: _Loader, node: yaml.ScalarNode) -> int:
+    return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:float", _construct_float)
+_Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
+
+
+def format_settings(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False)
 
 
 def read_settings(path: Path) -> dict[str, Any]:

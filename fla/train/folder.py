@@ -1,8 +1,10 @@
 """A run's folder: whose it is, where to resume, and metrics.jsonl."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -10,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import yaml
 
 from fla.train import atomic
 from fla.train.checkpoints import read_progress
 from fla.train.config import TrainConfig, load_config
+from fla.train.config_file import format_settings
 
 _LOCK = ".lock"
+_PATH_KEYS = ("data", "tokenizer", "init_from")
 _HEADING = "# The config of this folder's run of fla.train."
 
 
@@ -44,7 +47,9 @@ class RunFolder:
             return
         if (before := _recorded_config(self.path)) is None:
             raise FileExistsError(f"{self.path} exists and is not a run's folder; give another --output")
-        old, new = dict(_flattened(dataclasses.asdict(before))), dict(_flattened(dataclasses.asdict(config)))
+        if not (self.saved_steps() or self.final.exists() or any(self.read_metrics())):
+            return  # That run never finished a step.
+        old, new = _comparable(before), _comparable(config)
         free = {"output", "steps"} if config.steps >= before.steps else {"output"}
         if changed := [key for key in old | new if key not in free and old.get(key, ...) != new.get(key, ...)]:
             changes = "; ".join(f"{key} was {_shown(old, key)} and is now {_shown(new, key)}" for key in changed)
@@ -86,7 +91,7 @@ class RunFolder:
 
     def _rewind(self, config: TrainConfig, step: int) -> None:
         settings = dataclasses.asdict(config) | {"output": None}
-        atomic.write_file(self.path / "config.yaml", f"{_HEADING}\n{yaml.safe_dump(settings, sort_keys=False)}")
+        atomic.write_file(self.path / "config.yaml", f"{_HEADING}\n{format_settings(settings)}")
         for pattern in ("checkpoints/step-*", "final*"):
             for path in self.path.glob(pattern + atomic.PARTIAL):
                 shutil.rmtree(path)
@@ -118,15 +123,14 @@ def check_output(config: TrainConfig) -> None:
 
 
 def take_folder(config: TrainConfig, model_type: str, data_digest: str) -> RunFolder:
-    """The config's output. With none: an unfinished run of this very config under runs/, or else a new folder."""
+    """The config's output. With none: an unfinished run under runs/ that it may go on with, or else a new folder."""
     if config.output is not None:
         folder = RunFolder(Path(config.output).expanduser())
         folder.take(config, data_digest)
         return folder
-    used = {path.parent for path in Path("runs").glob(f"{model_type}-*/config.yaml")}
-    unfinished = [path for path in sorted(used) if not (path / "final").exists() and _recorded_config(path) == config]
-    unused = (path for number in itertools.count(1) if (path := Path("runs", f"{model_type}-{number}")) not in used)
-    for folder in map(RunFolder, itertools.chain(unfinished, unused)):
+    numbered = (Path("runs", f"{model_type}-{number}") for number in itertools.count(1))
+    unused = (RunFolder(path) for path in numbered if not (path / "config.yaml").exists())
+    for folder in itertools.chain(_resumable(config), unused):
         try:
             folder.take(config, data_digest)
         except FileExistsError:
@@ -137,6 +141,27 @@ def take_folder(config: TrainConfig, model_type: str, data_digest: str) -> RunFo
     return folder
 
 
+def last_checkpoint(config: TrainConfig) -> Path | None:
+    """What a run of this config would resume from, for a look before it takes its folder."""
+    return next(
+        (folder.checkpoint(steps[-1]) for folder in _resumable(config) if (steps := folder.saved_steps())), None
+    )
+
+
+def _resumable(config: TrainConfig) -> Iterator[RunFolder]:
+    """Only folders with a checkpoint or with this very config, so that no other run's is taken unasked."""
+    if config.output is None:
+        paths = sorted(path for path in Path("runs").glob("*") if re.fullmatch(r"(kda|gated_deltanet)-\d+", path.name))
+        folders = [RunFolder(path) for path in paths if not (path / "final").exists()]
+    else:
+        folders = [RunFolder(Path(config.output).expanduser())]
+    for folder in folders:
+        if folder.saved_steps() or _recorded_config(folder.path) == config:
+            with contextlib.suppress(FileExistsError):
+                folder.check(config)
+                yield folder
+
+
 def _recorded_config(path: Path) -> TrainConfig | None:
     """None if there is no config.yaml that a run wrote."""
     try:
@@ -144,6 +169,11 @@ def _recorded_config(path: Path) -> TrainConfig | None:
             return load_config(path / "config.yaml") if file.readline().strip() == _HEADING.encode() else None
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def _comparable(config: TrainConfig) -> dict[str, Any]:
+    settings = dict(_flattened(dataclasses.asdict(config)))
+    return settings | {key: os.path.normpath(settings[key]) for key in _PATH_KEYS if settings[key]}
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

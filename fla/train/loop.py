@@ -1,6 +1,7 @@
 """The training loop, for one process or several."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Iterator
@@ -16,10 +17,10 @@ from fla.train import atomic, checkpoints, usage
 from fla.train.config import TrainConfig
 from fla.train.data.batches import Batch, Sequences
 from fla.train.data.shards import load_corpus
-from fla.train.folder import RunFolder, check_output, take_folder
+from fla.train.folder import RunFolder, check_output, last_checkpoint, take_folder
 from fla.train.model import build_model, build_model_config, choose_tokenizer
 from fla.train.optim import build_optimizer, learning_rate_at
-from fla.train.parallel import Processes, whole
+from fla.train.parallel import Processes, reshard, whole
 from fla.train.plot import save_plot
 from fla.train.trackers import check_trackers, log, start_trackers
 
@@ -31,30 +32,34 @@ class Trainer:
     """
 
     def __init__(self, config: TrainConfig) -> None:
-        self.config, self.tokenizer = config, choose_tokenizer(config)
-        model_config = build_model_config(config.model, self.tokenizer, config.init_from)
+        self.config, origin, saved = config, config, last_checkpoint(config)
+        # A run that resumes needs nothing that may since have changed on the hub, or been pruned by another run.
+        if saved and config.init_from and not Path(config.init_from).expanduser().exists():
+            origin = dataclasses.replace(config, init_from=str(saved))
+        known_digest = checkpoints.read_progress(saved).data_digest if saved else None
+
+        self.tokenizer = choose_tokenizer(origin.tokenizer, origin.init_from)
+        model_config = build_model_config(origin.model, self.tokenizer, origin.init_from)
         check_trackers(config)
         self.processes = processes = Processes(config)
         self.device = processes.device
         self.impl = resolve_impl(model_config.impl, self.device)
         processes.on_main(lambda: check_output(config))
 
-        corpus = load_corpus(config.source, self.tokenizer, config.max_tokens)
+        corpus = load_corpus(config.source, self.tokenizer, config.max_tokens, known_digest)
         self._digest = processes.on_main(lambda: corpus.digest)
         processes.check_all(corpus.digest == self._digest, f"{config.source} does not hold the same text on every node")
         self.sequences = Sequences(corpus, config.seq_len, config.eval_tokens)
 
-        self.model = build_model(model_config, config, self.device)
-        self._count_flops, self._peak = (
-            usage.FlopCounter(self.model),
-            config.peak_tflops or usage.peak_tflops(self.device),
-        )
+        self.model = build_model(model_config, origin, self.device)
+        self._count_flops = usage.FlopCounter(self.model)
+        self._peak = config.peak_tflops or usage.peak_tflops(self.device)
         self._replica = processes.wrap(self.model)
         self.optimizer = build_optimizer(self.model, config)
         self._micro_batch_size = config.micro_batch_size or math.ceil(config.batch_size / processes.count)
 
         self.step, self._warmup = 0, config.steps // 10 if config.warmup_steps is None else config.warmup_steps
-        self._stop_asked = self._stopping = False
+        self._started = self._stop_asked = self._stopping = False
         self._resume(model_config.model_type)
 
     def _resume(self, model_type: str) -> None:
@@ -83,6 +88,9 @@ class Trainer:
     def run(self) -> Iterator[dict[str, Any]]:
         """Train, yielding each step's line of metrics.jsonl, and then save final/."""
         config, folder, is_main = self.config, self._folder, self.processes.is_main
+        if self._started:
+            raise RuntimeError("this Trainer has run, and given up its folder; build a new one to resume")
+        self._started = True
         with contextlib.ExitStack() as stack:
             stack.callback(folder.release)
             if self._finished:
@@ -168,8 +176,7 @@ class Trainer:
         with torch.compiler.set_stance("force_eager"):  # A few batches do not repay a second graph.
             for numbers, share in self.processes.deal(self.sequences.held_out, self._micro_batch_size):
                 total += self._loss(self.model, self.sequences.pack(numbers)) * share
-        if self.processes.sharded:
-            self.model.reshard()  # Only a backward does that by itself.
+        reshard(self.model)
         return self.processes.gather(total[None]).sum().item()
 
     def _progress(self) -> checkpoints.Progress:

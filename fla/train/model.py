@@ -35,19 +35,19 @@ def saved_config(name: str) -> Any:
         raise FileNotFoundError(f"{name} is not a folder, and did not load as a hub name: {error}") from error
 
 
-def choose_tokenizer(config: TrainConfig) -> PreTrainedTokenizerBase:
-    """The one that the config names, or else that of `init_from`, or else bytes."""
-    if config.init_from is None:
-        return load_tokenizer(config.tokenizer)
-    saved_config(config.init_from)
+def choose_tokenizer(name: str | None, model: str | None) -> PreTrainedTokenizerBase:
+    """The saved model's own, which `name` must agree with; or else the one named; or else bytes."""
+    if model is None:
+        return load_tokenizer(name)
+    saved_config(model)
     try:
-        own = load_tokenizer(config.init_from)
+        own = load_tokenizer(model)
     except ValueError as error:
-        if config.tokenizer is None:
-            raise ValueError(f"{config.init_from} has no tokenizer; name the one it used with --tokenizer") from error
-        return load_tokenizer(config.tokenizer)
-    if config.tokenizer is not None and load_tokenizer(config.tokenizer).get_vocab() != own.get_vocab():
-        raise ValueError(f"tokenizer {config.tokenizer} is not the one that {config.init_from} was trained with")
+        if name is None:
+            raise ValueError(f"{model} has no tokenizer; name the one it used with --tokenizer") from error
+        return load_tokenizer(name)
+    if name is not None and load_tokenizer(name).get_vocab() != own.get_vocab():
+        raise ValueError(f"tokenizer {name} is not the one that {model} was trained with")
     return own
 
 
@@ -67,6 +67,8 @@ def build_model_config(
         check_type(f"model.{key}", value, types[key])
     if taken := sorted(settings.keys() & _TOKEN_KEYS):
         raise ValueError(f"model.{taken[0]} follows from the tokenizer; leave it out")
+    if settings.get("hidden_ratio") is not None and settings.get("intermediate_size") is not None:
+        raise ValueError("model.hidden_ratio has no effect beside model.intermediate_size; set one of them to null")
 
     if saved is not None:
         for key, value in section.items():

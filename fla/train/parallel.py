@@ -10,7 +10,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -67,13 +67,12 @@ class Processes:
         if self.sharded:
             # Not through accelerate, which skips FSDP on a CPU: this way a CPU tests what a GPU runs.
             mesh = init_device_mesh(self.device.type, (self.count,))
-            dtype = torch.bfloat16 if self.precision == "bf16" else None
-            policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+            # Autocast lowers the precision. Gathering in bf16 would also round A_log and dt_bias.
+            policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
             reshard = _launched("FSDP_RESHARD_AFTER_FORWARD") != "false"
             for block in model.model.layers:
                 fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
-            # The embedding is gathered in float32, which keeps the residual stream so.
-            fully_shard(model, mesh=mesh)
+            fully_shard(model, mesh=mesh, mp_policy=policy)
         elif self.count > 1:
             return DistributedDataParallel(model, gradient_as_bucket_view=True)
         return model
@@ -121,6 +120,13 @@ class Processes:
     def leave(self) -> None:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop the weights that FSDP has gathered. Only a backward does that by itself."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
 from fla.evals.perplexity import evaluate, main
 from fla.train.data import encoding
@@ -75,5 +75,8 @@ def test_the_command_scores_a_uniform_model(tmp_path, capsys, monkeypatch):
         main([".", "--data", "*.txt"])
     with pytest.raises(SystemExit, match="not a folder"):
         main(["./runs/missing/final", "--data", "*.txt"])
+    ByT5Tokenizer().save_pretrained("other")
+    with pytest.raises(SystemExit, match="not the one that final was trained with"):
+        main(["final", "--data", "*.txt", "--tokenizer", "other"])
     with pytest.raises(SystemExit, match="piece_size"):
         main(["final", "--data", "*.txt", "--piece-size", "0"])

@@ -89,6 +89,7 @@ def main():
     for mode in ("ddp", "fsdp"):
         os.environ["ACCELERATE_USE_FSDP"] = str(mode == "fsdp")
         for name, config in RUNS.items():
+            os.environ["FSDP_RESHARD_AFTER_FORWARD"] = str(name != "hybrid")
             trainer = train(dataclasses.replace(config, output=f"{mode}-{name}"))
         found["sharded"][mode] = sorted({isinstance(parameter, DTensor) for parameter in trainer.model.parameters()})
         found[f"moved to {mode}"] = [Trainer(MOVED).step, train(MOVED, stop=4 if mode == "ddp" else 6).step]

@@ -29,6 +29,11 @@ def test_exponents_are_numbers(load, encoding):
     assert (config.learning_rate, config.steps, config.model["norm_eps"]) == (0.0003, 1500, 0.00001)
 
 
+def test_whole_numbers_are_decimal(load):
+    config = load("max_tokens: 1.5e+9\nsteps: 0100\nseed: 1_000")
+    assert (config.max_tokens, config.steps, config.seed) == (1_500_000_000, 100, 1000)
+
+
 def test_an_override_wins_over_its_key(load):
     config = load("steps: 5\nseed: 3", steps=7)
     assert (config.steps, config.seed) == (7, 3)
@@ -39,6 +44,9 @@ def test_an_override_wins_over_its_key(load):
     [
         ("learning_rte: 1", "'learning_rte'; the nearest valid one is 'learning_rate'"),
         ("model: {model_type: kda, hiden_size: 8}", "'model.hiden_size'; the nearest valid one is 'model.hidden_size'"),
+        ("lr: 1", "valid one is 'learning_rate'"),
+        ("hidden_size: 8", "valid one is 'model.hidden_size'"),
+        ("model: {model_type: kda, hidden_ratio: 2, intermediate_size: 8}", "hidden_ratio has no effect"),
         ("model: {model_type: kda, use_gate: false}", "unknown key 'model.use_gate'"),
         ("model: {model_type: gdn}", "model_type must be kda or gated_deltanet, not 'gdn'"),
         ("model: {hidden_size: 8}", "model_type must be"),

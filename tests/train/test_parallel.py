@@ -68,6 +68,10 @@ def test_two_processes_match_one(launched, on_cpu, name):
             torch.testing.assert_close(model.state_dict(), one.model.state_dict(), rtol=0, atol=1e-3)
 
 
+def test_fsdp_rounds_nothing_that_ddp_does_not(launched):
+    assert_close(launched[0] / "fsdp-bf16", launched[0] / "ddp-bf16", 1e-6)
+
+
 def test_a_run_moves_between_one_process_ddp_and_fsdp(launched, on_cpu):
     folder, found = launched
     assert [(rank["moved to ddp"], rank["moved to fsdp"]) for rank in found] == [([2, 4], [4, 6])] * 2

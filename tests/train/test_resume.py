@@ -157,6 +157,43 @@ def test_with_no_output_the_same_config_finds_its_unfinished_run():
     assert (beside.folder, beside.step) == (Path("runs/kda-3"), 0)
 
 
+def test_with_no_output_more_steps_resume_an_unfinished_run_and_leave_a_finished_one():
+    run(small_config(save_every=2), until=3)
+    assert run(small_config(save_every=2, steps=5)) == [3, 4, 5]
+    assert Trainer(small_config(save_every=2, steps=6)).folder == Path("runs/kda-2")
+
+
+def test_a_path_may_be_spelled_another_way_or_look_like_a_number():
+    Path("2e5").mkdir()
+    shutil.copy("corpus.jsonl", "2e5")
+    run(small_config(data="2e5", save_every=2, output="out"), until=3)
+    assert run(small_config(data="./2e5/", save_every=2, output="out")) == [3, 4]
+
+
+def test_a_run_that_never_took_a_step_holds_no_folder():
+    Trainer(small_config(output="out"))._folder.release()
+    assert run(small_config(output="out", micro_batch_size=1)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("output", [None, "out"])
+def test_a_run_resumes_after_the_model_it_started_from_is_gone(output):
+    run(small_config(output="parent"))
+    config = dataclasses.replace(small_config(save_every=2, output=output), model={}, init_from="parent/final")
+    run(dataclasses.replace(config, output="unbroken"))
+    run(config, until=3)
+    shutil.rmtree("parent")
+    assert run(config) == [3, 4]
+    assert_same_run(output or "runs/kda-1", "unbroken")
+
+
+def test_a_trainer_runs_once_and_saves_files_that_others_may_read():
+    trainer = Trainer(small_config(steps=1))
+    list(trainer.run())
+    assert len({path.stat().st_mode for path in trainer.folder.glob("final/*")}) == 1
+    with pytest.raises(RuntimeError, match="build a new one"):
+        list(trainer.run())
+
+
 def test_a_folder_that_is_not_this_runs_is_left_alone():
     Path("notes").mkdir()
     Path("notes/a.txt").write_text("mine")

@@ -10,7 +10,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from fla.train.data.sources import Document
-from fla.train.tokenizer import byte_tokenizer, fingerprint
+from fla.train.tokenizer import byte_tokenizer, document_marks, fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) ->
         return
 
     unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
-    unknown_count = 0
+    (start, end), unknown_count, mark_count = document_marks(tokenizer), 0, 0
     # The tokenizer's own threads work on one batch while this one reads the next.
     pool = ThreadPoolExecutor(1)
     try:
@@ -44,6 +44,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) ->
             job, following = pool.submit(_encode_batch, tokenizer, batch), _take_batch(pieces)
             for piece, ids in zip(batch, job.result(), strict=True):
                 unknown_count += 0 if unknown is None else int((ids == unknown).sum())
+                mark_count += int(((ids == start) | (ids == end)).sum())
                 yield piece, ids
             batch = following
     finally:  # The reader may stop early.
@@ -51,6 +52,12 @@ def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) ->
         if unknown_count:
             logger.warning(
                 "the tokenizer cannot spell all the text: %d tokens are %s", unknown_count, tokenizer.unk_token
+            )
+        if mark_count:
+            logger.warning(
+                "the text spells a start or end token %d time(s). That gives the token, but parts no documents: "
+                "for that, use a file or a record for each",
+                mark_count,
             )
 
 

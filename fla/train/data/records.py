@@ -4,12 +4,15 @@ import csv
 import functools
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fla.train.data.text import decode
+
+logger = logging.getLogger(__name__)
 
 _USUAL_COLUMNS = ("text", "content")
 _DELIMITERS = ",;\t|"
@@ -38,12 +41,12 @@ def find_column(names: tuple[str, ...], column: str | None, where: str) -> int:
     raise ValueError(f"{where}: {cause}; name the right one with --column")
 
 
-def is_json_record(line: str) -> bool:
+def is_json_record(line: str, column: str | None) -> bool:
     try:
         value = _DECODER.decode(line)
     except (ValueError, RecursionError):
         return False
-    return isinstance(value, tuple) and bool(_matches(tuple(name for name, _ in value), None))
+    return isinstance(value, tuple) and bool(_matches(tuple(name for name, _ in value), column))
 
 
 def read_json(path: Path, column: str | None) -> Iterator[tuple[int, Any]]:
@@ -64,10 +67,16 @@ class _JsonStream:
         self.text, self.position, self.line = "", 0, 1
 
     def records(self) -> Iterator[tuple[int, Any]]:
+        strings = False  # Whether an array has held one.
         while character := self._peek():
             if character != "[":
                 yield self._value()
                 continue
+            if strings:
+                raise ValueError(
+                    f"{self.path}, line {self.line}: a second array of strings, which could be documents or the "
+                    'fields of one; write each document as {"text": ...}'
+                )
             self.position += 1
             first, opened = True, self.line
             while (character := self._peek()) != "]":
@@ -76,7 +85,7 @@ class _JsonStream:
                 if not first and character != ",":
                     raise ValueError(f"{self.path}, line {self.line}: not valid JSON: expecting ',' or ']'")
                 self.position += not first
-                first = False
+                first, strings = False, strings or self._peek() == '"'
                 yield self._value()
             self.position += 1
 
@@ -132,8 +141,8 @@ def read_csv(path: Path, column: str | None) -> Iterator[tuple[int, Any]]:
     if not first:
         return
     header, dialect = _read_header(first, column)
-    index = find_column(header, column, f"{path}, line {offset}, the header")
-    rows = csv.reader(lines, strict=True, **dialect)
+    index = find_column(header, column, f"{path}, line {offset}, taken as the header")
+    rows, warned = csv.reader(lines, strict=True, **dialect), dialect["delimiter"] != "\t"
     while True:
         line = offset + rows.line_num + 1
         try:
@@ -143,23 +152,39 @@ def read_csv(path: Path, column: str | None) -> Iterator[tuple[int, Any]]:
             raise ValueError(f'{path}, line {line}: {cause}; within a quoted field, write " as ""') from None
         if row is None:
             return
-        # Files that were joined repeat their header.
-        if not "".join(row).strip() or (len(row) > 1 and (row[0].lstrip("\ufeff"), *row[1:]) == header):
+        if not "".join(row).strip():
+            continue
+        # Files that were joined repeat their header. With one column, only a byte order mark tells it from a text.
+        names = (row[0].lstrip("\ufeff"), *row[1:])
+        if (len(row) > 1 or names[0] != row[0]) and sorted(names) == sorted(header):
+            if names != header:
+                raise ValueError(f"{path}, line {line}: a second header with the columns in another order")
             continue
         if len(row) != len(header):
             raise ValueError(
                 f"{path}, line {line}: {len(row)} fields where the header has {len(header)}; "
                 f"a field that holds {dialect['delimiter']!r} or a line break needs quotes"
             )
+        # Many TSV files do not quote. In those, a text that opens with a quote would swallow the rows after it.
+        if (
+            not warned
+            and "\n" in row[index]
+            and all(part.count("\t") == len(row) - 1 for part in "\t".join(row).split("\n"))
+        ):
+            warned = True
+            logger.warning(
+                "%s, line %d: a quote joins lines that look like rows; if they are, quote each text", path, line
+            )
         yield line, row[index]
 
 
 def _read_header(line: str, column: str | None) -> tuple[tuple[str, ...], dict[str, Any]]:
-    candidates = []
+    candidates: list[tuple[Any, tuple[str, ...], dict[str, Any]]] = []
     # With one column there is no telling the delimiter. NUL, which no file holds, keeps its lines whole.
     for delimiter, spaced in itertools.product("\0" + _DELIMITERS, (False, True)):
         if not spaced or delimiter + " " in line:
             dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
             header = tuple(next(csv.reader([line], **dialect)))
-            candidates.append(((bool(_matches(header, column)), len(header), spaced), header, dialect))
+            if not spaced or header != candidates[-1][1]:  # The space may be inside a quoted name.
+                candidates.append(((bool(_matches(header, column)), len(header), spaced), header, dialect))
     return max(candidates, key=lambda candidate: candidate[0])[1:]

@@ -54,8 +54,14 @@ class Corpus:
         return ids, is_start
 
 
-def load_corpus(source: Source, tokenizer: PreTrainedTokenizerBase, max_tokens: int | None = None) -> Corpus:
-    """From the cache, if it is current. Of several processes the first tokenizes, and the others wait for it."""
+def load_corpus(
+    source: Source, tokenizer: PreTrainedTokenizerBase, max_tokens: int | None = None, known_digest: str | None = None
+) -> Corpus:
+    """From the cache, if it is current. Of several processes the first tokenizes, and the others wait for it.
+
+    A hub dataset may change under a run, and the user cannot put it back. So its tokens also count as current if they
+    have the run's `known_digest`.
+    """
     named = source if source.data is None or source.on_hub else dataclasses.replace(source, data=_absolute(source.data))
     folder = _cache_root() / _digest([_FORMAT, dataclasses.astuple(named), fingerprint(tokenizer), max_tokens])
     try:
@@ -68,7 +74,7 @@ def load_corpus(source: Source, tokenizer: PreTrainedTokenizerBase, max_tokens: 
 
     with filelock.FileLock(folder.with_suffix(".lock")):
         try:
-            if (corpus := Corpus(folder)).version == version:
+            if (corpus := Corpus(folder)).version == version or (source.on_hub and corpus.digest == known_digest):
                 return corpus
         except (OSError, ValueError, KeyError) as error:
             if folder.exists():

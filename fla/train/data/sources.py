@@ -31,7 +31,6 @@ _READERS = {
     **dict.fromkeys((".csv", ".tsv"), records.read_csv),
     **dict.fromkeys((".parquet", ".pq"), tables.read_parquet),
 }
-_COMPRESSED = (".gz", ".bz2", ".xz")
 _UNREADABLE = (".7z", ".arrow", ".doc", ".docx", ".pdf", ".rtf", ".tar", ".tgz", ".xls", ".xlsx", ".zip", ".zst")
 _NOT_STANDARD_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _KIND_NAMES = {tuple: "an object", dict: "an object", list: "a list", int: "a number", float: "a number"}
@@ -54,7 +53,7 @@ class Source:
         """Whether `data` has the form owner/name and cannot be meant as a path."""
         path = Path(self.data or "")
         has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.data or "") is not None
-        return has_form and not path.exists() and path.suffix.lower() not in (".txt", *_READERS, *_COMPRESSED)
+        return has_form and not path.exists() and path.suffix.lower() not in (".txt", *_READERS, *text.COMPRESSED)
 
     def files(self) -> list[Path]:
         """The local files, in the order of their paths."""
@@ -97,7 +96,10 @@ class Source:
             rows = tables.read_hub(str(self), self.version(), self.subset, self.split, self.column)
             yield from _checked(rows, f"{self}, row")
             return
-        for path in self.files():
+        files = self.files()
+        if 0 < len(plain := [path for path in files if _suffix(path) not in _READERS]) < len(files):
+            logger.warning("%d file(s) beside the records are read as plain text, such as %s", len(plain), plain[0])
+        for path in files:
             if self.data is None:
                 with tokenize.open(path) as file:  # Python source may name its own encoding.
                     yield str(path), iter([file.read()])
@@ -105,7 +107,7 @@ class Source:
                 unit = "row" if reader is tables.read_parquet else "line"
                 yield from _checked(reader(path, self.column), f"{path}, {unit}")
             else:
-                yield str(path), _plain_text(path)
+                yield str(path), _plain_text(path, self.column)
 
 
 def _checked(values: Iterable[tuple[int, Any]], unit: str) -> Iterator[tuple[str, Iterator[str]]]:
@@ -120,23 +122,25 @@ def _checked(values: Iterable[tuple[int, Any]], unit: str) -> Iterator[tuple[str
         yield f"{unit} {number}", iter([value or ""])
 
 
-def _plain_text(path: Path) -> Iterator[str]:
+def _plain_text(path: Path, column: str | None) -> Iterator[str]:
     for index, block in enumerate(text.plain_document(path)):
-        if index == 0 and records.is_json_record(block.partition("\n")[0]):
+        if index == 0 and records.is_json_record(block.partition("\n")[0], column):
             raise ValueError(f"{path}, line 1: this looks like JSON Lines; if it is, end the file's name in .jsonl")
         yield block
 
 
 def _suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in text.COMPRESSED else path).suffix.lower()
 
 
 def _find_files(data: str) -> list[Path]:
     path = Path(data).expanduser()
     if path.is_file():
         return [path]
-    pattern = os.path.join(glob.escape(str(path)), "**") if path.is_dir() else str(path)
-    files = sorted(Path(name) for name in glob.glob(pattern, recursive=True) if not os.path.isdir(name))
+    names = {str(path)} if path.is_dir() else set(glob.glob(str(path), recursive=True))
+    for folder in list(filter(os.path.isdir, names)):
+        names.update(glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True))
+    files = sorted({Path(name) for name in names if not os.path.isdir(name)})
     if not data or not files:
         raise FileNotFoundError(f"no file found at {data!r}; give a file, a folder, a glob or a hub's owner/name")
     for path in files:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 BLOCK = 2**18  # characters read at once
+COMPRESSED = (".gz", ".bz2", ".xz")
 
 _OPENER_OF_SIGNATURE: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 
@@ -38,6 +39,8 @@ def decode(path: Path, by_line: bool = False) -> Iterator[str]:
     with open(path, "rb") as file:
         start = file.read(8)
     opener = next((opener for signature, opener in _OPENER_OF_SIGNATURE.items() if re.match(signature, start)), open)
+    if opener is open and start and path.suffix.lower() in COMPRESSED:
+        raise ValueError(f"{path} is not compressed, as its name says; download it again, or rename it")
     line = 1
     try:
         with opener(path, "rb") as file:

@@ -83,6 +83,11 @@ def test_ids_past_16_bits_survive_and_unknown_words_are_reported(caplog):
     assert "1 tokens are <unk>" in caplog.text
 
 
+def test_a_mark_inside_a_document_is_reported(caplog):
+    corpus = load_corpus(Source(write_documents("a.jsonl", ["one</s>two"])), learned_tokenizer("gpt"))
+    assert len(corpus.starts) == 1 and "spells a start or end token 1 time" in caplog.text
+
+
 def test_a_tokenizer_that_cannot_serve_is_refused():
     Path("empty").mkdir()
     with pytest.raises(ValueError, match="'empty' is not a folder that holds one"):

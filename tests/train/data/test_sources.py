@@ -86,6 +86,8 @@ LAYOUTS = {
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "spaced.csv": "id, text\n" + "".join('1, "{}"\n'.format(value.replace('"', '""')) for value in TEXTS),
     "capital.csv": table(("name, first", " Text ")),
+    "space in a name.csv": 'text,"size, bytes"\n' + table(rows=[[value, 1] for value in TEXTS]).partition("\n")[2],
+    "one column joined.csv": "".join("\ufeff" + table(["text"], [[value]]) for value in TEXTS),
     "content.csv": table(("a,b,c", "content"), delimiter=";"),
     "empty rows.csv": ",\n" + table() + ",\n\n,\n",
     "joined.csv": table(rows=list(enumerate(TEXTS[:2]))) + "\ufeff" + table(rows=list(enumerate(TEXTS[2:]))),
@@ -121,6 +123,9 @@ BROKEN = [
     ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line 1 on: the file is cut short"),
     ("a.txt", b"\n\n", "a.txt holds no text"),
     ("a.csv", b"id,text\n", "a.csv holds no text"),
+    ("a.txt.gz", b"version 1\n", "a.txt.gz is not compressed"),
+    ("a.jsonl", b'["1", "a"]\n["2", "b"]', "a.jsonl, line 2: a second array of strings"),
+    ("a.csv", b"id,text\n1,a\ntext,id\nb,2\n", "a.csv, line 3: a second header"),
     ("a.zip", b"PK", r"a.zip: \.zip files cannot be read"),
     ("a.parquet", b"PAR1", "a.parquet could not be read"),
     ("shard-1", b'{"text": "a"}\n', "shard-1, line 1: this looks like JSON Lines"),
@@ -135,8 +140,8 @@ BROKEN = [
     ("a.jsonl", b'{"text": "\\ud83d"}', r"line 1: '\\ud83d' is half of a character"),
     ("a.json", b'[\n"a",\n"b"\n', "a.json, line 4: the array from line 1 is never closed"),
     ("a.json", b'[\n"a"\n"b"]', "a.json, line 3: not valid JSON: expecting ','"),
-    ("a.csv", b"id,body\n1,a\n", r"a.csv, line 1, the header: no column .* \['id', 'body'\]"),
-    ("a.csv", b"Once upon a time\nThe end\n", "a.csv, line 1, the header: no column"),
+    ("a.csv", b"id,body\n1,a\n", r"a.csv, line 1, taken as the header: no column .* \['id', 'body'\]"),
+    ("a.csv", b"Once upon a time\nThe end\n", "a.csv, line 1, taken as the header: no column"),
     ("a.csv", b'\nid,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 5: 3 fields where the header has 2"),
     ("a.csv", b"id;text\n1\n", "a.csv, line 2: 1 fields"),
     ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: a quote is never closed"),
@@ -169,7 +174,13 @@ def test_empty_documents_are_counted(caplog):
     assert caplog.messages == ["left out 2 empty document(s), the first at a.jsonl, line 2"]
 
 
-def test_file_folder_and_glob(tmp_path):
+def test_a_quote_that_may_swallow_rows_is_reported(caplog):
+    Path("a.tsv").write_text('id\ttext\n1\t"It was late\n2\tSecond\n3\tthat was all."\n')
+    assert len(read("a.tsv")) == 1
+    assert "a.tsv, line 2: a quote joins lines" in caplog.text
+
+
+def test_file_folder_and_glob(tmp_path, caplog):
     root = tmp_path / "books [1]"
     for name in ["b.txt", "a.md", "sub/c.txt", ".hidden", ".git/config"]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -177,6 +188,8 @@ def test_file_folder_and_glob(tmp_path):
     (root / "d.csv").write_text("text\nd\n")
     assert read(root / "b.txt") == ["b.txt\n"]
     assert read(root) == ["a.md\n", "b.txt\n", "d", "sub/c.txt\n"]
+    assert "3 file(s) beside the records are read as plain text" in caplog.text
+    assert read(f"{tmp_path}/books*/*") == read(f"{tmp_path}/books*/**") == read(root)
     assert read(f"{tmp_path}/**/*.txt") == ["b.txt\n", "sub/c.txt\n"]
     with pytest.raises(FileNotFoundError, match="missing"):
         read(root / "missing")
@@ -214,8 +227,10 @@ def test_a_hub_dataset_streams_and_follows_its_revision(monkeypatch, caplog):
         assert (path, options["streaming"]) == ("lab/books", True)
         return load_dataset(revision, **options)
 
-    def tokens():
-        corpus = load_corpus(Source("lab/books", column="body", subset="en", split="dev"), byte_tokenizer())
+    source = Source("lab/books", column="body", subset="en", split="dev")
+
+    def tokens(known_digest=None):
+        corpus = load_corpus(source, byte_tokenizer(), None, known_digest)
         return bytes(corpus.read(1, corpus.size - 1)[0].tolist())
 
     with pytest.raises(ConnectionError, match="no file found at 'lab/books', and the hub did not answer"):
@@ -224,7 +239,8 @@ def test_a_hub_dataset_streams_and_follows_its_revision(monkeypatch, caplog):
         online.setattr(datasets, "load_dataset", load)
         online.setattr(huggingface_hub, "dataset_info", lambda name, **options: newest)
         assert tokens() == b"first"
-        newest.sha = "second!"
+        resumed, newest.sha = load_corpus(source, byte_tokenizer()).digest, "second!"
+        assert tokens(resumed) == b"first"
         assert tokens() == b"second!"
         with pytest.raises(ValueError, match=r"lab/books could not be read: .*train.*dev"):
             read("lab/books", subset="en")
