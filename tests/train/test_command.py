@@ -85,7 +85,7 @@ def test_bf16_trains_as_float32_does(capsys):
     ],
 )
 def test_bad_input_ends_the_command_before_it_makes_a_folder(on_cpu, monkeypatch, arguments, message):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr("fla.ops.kernels.INTERPRETED", False)
     with pytest.raises(SystemExit, match=message):
         main(arguments)
     assert not Path("runs").exists()

@@ -188,14 +188,13 @@ def test_the_peak_follows_the_card(monkeypatch, card, peak):
 
 
 def test_tensorboard_gets_each_step_once_across_a_resume():
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     config = small_config(steps=6, save_every=3, trackers=["tensorboard"], output="out", peak_tflops=1)
     for line in Trainer(config).run():
         if line["step"] == 5:
             break
     list(Trainer(config).run())
-    events = EventAccumulator("out/tensorboard").Reload()
+    events = accumulator.EventAccumulator("out/tensorboard").Reload()
     assert {"learning_rate", "grad_norm", "tokens_per_second", "mfu", "peak_memory_gb"} < {*events.Tags()["scalars"]}
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(column(read_metrics("out"), "loss"))
 

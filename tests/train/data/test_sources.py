@@ -10,8 +10,6 @@ import types
 from pathlib import Path
 
 import huggingface_hub
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from fla.train.data import text
@@ -107,6 +105,10 @@ def test_a_lone_column_keeps_its_commas_and_a_field_may_be_long():
 
 
 def test_parquet():
+    pa, pq, _ = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet", "datasets"])
+    Path("cut.parquet").write_bytes(b"PAR1")
+    with pytest.raises(ValueError, match=r"cut\.parquet could not be read"):
+        read("cut.parquet")
     pq.write_table(pa.table({"id": range(600), "Text": TEXTS * 100}), "a [1].parquet", row_group_size=70)
     assert read("a [1].parquet") == TEXTS * 100
     with pytest.raises(ValueError, match=r"parquet, row 1: the text is a number"):
@@ -127,7 +129,6 @@ BROKEN = [
     ("a.jsonl", b'["1", "a"]\n["2", "b"]', "a.jsonl, line 2: a second array of strings"),
     ("a.csv", b"id,text\n1,a\ntext,id\nb,2\n", "a.csv, line 3: a second header"),
     ("a.zip", b"PK", r"a.zip: \.zip files cannot be read"),
-    ("a.parquet", b"PAR1", "a.parquet could not be read"),
     ("shard-1", b'{"text": "a"}\n', "shard-1, line 1: this looks like JSON Lines"),
     ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n{"text": "c"}\n', r"a.jsonl, line 3: not valid JSON.*on line 4"),
     ("a.jsonl", b'{"text": "a"}\n{"text": "b', "a.jsonl, line 2: not valid JSON: unterminated string"),
@@ -214,8 +215,7 @@ def test_a_file_is_never_held_whole(name):
 
 def test_a_hub_dataset_streams_and_follows_its_revision(monkeypatch, caplog):
     """The hub is a stand-in: each revision is a local folder, which the real `datasets` reads."""
-    import datasets
-
+    datasets = pytest.importorskip("datasets")
     newest, load_dataset = types.SimpleNamespace(sha="first"), datasets.load_dataset
     card = "---\nconfigs:\n- config_name: en\n  data_files:\n  - {split: dev, path: dev.jsonl}\n---\n"
     for revision in ("first", "second!"):
