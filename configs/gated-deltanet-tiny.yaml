@@ -7,7 +7,7 @@ model:
   head_dim: 32
   expand_v: 1
   intermediate_size: 256
-steps: 400
+steps: 300
 seq_len: 128
 batch_size: 16
 learning_rate: 5e-3

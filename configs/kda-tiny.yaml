@@ -6,7 +6,7 @@ model:
   num_heads: 2
   head_dim: 32
   intermediate_size: 256
-steps: 400
+steps: 300
 seq_len: 128
 batch_size: 16
 learning_rate: 5e-3

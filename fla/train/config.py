@@ -37,7 +37,7 @@ class TrainConfig:
     max_tokens: int | None = None
     eval_tokens: int = 65536
 
-    steps: int = 400
+    steps: int = 300
     seq_len: int = 128
     batch_size: int = 16
     micro_batch_size: int | None = None

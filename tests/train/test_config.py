@@ -64,7 +64,7 @@ def test_an_override_wins_over_its_key(load):
         ("learning_rate: .nan", "learning_rate must be above 0"),
         ("schedule: linear", "cosine or wsd"),
         ("decay_steps: 5", "belongs to the schedule wsd"),
-        ("warmup_steps: 401", r"warmup_steps \(401\) must fit in steps \(400\)"),
+        ("warmup_steps: 301", r"warmup_steps \(301\) must fit in steps \(300\)"),
         ("precision: fp16", "bf16 or float32"),
         ("steps: 1\nseed: 1\nsteps: 2", "run.yaml, line 3: the key 'steps' is given twice"),
         ("model:\n\tmodel_type: kda", "run.yaml, line 2"),
