@@ -178,6 +178,9 @@ def check_compiled(model, device, packed, backend, cases):
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.parametrize(
+    "variant", ["kda-hybrid", "gdn-hybrid", *(pytest.param(name, marks=pytest.mark.slow) for name in ("kda", "gdn"))]
+)
 def test_compiles_as_one_graph(model, device, packed, fresh_compiler, monkeypatch):
     monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 80)
     check_compiled(model, device, packed, "aot_eager", [(130, [37]), (130, [90])])

@@ -4,14 +4,16 @@ import torch
 
 from tests.ops.cases import IMPLS, op
 
-SAMPLED = ("test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
+SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
+ALWAYS = ("test_matches", "test_fused_activations_and_grouped_heads")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The interpreter is too slow for all of these files, so `make test` gives it KDA's chunked op and one seed."""
     for item in items:
-        if item.path.name in SAMPLED and hasattr(item, "callspec") and not torch.cuda.is_available():
+        sampled = item.path.name in SAMPLED and hasattr(item, "callspec") and item.originalname not in ALWAYS
+        if sampled and not torch.cuda.is_available():
             case = item.callspec.params
             form, impl = case.get("function", ("chunk", case.get("impl")))
             if impl != "reference" and (case.get("rule", "kda"), form, case.get("rng", 0)) != ("kda", "chunk", 0):

@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import os
 import socket
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 from accelerate import PartialState
@@ -30,10 +32,8 @@ from tests.train.common import (
 LAUNCH = ("-m", "accelerate.commands.launch")
 
 
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    """The folder in which two processes ran ranks.py, and what each found."""
-    folder = tmp_path_factory.mktemp("ranks")
+def launch_ranks(folder):
+    folder.mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("ACCELERATE_USE_CPU", "true")
@@ -44,6 +44,16 @@ def launched(tmp_path_factory):
         ranks.train(ranks.MOVED, stop=2)
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
         finish(start(*launcher, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.train.ranks"))
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """The folder in which two processes ran ranks.py, and what each found. pytest's workers share one launch."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "ranks"
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            launch_ranks(folder)
     found = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
     assert column(found, "world") == [2, 2]
     assert column(found, "sharded") == [{"ddp": [False], "fsdp": [True]}] * 2
@@ -110,10 +120,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["fsdp-multinode", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp-multinode", "ddp", "fsdp"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "ddp-multinode", "fsdp-multinode"])
 def test_the_accelerate_files_launch_a_run(on_cpu, monkeypatch, name):
     """A node is a launcher and a token cache of its own."""
     config, nodes, processes = small_config(), 2 if "multinode" in name else 1, []
