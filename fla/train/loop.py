@@ -93,6 +93,8 @@ class Trainer:
         self._started = True
         with contextlib.ExitStack() as stack:
             stack.callback(folder.release)
+            # If DDP outlived its process group, it would end gloo's threads while holding the GIL, and could deadlock.
+            stack.callback(delattr, self, "_replica")
             if self._finished:
                 return
             trackers = start_trackers(config, self.folder, self.step) if is_main else []

@@ -1,6 +1,7 @@
 """What test_parallel.py runs on two processes, in one launch. Each leaves its findings in rank-N.json."""
 
 import dataclasses
+import gc
 import json
 import math
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fla.train import Trainer
@@ -91,6 +93,7 @@ def main():
         for name, config in RUNS.items():
             os.environ["FSDP_RESHARD_AFTER_FORWARD"] = str(name != "hybrid")
             trainer = train(dataclasses.replace(config, output=f"{mode}-{name}"))
+        found[f"{mode} wrappers left"] = sum(type(x) is DistributedDataParallel for x in gc.get_objects())
         found["sharded"][mode] = sorted({isinstance(parameter, DTensor) for parameter in trainer.model.parameters()})
         found[f"moved to {mode}"] = [Trainer(MOVED).step, train(MOVED, stop=4 if mode == "ddp" else 6).step]
     found["cast"] = losses_cast_to_bf16()

@@ -78,6 +78,10 @@ def test_two_processes_match_one(launched, on_cpu, name):
             torch.testing.assert_close(model.state_dict(), one.model.state_dict(), rtol=0, atol=1e-3)
 
 
+def test_ddp_does_not_outlive_its_run(launched):
+    assert column(launched[1], "ddp wrappers left") == [0, 0]
+
+
 def test_fsdp_rounds_nothing_that_ddp_does_not(launched):
     assert_close(launched[0] / "fsdp-bf16", launched[0] / "ddp-bf16", 1e-6)
 
