@@ -8,6 +8,7 @@ import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
+from fla.train.model import explain_missing_model
 from fla.utils import check_sizes
 
 NO_LIMIT = 2**40
@@ -35,15 +36,9 @@ class DeltaLM(HFLM):
         )
 
     def _get_config(self, pretrained: str, **kwargs: Any) -> None:
-        is_folder = Path(pretrained).is_dir()
-        if is_folder and not Path(pretrained, kwargs.get("subfolder", ""), "config.json").is_file():
-            raise FileNotFoundError(f"{pretrained} has no config.json; a run keeps its model in the subfolder final")
-        try:
+        folder = Path(pretrained, kwargs.get("subfolder", "")) if Path(pretrained).is_dir() else None
+        with explain_missing_model(pretrained, folder):
             super()._get_config(pretrained, **kwargs)
-        except OSError as error:
-            if is_folder:
-                raise
-            raise FileNotFoundError(f"{pretrained} is not a folder, and did not load as a hub name: {error}") from error
 
     def _detect_batch_size(self, requests: Sequence | None = None, pos: int = 0) -> int:
         if not requests and self.max_length == NO_LIMIT:

@@ -40,6 +40,10 @@ class RunFolder:
     def is_finished(self, steps: int) -> bool:
         return self.final.exists() and read_progress(self.final).step == steps
 
+    def latest(self, steps: int) -> Path | None:
+        """What a run of so many steps resumes from."""
+        return self.final if self.is_finished(steps) else max(map(self.checkpoint, self.saved_steps()), default=None)
+
     def check(self, config: TrainConfig) -> None:
         """Raise an error unless the folder is free, or holds a run that `config` may go on with."""
         leftovers = {_LOCK, "config.yaml" + atomic.PARTIAL, "lost+found"}
@@ -72,14 +76,12 @@ class RunFolder:
             raise FileExistsError(f"another run is using {self.path} now; give another --output") from None
         try:
             self.check(config)  # Another run may have had it in between.
-            saved = [self.checkpoint(step) for step in self.saved_steps()]
-            if self.is_finished(config.steps):
-                saved.append(self.final)
-            progress = read_progress(saved[-1]) if saved else None
+            latest = self.latest(config.steps)
+            progress = read_progress(latest) if latest else None
             if progress and progress.data_digest != data_digest:
                 raise ValueError(
                     f"data or tokenizer: {config.source} gives other tokens than when {self.path} was trained on it; "
-                    f"put it back, or use --init-from {saved[-1]} and a new --output"
+                    f"put it back, or use --init-from {latest} and a new --output"
                 )
             self._rewind(config, progress.step if progress else 0)
         except BaseException:

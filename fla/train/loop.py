@@ -65,8 +65,7 @@ class Trainer:
     def _resume(self, model_type: str) -> None:
         def take() -> tuple[Path, Path | None]:
             self._folder = folder = take_folder(self.config, model_type, self._digest)
-            saved = [folder.checkpoint(step) for step in folder.saved_steps()]
-            return folder.path, folder.final if folder.is_finished(self.config.steps) else max(saved, default=None)
+            return folder.path, folder.latest(self.config.steps)
 
         self.folder, latest = self.processes.on_main(take)
         if not self.processes.is_main:

@@ -1,7 +1,8 @@
 """The model that a run starts from: new, from its config's `model` section, or loaded from a folder."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,25 @@ _FREE_KEYS = {
 }
 
 
+@contextlib.contextmanager
+def explain_missing_model(name: str, folder: Path | None) -> Iterator[None]:
+    """Around the loading of a config, from `folder` or, with none, from the hub."""
+    if folder and not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"{name} has no config.json; a run keeps its model in the subfolder final")
+    try:
+        yield
+    except OSError as error:
+        if folder:
+            raise
+        raise FileNotFoundError(f"{name} is not a folder, and did not load as a hub name: {error}") from error
+
+
 def saved_config(name: str) -> Any:
     """The config of a model folder, or of a hub model."""
     path = Path(name).expanduser()
-    if path.exists() and not (path / "config.json").is_file():
-        raise FileNotFoundError(f"{name} has no config.json; a run keeps its model in the subfolder final")
-    try:
-        return AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
-    except OSError as error:
-        if path.exists():
-            raise
-        raise FileNotFoundError(f"{name} is not a folder, and did not load as a hub name: {error}") from error
+    folder = path if path.exists() else None
+    with explain_missing_model(name, folder):
+        return AutoConfig.from_pretrained(folder or name, trust_remote_code=False)
 
 
 def choose_tokenizer(name: str | None, model: str | None) -> PreTrainedTokenizerBase:
