@@ -1,0 +1,1 @@
+"""Time the ops beside flash-linear-attention, the peer, on one GPU."""

@@ -1,0 +1,121 @@
+"""Time the ops beside flash-linear-attention, the peer, and write results.json, report.md and sweep.png.
+
+Every side's kernels are compiled first, on all cores. Then the sides take turns at each case, so that a timing, or the
+peer's autotuner, has the GPU and the host to itself, and only one case's tensors exist at a time.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import report
+from benchmarks.cases import select
+from benchmarks.client import Client
+from benchmarks.sides import DOWNLOADS, SIDES, unpack_peer
+from benchmarks.tuning import write_json
+from benchmarks.worker import Settings
+
+STARTED = time.monotonic()
+
+
+def say(message: str) -> None:
+    print(f"[{time.monotonic() - STARTED:4.0f} s] {message}", file=sys.stderr, flush=True)
+
+
+def compile_side(side: str, cases: list[str], client: Client) -> None:
+    failed = {case: reply["error"] for case in cases if "error" in (reply := client.ask(case))}
+    if failed:
+        say(f"{side}: cannot compile {', '.join(failed)} in advance:\n{next(iter(failed.values()))[-1000:]}")
+    reply = client.ask("compile")
+    errors = [reply["error"][-500:]] if "error" in reply else reply["errors"]
+    say(f"{side}: {reply.get('kernels', 0)} kernels to compile, {len(errors)} errors {' '.join(errors[:1])}")
+    client.close()
+
+
+def run(plan: dict[str, list[str]], task: str, start: Callable[[str, str], Client], path: Path) -> dict[str, Any]:
+    """`plan` has each side's cases, and `start` gives the client of a side and a task."""
+    clients = {side: start(side, task) for side in plan}
+    pool = ThreadPoolExecutor()
+    compiling = [pool.submit(compile_side, side, plan[side], start(side, "compile")) for side in plan.keys() - {"sdpa"}]
+    pool.shutdown(wait=False)  # Waiting for the threads would hold up an interrupt.
+    for side_done in compiling:
+        side_done.result()
+    ready = [client for client in clients.values() if "error" not in client.facts()]
+    facts = {name: value for client in ready for name, value in client.facts().items()}
+    if ready and task == "measure":
+        facts |= ready[0].ask("bandwidth")
+        if "error" in facts:
+            say(f"cannot measure the bandwidth:\n{facts.pop('error')[-1000:]}")
+    results: dict[str, Any] = {"facts": facts, "cases": {}}
+    for case in select([case for cases in plan.values() for case in cases]):
+        rows = results["cases"][case] = {side: clients[side].ask(case) for side in plan if case in plan[side]}
+        report.compare(rows)
+        write_json(path, results)
+        say(case + "".join(f", {side} failed" for side, row in rows.items() if "error" in row))
+    return results
+
+
+def benchmark(args: argparse.Namespace) -> dict[str, Any]:
+    cases, sides = select(args.cases), ["peer"] if args.tune_only else args.sides
+    plan = {side: [case for case in select(SIDES[side].cases) if case in cases] for side in SIDES if side in sides}
+    plan = {side: cases for side, cases in plan.items() if cases}
+    if not plan:
+        raise ValueError(f"none of these cases is run by {', '.join(sides)}")
+    if not torch.cuda.is_available():
+        raise ValueError("the benchmark needs an NVIDIA GPU, and torch finds none; only --report works without one")
+    args.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        version = unpack_peer(args.peer, Path(scratch)) if "peer" in plan else ""
+
+        def start(side: str, task: str) -> Client:
+            settings = Settings(side, task, scratch, version, str(args.winners.resolve()), args.jobs)
+            command = [sys.executable, "-m", "benchmarks.worker", json.dumps(settings)]
+            client = Client(command, SIDES[side].env or {}, args.out / f"{side}-{task}.log")
+            stack.callback(client.close)
+            return client
+
+        task, file = ("tune", "tuning.json") if args.tune_only else ("measure", "results.json")
+        return run(plan, task, start, args.out / file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--cases", nargs="+", default=["*"], help="such as kda:train, gdn, '*:long' or sweep (default: all)")
+    add("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="default: all")
+    add("--peer", default="0.6.2", help="a release, or a folder of its wheels (default: %(default)s)")
+    add("--winners", type=Path, default=DOWNLOADS / "winners.json", help="the file of the peer's tuned configurations")
+    add("--tune-only", action="store_true", help="fill that file, and time nothing")
+    add("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="compilers for each side (default: %(default)s)")
+    add("--out", type=Path, default=Path("runs/bench"), help="the folder to write to (default: %(default)s)")
+    add("--report", type=Path, metavar="JSON", help="only write the report and the plot of these results")
+    args = parser.parse_args()
+    try:
+        results = json.loads(args.report.read_text()) if args.report else benchmark(args)
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    if args.tune_only:
+        print(*report.problems(results), f"The peer's winners are in {args.winners}", sep="\n")
+    else:
+        args.out.mkdir(parents=True, exist_ok=True)
+        (args.out / "report.md").write_text(text := report.markdown(results))
+        print(text, flush=True)
+        if report.sweep_curves(results, "forward"):
+            from benchmarks.plot import save_plot
+
+            save_plot(results, args.out / "sweep.png")
+    sys.exit(1 if report.problems(results) else 0)
+
+
+if __name__ == "__main__":
+    main()

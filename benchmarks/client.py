@@ -1,0 +1,60 @@
+"""The command's end of a worker."""
+
+import contextlib
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.sides import ROOT
+
+
+class Client:
+    """Starts the worker at once, and again after a crash. One that fails to start answers everything with its error."""
+
+    def __init__(self, command: list[str], env: dict[str, str], log: Path) -> None:
+        inherited = {name: value for name, value in os.environ.items() if name != "FLA_GLUON"}
+        self.command, self.env, self.log = command, inherited | {"OMP_NUM_THREADS": "1"} | env, log
+        log.write_text("")
+        self.start()
+
+    def start(self) -> None:
+        with self.log.open("a") as log:
+            self.process: Any = subprocess.Popen(
+                self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, cwd=ROOT, env=self.env
+            )
+        self.greeting: dict[str, Any] | None = None
+
+    def receive(self) -> dict[str, Any]:
+        if line := self.process.stdout.readline():
+            return json.loads(line)
+        status, tail = self.process.wait(), self.log.read_text(errors="replace")[-2000:].rstrip()
+        return {"error": f"{tail}\nThe worker exited with status {status}; see {self.log}", "last": True}
+
+    def facts(self) -> dict[str, Any]:
+        """Waits until the worker is ready."""
+        if self.greeting is None:
+            self.greeting = self.receive()
+        return self.greeting
+
+    def ask(self, request: str) -> dict[str, Any]:
+        if "error" in self.facts():
+            return {"error": self.facts()["error"]}
+        with contextlib.suppress(BrokenPipeError):  # `receive` reports the exit.
+            os.write(self.process.stdin.fileno(), f"{request}\n".encode())
+        reply = self.receive()
+        if reply.pop("last", False):
+            self.close()
+            self.start()
+            self.facts()  # A process that is starting would disturb the next side's timing.
+        return reply
+
+    def close(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self.process.pid).children() if self.process.poll() is None else ():
+                child.kill()
+        with self.process:
+            self.process.kill()

@@ -1,0 +1,63 @@
+"""Fill Triton's disk cache on every core: run the cases without launching a kernel, then compile what they asked for.
+
+The process is of no use afterwards. Whatever is missed here is compiled when it is first launched, only more slowly.
+"""
+
+import gc
+import hashlib
+import multiprocessing
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import triton
+
+REQUESTS: dict[str, tuple[Any, tuple]] = {}
+
+
+def record_requests() -> None:
+    """Call before any kernel exists: ours keep the `_do_compile` that they are defined with."""
+    compile_variant = triton.JITFunction._do_compile
+
+    def record(kernel: Any, key: Any, *args: Any) -> Any:
+        if multiprocessing.parent_process():
+            return compile_variant(kernel, key, *args)
+        REQUESTS[hashlib.sha256(f"{kernel.cache_key}{key}".encode()).hexdigest()] = kernel, (key, *args)
+        return None  # Triton then skips the launch.
+
+    def record_candidate(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
+        tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        return [0.0]
+
+    triton.JITFunction._do_compile = record
+    triton.runtime.Autotuner._bench = record_candidate
+
+
+def compile_request(name: str, claims: Path) -> str | None:
+    """Returns the error, if any."""
+    kernel, args = REQUESTS[name]
+    try:
+        (claims / name).touch(exist_ok=False)
+    except FileExistsError:  # Our sides share most kernels.
+        return None
+    try:
+        compiled = kernel._do_compile(*args)
+        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)  # Triton 3.6 runs a C compiler here.
+    except Exception as error:
+        return f"{kernel.__name__}: {str(error)[-200:]}"
+    return None
+
+
+def compile_requests(claims: Path, jobs: int) -> list[str]:
+    """Returns the errors. Forks, because Triton's front end holds the GIL and its requests cannot be pickled."""
+    driver = triton.runtime.driver.active
+    target = driver.get_current_target()
+    driver.get_current_target = lambda: target  # A forked process must not call CUDA,
+    gc.freeze()  # nor free a tensor.
+    # Kernels take turns: variants of one kernel that were compiled together would each build the launcher they share.
+    turns: dict[Any, count] = defaultdict(count)
+    names = sorted(REQUESTS, key=lambda name: next(turns[id(REQUESTS[name][0])]))
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
+        return [error for error in pool.map(compile_request, names, [claims] * len(names)) if error]

@@ -1,0 +1,70 @@
+"""Who is timed. Ours and the peer both import as `fla`, so each side has processes of its own."""
+
+import importlib.util
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+DOWNLOADS = ROOT / ".peer"
+
+
+class Side(NamedTuple):
+    label: str
+    cases: tuple[str, ...]  # Patterns for `select`
+    env: dict[str, str] | None = None
+    options: dict[str, Any] | None = None
+
+
+OPS = ("kda*", "gdn", "gla", "decode")
+SIDES = {
+    "peer": Side("Peer", (*OPS, "sweep:kda", "sweep:gdn"), env={"TRITON_STORE_BINARY_ONLY": "1"}),
+    "ours": Side("Ours", (*OPS, "sweep:kda", "sweep:gdn")),
+    "no-gluon": Side("Without Gluon", OPS, env={"FLA_GLUON": "0"}),
+    "fastmath": Side("`fastmath=True`", ("kda:train",), options={"fastmath": True}),
+    "sdpa": Side("PyTorch", ("sweep:sdpa",)),
+}
+
+
+def unpack_peer(source: str, target: Path) -> str:
+    """Unpack a release, or a folder of wheels, into `target`. Returns the peer's version."""
+    folder = Path(source)
+    if not folder.is_dir():
+        if not source[:1].isdigit():
+            raise ValueError(f"--peer must be a version or a folder of wheels, got {source!r}")
+        folder = DOWNLOADS / source
+        wanted = {name: f"{name}=={source}" for name in ("fla_core", "flash_linear_attention")}
+        if not importlib.util.find_spec("einops"):
+            wanted["einops"] = "einops"
+        if missing := [wanted[name] for name in wanted if not any(folder.glob(f"{name}-*.whl"))]:
+            download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+            if subprocess.run([*download, "--dest", folder, *missing]).returncode:
+                raise ValueError(f"pip could not fetch {' '.join(missing)}; --peer also takes a folder of wheels")
+    cores = list(folder.glob("fla_core-*.whl"))
+    if len(cores) != 1:
+        raise ValueError(f"{folder} must hold one wheel of fla-core, and holds {len(cores)}")
+    for wheel in folder.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(target)
+    return cores[0].name.split("-")[1]
+
+
+def import_ops(root: Path, version: str = "") -> None:
+    """Make `fla` the package under `root`, without running its `__init__`, which takes long to import transformers."""
+    sys.path.append(str(root))  # For an einops that was unpacked with the peer
+    spec = importlib.util.spec_from_file_location("fla", root / "fla/__init__.py")
+    assert spec
+    sys.modules["fla"] = importlib.util.module_from_spec(spec)
+    vars(sys.modules["fla"])["__version__"] = version  # The peer's ops import it.
+    importlib.import_module("fla.ops")
+
+
+def lift_guard() -> bool:
+    """Whether the peer would have refused its gated backward, which Triton 3.6 can miscompile on Hopper."""
+    module: Any = importlib.import_module("fla.ops.common.chunk_o")
+    guarded = not getattr(module, "TRITON_ABOVE_3_7_1", True) and module.IS_NVIDIA_HOPPER
+    if guarded:
+        module.TRITON_ABOVE_3_7_1 = True
+    return guarded

@@ -1,0 +1,105 @@
+"""A side's process. Its argument is its Settings; it answers each line of stdin with one line of JSON."""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import measure
+from benchmarks.cases import CASES, Call
+from benchmarks.sides import ROOT, SIDES, import_ops, lift_guard
+from benchmarks.tuning import Winners
+
+
+class Settings(NamedTuple):
+    side: str
+    task: str  # "compile", "tune" or "measure"
+    scratch: str  # Holds the unpacked peer
+    peer_version: str
+    winners: str
+    jobs: int
+
+
+class Worker:
+    def __init__(self, settings: Settings) -> None:
+        import triton
+
+        from benchmarks import precompile
+
+        self.settings, self.winners = settings, None
+        card = torch.cuda.get_device_name()
+        self.facts: dict[str, Any] = {"card": card, "torch": torch.__version__, "triton": triton.__version__}
+        if settings.task == "compile":
+            precompile.record_requests()
+        if settings.side == "peer":
+            setup = f"{card}, peer {settings.peer_version}, Triton {triton.__version__}"
+            self.winners = Winners(Path(settings.winners), setup, store=settings.task != "compile")
+            self.winners.install()
+            import_ops(Path(settings.scratch), settings.peer_version)
+            self.facts |= {"peer": settings.peer_version, "guard_lifted": lift_guard()}
+        else:
+            import_ops(ROOT)
+        if settings.task == "measure":
+            measure.trace(lambda: None)  # The profiler takes seconds to start, which the sides can spend together.
+
+    def draw(self, name: str) -> Call:
+        torch.manual_seed(0)
+        return CASES[name].draw(CASES[name].shape, **SIDES[self.settings.side].options or {})
+
+    def run_once(self, name: str) -> None:
+        for run in measure.passes_of(self.draw(name), CASES[name].backward).values():
+            run()
+
+    def case(self, name: str) -> dict[str, Any]:
+        tuned_on = CASES[name].tuned_on or name
+        if self.winners and self.winners.case != tuned_on:
+            self.winners.enter(tuned_on)
+            self.run_once(tuned_on)
+        if self.settings.task == "measure":
+            return measure.measure(CASES[name], self.draw(name), 2 if name.startswith("sweep:") else measure.ROUNDS)
+        self.run_once(name)
+        return {}
+
+    def answer(self, request: str) -> dict[str, Any]:
+        from benchmarks import precompile
+
+        if request == "bandwidth":
+            return {"bytes_per_ms": measure.copy_bandwidth()}
+        if request == "compile":
+            errors = precompile.compile_requests(Path(self.settings.scratch), self.settings.jobs)
+            return {"kernels": len(precompile.REQUESTS), "errors": errors}
+        return self.case(request)
+
+
+def release_memory() -> None:
+    """Raises after a fault on the GPU, from which only a new process recovers."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def serve(start: Callable[[], Any], clean_up: Callable[[], None]) -> None:
+    """The first line holds the facts of the worker that `start` makes. `last` marks the line before an early exit."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # What libraries print must not pass for a reply.
+    worker = start()
+    print(json.dumps(worker.facts), file=replies)
+    for request in sys.stdin:
+        try:
+            reply = worker.answer(request.strip())
+        except Exception:
+            reply = {"error": traceback.format_exc()}
+        try:
+            clean_up()
+        except Exception:
+            print(json.dumps({"error": traceback.format_exc()} | reply | {"last": True}), file=replies)
+            return
+        print(json.dumps(reply), file=replies)
+
+
+if __name__ == "__main__":
+    serve(lambda: Worker(Settings(*json.loads(sys.argv[1]))), release_memory)

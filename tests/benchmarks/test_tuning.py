@@ -1,0 +1,51 @@
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+from benchmarks.tuning import Winners
+
+triton = pytest.importorskip("triton")
+
+
+def kernel(size):
+    pass
+
+
+def launch(winners, tried, size=1, blocks=(16, 32, 64)):
+    """The block that a fresh autotuner picks. 32 is the fastest."""
+
+    def bench(*args, config, **kwargs):
+        tried.append(config)
+        return [abs(config.kwargs["block"] - 32)]
+
+    configs = [triton.Config({"block": block}) for block in blocks]
+    tuner = triton.runtime.Autotuner(mock.Mock(fn=kernel), ["size"], configs, ["size"], None, None)
+    tuner.cache_results, tuner._bench = True, bench
+    tuner.check_disk_cache = lambda *args: winners.choose(tuner, *args)
+    tuner.run(size)
+    return tuner.best_config.kwargs["block"]
+
+
+def test_each_key_is_tuned_once_and_none_is_lost(tmp_path):
+    path, tried = tmp_path / "winners.json", []
+    with ThreadPoolExecutor(4) as pool:
+        blocks = list(pool.map(lambda size: launch(Winners(path, "H100"), tried, size), [1, 1, 2, 2, 1, 2]))
+    assert blocks == [32] * 6 and len(tried) == 6
+
+
+def test_winners_belong_to_one_setup_and_case(tmp_path):
+    path, tried = tmp_path / "winners.json", []
+    launch(Winners(path, "H100"), tried)
+    launch(winners := Winners(path, "H200"), tried)
+    winners.enter("long")
+    assert not any(tuner.cache for tuner in winners.tuners)
+    launch(winners, tried)
+    assert len(tried) == 9
+    with pytest.raises(ValueError, match="no candidate"):
+        launch(winners, tried, blocks=(16, 64))
+
+
+def test_a_run_that_only_compiles_stores_nothing(tmp_path):
+    launch(Winners(tmp_path / "winners.json", "H100", store=False), [])
+    assert not (tmp_path / "winners.json").exists()
