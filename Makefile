@@ -1,5 +1,5 @@
 # Each target builds .venv and runs in it. With PYTHON=/path/to/python it runs there instead and installs nothing.
-# ARGS goes to the trainer or to pytest: make train ARGS="--steps 50", make test ARGS="tests/ops -x".
+# ARGS goes to the trainer, pytest or the benchmark: make train ARGS="--steps 50", make test ARGS="tests/ops -x".
 
 VENV := .venv
 
@@ -19,7 +19,7 @@ endif
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
 USES_TRANSFORMERS := tests/modules tests/layers tests/models tests/train tests/evals tests/test_import.py
 
-.PHONY: train test test-all lint
+.PHONY: train test test-all bench lint
 
 train: $(SETUP)
 	$(PYTHON) -m fla.train $(ARGS)
@@ -38,6 +38,9 @@ test-all:
 	@echo "Testing only the versions of transformers and Triton that $(PYTHON) has."
 	$(PYTEST) $(ARGS)
 endif
+
+bench: $(SETUP)
+	$(PYTHON) -m benchmarks $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check
