@@ -1,5 +1,7 @@
 """Causal softmax attention with rotary positions, for the hybrid models."""
 
+import contextlib
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -31,6 +33,18 @@ class Layout(NamedTuple):
 def can_wait(x: Tensor) -> bool:
     """Whether the host may read values from x's device now."""
     return not (torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN builds a plan for each new length, which takes far longer than the attention. Other choices stand."""
+    cuda = torch.backends.cuda
+    enabled = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(enabled and not cuda.flash_sdp_enabled())
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(enabled)
 
 
 def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
@@ -161,7 +175,8 @@ class Attention(nn.Module):
     def _attend_by_document(self, q: Tensor, k: Tensor, v: Tensor, offsets: list[int]) -> Tensor:
         lengths = [end - start for start, end in pairwise([*offsets, q.shape[2]]) if end > start]
         documents = zip(q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
-        return torch.cat([self._attend(*document, Layout()) for document in documents], dim=1)
+        with without_cudnn():
+            return torch.cat([self._attend(*document, Layout()) for document in documents], dim=1)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         """q `[B, H, T, d]`, k and v `[B, H, L, d]` -> `[B, T, H, d]`."""
