@@ -1,6 +1,7 @@
 """Choose between the kernels and the reference, and run the chosen one in the right context."""
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from fla.ops import reference
 from fla.ops.inputs import GateTensors, Impl, Tensors, read_offsets
 
 
+@functools.cache
 def load_kernels() -> Any:
     """The kernels are imported on first use, so that `import fla` needs no Triton."""
     try:

@@ -81,9 +81,13 @@ def check_tensor(
 
 
 def has_shape(x: Tensor, shape: Shape) -> bool:
-    if x.ndim != len(shape):
+    sizes = x.shape
+    if len(sizes) != len(shape):
         return False
-    return all(isinstance(want, str) or got == want for got, want in zip(x.shape, shape, strict=True))
+    for axis, want in enumerate(shape):  # noqa: SIM110  `all` takes twice as long.
+        if type(want) is not str and sizes[axis] != want:
+            return False
+    return True
 
 
 def check_number(name: str, value: object) -> float:
@@ -107,13 +111,12 @@ def check_gate(
     """The gate's kind, its bound, A_log as [H] and dt_bias as [H,D], for g of shape [...,H,D]."""
     H, D = g.shape[-2:]
     if A_log is not None:
-        if not has_shape(check_tensor("A_log", A_log), (1, 1, H, 1)):
-            check_tensor("A_log", A_log, (H,))
-        A_log = check_tensor("A_log", A_log, device=g.device).reshape(H)
+        if has_shape(check_tensor("A_log", A_log, device=g.device), (1, 1, H, 1)):
+            A_log = A_log.reshape(H)
+        check_tensor("A_log", A_log, (H,))
     if dt_bias is not None:
-        if not has_shape(check_tensor("dt_bias", dt_bias), (H, D)):
-            check_tensor("dt_bias", dt_bias, (H * D,))
-        dt_bias = check_tensor("dt_bias", dt_bias, device=g.device).reshape(H, D)
+        if not has_shape(check_tensor("dt_bias", dt_bias, device=g.device), (H, D)):
+            dt_bias = check_tensor("dt_bias", dt_bias, (H * D,)).view(H, D)
     if lower_bound is None:
         if A_log is None:
             raise ValueError(f"the gate needs A_log of shape [{H}] unless lower_bound is set, got None")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fla.ops import library
 from fla.ops.backend import backend, resolve_impl
@@ -66,7 +67,7 @@ def chunk_options(x: Tensors, options: Options, chunks: Chunks) -> Options:
         )
     return options._replace(
         chunk_size=int(size),
-        split_size=choose_split_size(x, split_size) if options.impl == Impl.FUSED else 0,
+        split_size=choose_split_size(x, int(size), split_size) if options.impl == Impl.FUSED else 0,
         fastmath=bool(chunks.fastmath),
         output_states=bool(chunks.return_intermediate_states),
     )
@@ -76,7 +77,13 @@ def chunk(rule: str, given: Tensors, activations: Activations, common: Common, c
     impl = resolve_impl(common.impl, check_tensor("q", given.q).device)
     x, options = check_inputs(rule, given, activations, common, impl)
     options = chunk_options(x, options, chunks)
-    results = library.EagerChunk.apply(options, *x) if is_eager(x) else library.chunk(*x, *options)
+    if not is_eager(x):
+        results = library.chunk(*x, *options)
+    elif needs_grad(x) or forward_ad._current_level >= 0:  # Autograd refuses tangents, which would else be dropped.
+        results = library.EagerChunk.apply(options, *x)
+    else:
+        with backend(options.impl, x) as ops:
+            results = library.present(ops.chunk_forward(x, options)[:3])
     o, final_state = cast(results[0], given.q.dtype), results[1] if options.output_final_state else None
     if not options.output_states:
         return o, final_state

@@ -1,7 +1,11 @@
 """When to scan a sequence as several segments at once."""
 
+from operator import index
+from typing import Any
+
 import torch
 
+from fla.ops.backend import load_kernels
 from fla.ops.inputs import Tensors
 
 MIN_TOKENS = 2048  # Below this a sequence's scan takes less time than the two extra launches.
@@ -10,18 +14,23 @@ GRAIN = 256  # A multiple of every chunk size, and long enough to pay for a segm
 
 
 @torch.compiler.assume_constant_result
-def multiprocessors(index: int) -> int:
-    return torch.cuda.get_device_properties(index).multi_processor_count
+def multiprocessors(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def choose_split_size(x: Tensors, split_size: int | None) -> int:
+@torch.compiler.assume_constant_result
+def scan_rows(*args: Any) -> int:
+    return load_kernels().scan_rows(*args)
+
+
+def choose_split_size(x: Tensors, chunk_size: int, split_size: int | None) -> int:
     """Tokens in a segment, or 0 for whole sequences. None splits until the scan's programs fill the card."""
     B, T, HV, V = x.v.shape
     if split_size is not None:
         return int(split_size) if split_size < T else 0
     if not x.v.is_cuda or x.sequences == 0 or T < MIN_TOKENS:
         return 0
-    rows = 16 if x.v.dtype == torch.float32 else 128  # The most values that one program scans
+    rows = scan_rows(x.v.device, x.v.dtype, x.beta is not None, *map(index, (chunk_size, x.k.shape[3], V)))
     room = multiprocessors(x.v.device.index) // (HV * ((V + rows - 1) // rows))
     if room < MIN_SEGMENTS * x.sequences:
         return 0

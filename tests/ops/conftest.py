@@ -20,6 +20,25 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.slow)
 
 
+def choose_kernels(language, monkeypatch):
+    """Run Gluon wherever it applies, or nowhere."""
+    from fla.ops.kernels import INTERPRETED, chunk, launch
+
+    if language == "gluon" and INTERPRETED:
+        from tests.ops import gluon_stand_in
+
+        monkeypatch.setattr(chunk, "load_hopper", gluon_stand_in.load_hopper)
+    elif not INTERPRETED and not (launch.gluon_allowed() and torch.cuda.get_device_capability() == (9, 0)):
+        pytest.skip("only Hopper with Triton 3.6 has a choice of kernels")
+    monkeypatch.setattr(launch, "GLUON", language == "gluon")
+
+
+@pytest.fixture(autouse=True)
+def chosen_kernels(request, monkeypatch):
+    if language := request.config.getoption("--kernels"):
+        choose_kernels(language, monkeypatch)
+
+
 @pytest.fixture(autouse=True)
 def poisoned_memory():
     """Every new tensor starts as NaN, so an element that no kernel writes fails its test."""

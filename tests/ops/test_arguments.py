@@ -239,6 +239,7 @@ def test_fused_never_falls_back(monkeypatch):
     with pytest.raises(RuntimeError, match="needs tensors on a CUDA GPU, got cpu"):
         op("kda", impl="fused")(**{name: y.cpu() for name, y in draw("kda", T=5).items()})
     monkeypatch.setitem(sys.modules, "fla.ops.kernels", None)
+    backend.load_kernels.cache_clear()
     with pytest.raises(RuntimeError, match="need Triton"):
         backend.resolve_impl(None, torch.device("cuda"))
 

@@ -4,9 +4,19 @@ import triton
 
 from fla.ops.kernels.chunk import chunk_backward, chunk_forward, new_saved
 from fla.ops.kernels.cumsum import gate_backward, gate_forward
+from fla.ops.kernels.launch import scan_rows
 from fla.ops.kernels.step import step
 
-__all__ = ["INTERPRETED", "chunk_backward", "chunk_forward", "gate_backward", "gate_forward", "new_saved", "step"]
+__all__ = [
+    "INTERPRETED",
+    "chunk_backward",
+    "chunk_forward",
+    "gate_backward",
+    "gate_forward",
+    "new_saved",
+    "scan_rows",
+    "step",
+]
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 if INTERPRETED:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.ops import inputs
-from fla.ops.kernels.tiles import Rows, Span, contiguous, inside, like, load_scalars, load_tile
+from fla.ops.kernels.tiles import Rows, Span, contiguous, inside, like, load_scalars, load_tile, ones_like
 
 LOG2E, MIN_LOG2_DECAY = tl.constexpr(inputs.LOG2E), tl.constexpr(inputs.MIN_LOG2_DECAY)
 MAX_A_LOG, NORM_EPS = tl.constexpr(inputs.MAX_A_LOG), tl.constexpr(inputs.NORM_EPS)
@@ -35,10 +35,10 @@ def gate_of(x: inputs.Tensors | inputs.GateTensors, options: inputs.Options | in
 
 
 def parameter_grads(x: inputs.Tensors | inputs.GateTensors, sums: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of A_log and dt_bias, from the kernels' partial sums [slots,HV,2,D]."""
+    """The gradients of A_log and dt_bias, from the kernels' partial sums [slots,HV,2,D or parts]."""
     if sums is None:
         return None, None
-    dA_log, ddt_bias = sums.sum(0).unbind(1)
+    dA_log, ddt_bias = sums.sum(0 if sums.shape[3] == x.g.shape[3] else (0, 3), keepdim=True)[0].unbind(1)
     return (
         None if x.A_log is None else dA_log.sum(1).to(x.A_log.dtype),
         None if x.dt_bias is None else like(x.dt_bias).copy_(ddt_bias),
@@ -97,12 +97,18 @@ def chunk_gate(x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexp
 
     With one decay a head, d is None.
     """
+    return floored_gate(load_scalars(x.g, s, t, spec) if d is None else load_tile(x.g, s, t, d), x, s, t, d, spec)
+
+
+@triton.jit
+def floored_gate(raw: tl.tensor, x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexpr) -> tuple:
+    """`chunk_gate` of a tile that is loaded already."""
     if d is None:
         live = t < s.length
-        g, by_raw, by_A_log = activate_gate(load_scalars(x.g, s, t, spec), x.gate, s.head, s.head, spec)
+        g, by_raw, by_A_log = activate_gate(raw, x.gate, s.head, s.head, spec)
     else:
         live = inside(t < s.length, d, spec.K)
-        g, by_raw, by_A_log = activate_gate(load_tile(x.g, s, t, d), x.gate, s.head, bias_index(s.head, d, spec), spec)
+        g, by_raw, by_A_log = activate_gate(raw, x.gate, s.head, bias_index(s.head, d, spec), spec)
     g = tl.maximum(g * LOG2E, MIN_LOG2_DECAY, tl.PropagateNan.ALL)
     varies = live & (g > MIN_LOG2_DECAY)
     return tl.where(live, g, 0.0), tl.where(varies, by_raw, 0.0), tl.where(varies, by_A_log, 0.0)
@@ -123,10 +129,10 @@ def chunk_beta(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
     if spec.delta:
         return activate_beta(load_scalars(x.beta, s, t, spec), spec)
     else:
-        return tl.full(t.shape, 1.0, tl.float32), 0.0
+        return ones_like(t), 0.0
 
 
 @triton.jit
 def inverse_norm(x: tl.tensor) -> tl.tensor:
     x = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(x * x, -1) + NORM_EPS)
+    return tl.rsqrt(tl.sum(x * x, len(x.shape) - 1) + NORM_EPS)

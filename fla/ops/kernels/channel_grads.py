@@ -106,7 +106,7 @@ def block_grads(
     closed_at = tl.load(vector_at(p.closed_at, s, part * BK // LEVEL_BLOCK, spec.level_blocks, t)).to(tl.int32)
     half, last = tl.full([], spec.C, tl.int32), tl.min(closed_at)
     while half >= last:
-        rows, columns = level_factors(gap_to_anchor(g, half, spec), half, spec)
+        rows, columns = level_factors(gap_to_anchor(g, half, spec), i, half, spec)
         pairs = level_pairs(closed_at, half, spec)
         q_pairs = level_operand(tl.where(pairs, tl.load(square_at(scores.queries, s, spec)), 0.0), spec)
         k_pairs = level_operand(tl.where(pairs, tl.load(square_at(scores.keys, s, spec)), 0.0), spec)

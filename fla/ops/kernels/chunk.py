@@ -1,10 +1,11 @@
 """Which kernels the chunked ops run, in what order, and what the forward keeps for the backward."""
 
+import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from fla.ops.inputs import Options, Tensors, new_state, span_slots
@@ -17,7 +18,8 @@ from fla.ops.kernels.head_grads import head_grads
 from fla.ops.kernels.packing import span_tables, zero_tails
 from fla.ops.kernels.prepare import Prepared, channel_prepare, head_prepare
 from fla.ops.kernels.scan import ScanResults, scan, scan_back
-from fla.ops.kernels.tiles import Rows, States, contiguous, like, rows, states
+from fla.ops.kernels.sums import sum_parts
+from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, contiguous, like, rows, states
 
 
 class Saved(NamedTuple):
@@ -61,6 +63,11 @@ def new_saved(x: Tensors, options: Options) -> Saved:
     )
 
 
+@functools.cache
+def load_hopper() -> Any:
+    return importlib.import_module("fla.ops.kernels.hopper")
+
+
 class Call:
     """One forward or backward call: its inputs as the kernels take them, and a method for each launch."""
 
@@ -68,14 +75,19 @@ class Call:
         self.x, self.options, self.saved = x, options, saved
         self.spec, self.card = spec, card = launch.spec_of(x, options), launch.card_of(x.q.device)
         launch.check_fits(spec, card)
+        self.hopper: Any = load_hopper() if launch.uses_gluon(card, x.q.dtype, spec.C, spec.K, spec.V) else None
         self.T, self.slots = x.q.shape[1], span_slots(x.q, x.cu_seqlens, spec.C)
         self.size = options.split_size or self.T + 1
         self.segments = span_slots(x.q, x.cu_seqlens, self.size) if options.split_size else x.sequences
         self.chunk_table, self.segment_table = span_tables(x.q, x.cu_seqlens, spec.C, self.size)
-        self.scan_config = launch.scan_config(spec, card, self.segments * spec.heads)
-        q, k, g = rows(x.q, spec.heads), rows(x.k, spec.heads), rows(x.g) if spec.per_channel else x.g.contiguous()
-        self.inputs = Inputs(q, k, rows(x.v), g, contiguous(x.beta), gate_of(x, options), options.scale)
+        q, k = self.rows(x.q), self.rows(x.k)
+        g = self.rows(x.g) if spec.per_channel else x.g.contiguous()
+        self.inputs = Inputs(q, k, self.rows(x.v), g, contiguous(x.beta), gate_of(x, options), options.scale)
         self.prepared = Prepared(q, k, k, *saved[:6])
+
+    def rows(self, x: Tensor) -> Rows:
+        """A tensor of the caller's."""
+        return rows(aligned(x) if self.hopper else x, self.spec.heads)
 
     def user_states(self, state: Tensor | None) -> States | None:
         return states(state, self.options.state_v_first)
@@ -92,23 +104,31 @@ class Call:
         )
 
     def per_segment(self, kernel: Any, *args: Any, extra_rows: int = 0) -> None:
-        blocks = sum(triton.cdiv(count, self.scan_config["BV"]) for count in (self.spec.V, extra_rows))
-        kernel[(self.segments * self.spec.heads * blocks,)](
-            self.inputs, self.prepared, *args, self.segment_table, self.T, self.size, self.spec, **self.scan_config
+        spec, lanes = self.spec, self.segments * self.spec.heads
+        if self.hopper and spec.delta:
+            kernel, config = self.hopper.scan if kernel is scan else self.hopper.scan_back, {}
+            blocks = (spec.V + extra_rows) // self.hopper.SIDE.value
+        else:
+            config = launch.scan_config(spec, self.card, lanes)
+            blocks = cdiv(spec.V, config["BV"]) + cdiv(extra_rows, config["BV"])
+        kernel[(lanes * blocks,)](
+            self.inputs, self.prepared, *args, self.segment_table, self.T, self.size, spec, **config
         )
 
     def prepare(self, scores: bool) -> None:
+        config = launch.gluon_prepare_config(self.spec) if self.hopper else {}
         if self.spec.per_channel:
             self.prepared = Prepared(
                 rows(self.new_keys()), rows(self.new_keys()), rows(self.new_keys()), *self.saved[:6]
             )
-            self.per_chunk(channel_prepare, self.prepared, SCORES=scores)
+            kernel = self.hopper.channel_prepare if self.hopper else channel_prepare
+            self.per_chunk(kernel, self.prepared, SCORES=scores, **config)
         elif self.spec.delta and scores:
-            self.per_chunk(head_prepare, self.prepared)
+            self.per_chunk(self.hopper.head_prepare if self.hopper else head_prepare, self.prepared, **config)
 
     def combine(self, shifts: Tensor, start: States | None, starts: Tensor, end: States | None, back: bool) -> None:
         N, config = self.x.sequences, launch.combine_config(self.spec, self.card)
-        combine[(N * self.spec.heads * triton.cdiv(self.spec.V, config["BV"]),)](
+        combine[(N * self.spec.heads * cdiv(self.spec.V, config["BV"]),)](
             self.saved.transitions,
             shifts,
             start,
@@ -162,24 +182,29 @@ class Call:
         """The gradients of q, k, v, g, beta, A_log and dt_bias."""
         x, spec, config = self.x, self.spec, launch.grads_config(self.spec)
         self.prepared = Prepared(self.inputs.q, self.inputs.k, self.inputs.k, *self.saved[:6])  # Free Qg, Kg and Wd.
-        dq, dk, dg, dbeta, sums = self.new_keys(), self.new_keys(), like(x.g), None, None
+        gluon = self.hopper and spec.V <= 128  # A chunk's values must fit in shared memory.
+        parts = spec.level_blocks if gluon else cdiv(spec.K, config["BK"]) if spec.per_channel else 1
+        dq, dk, sums = self.new_keys(), self.new_keys(), None
+        dg = like(x.g) if spec.per_channel else new_parts(x.g, parts)
+        dbeta = None if x.beta is None else new_parts(x.beta, parts)
         if spec.gate != "none":
-            sums = like(x.g, self.slots, spec.heads, 2, x.g.shape[3], dtype=torch.float32)
+            sums = like(x.g, self.slots, spec.heads, 2, dg.shape[3], dtype=torch.float32)
             sums = sums if x.cu_seqlens is None else sums.zero_()  # No program writes an empty slot's.
-        if spec.per_channel:
-            parts = triton.cdiv(spec.K, config["BK"])
-            dbeta = like(x.g, *x.g.shape[:3], parts, dtype=torch.float32)
-            out = InputGrads(rows(dq), rows(dk), rows(dg), dbeta, sums)
+        out = InputGrads(rows(dq), rows(dk), rows(dg) if spec.per_channel else dg, dbeta, sums)
+        if gluon:
+            kernel = self.hopper.channel_grads if spec.per_channel else self.hopper.head_grads
+            self.per_chunk(kernel, self.prepared, y, out, parts=parts)
+        elif spec.per_channel:
             self.per_chunk(channel_grads, self.prepared, y, self.score_grads(y), out, parts=parts, **config)
         else:
-            dbeta = None if x.beta is None else like(x.beta)
-            self.per_chunk(head_grads, self.prepared, y, InputGrads(rows(dq), rows(dk), dg, dbeta, sums), **config)
+            self.per_chunk(head_grads, self.prepared, y, out, **config)
         zero_tails(x.cu_seqlens, dq, dk, y.dv.data, dg, dbeta)
-        if x.q.shape[2] != spec.heads:
-            dq, dk = (grad.unflatten(2, (x.q.shape[2], spec.heads // x.q.shape[2])).sum(3) for grad in (dq, dk))
-        if spec.per_channel and dbeta is not None and x.beta is not None:
-            dbeta = dbeta.sum(3, keepdim=True).to(x.beta.dtype)
-        return [dq, dk, y.dv.data, dg, dbeta, *parameter_grads(x, sums)]
+        return [*sum_parts((dq, dk, y.dv.data, dg, dbeta), x[:5]), *parameter_grads(x, sums)]
+
+
+def new_parts(x: Tensor, parts: int) -> Tensor:
+    """For the gradient of a [B,T,HV,1] tensor, to which `parts` programs each add a part."""
+    return like(x) if parts == 1 else like(x, *x.shape[:3], parts, dtype=torch.float32)
 
 
 def chunk_forward(x: Tensors, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None, Saved]:
@@ -197,12 +222,18 @@ def chunk_backward(
     x: Tensors, options: Options, o: Tensor | None, saved: Sequence[Tensor], do: Tensor, final_grad: Tensor | None
 ) -> list[Tensor | None]:
     """The gradients of x's first eight fields."""
-    call, output_grad, dv = Call(x, options, Saved(*(y.contiguous() for y in saved))), rows(do), like(x.v)
+    call = Call(x, options, Saved(*(y.contiguous() for y in saved)))
+    output_grad, dv = call.rows(do), like(x.v)
     initial_grad = None if x.initial_state is None else like(x.initial_state)
     call.prepare(scores=False)
     chunk_states, errors = call.scan_again()
     state_grads = call.scan_back(output_grad, final_grad, initial_grad, dv)
     y = Scanned(
-        rows(o) if o is not None and options.l2norm else None, output_grad, rows(dv), errors, chunk_states, state_grads
+        call.rows(o) if o is not None and options.l2norm else None,
+        output_grad,
+        rows(dv),
+        errors,
+        chunk_states,
+        state_grads,
     )
     return [*call.grads(y), initial_grad]

@@ -21,17 +21,19 @@ def avoid_faulty_assembler() -> None:
             knobs.nvidia.ptxas = newer.path
 
 
-def kernel(*sizes: str) -> Callable[[Callable], Any]:
+def kernel(*sizes: str, jit: Callable = triton.jit) -> Callable[[Callable], Any]:
     """`triton.jit` for a kernel that is launched. No value of the arguments named in `sizes` compiles a variant."""
 
     def decorate(function: Callable) -> Any:
-        jitted = triton.jit(function, do_not_specialize=sizes)
+        jitted = jit(function, do_not_specialize=sizes)
         if compile_variant := getattr(jitted, "_do_compile", None):
 
             def compile_soundly(*args: Any, **kwargs: Any) -> Any:
                 with knobs.nvidia.scope():
                     avoid_faulty_assembler()
-                    return compile_variant(*args, **kwargs)
+                    compiled = compile_variant(*args, **kwargs)
+                jitted.used_global_vals = {}  # They never change, and Triton would compare them at every launch.
+                return compiled
 
             jitted._do_compile = compile_soundly
         return jitted

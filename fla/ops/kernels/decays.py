@@ -11,14 +11,20 @@ LEVEL_SPAN = tl.constexpr(inputs.LEVEL_SPAN)
 
 
 @triton.jit
-def head_decays(x: Inputs, s: Span, spec: tl.constexpr) -> tuple:
-    """With one decay a head: 2^G, 2^(G_end - G), 2^G_end, and 2^(G[i] - G[j]) for j <= i, zero above."""
-    t = tl.arange(0, spec.C)
+def head_sums(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
+    """With one decay a head: G and G_end."""
     g = chunk_gate(x, s, t, None, spec)[0]
     if spec.exact:  # G can reach 2^12, which would cost its differences as many bits.
         g = g.to(tl.float64)
     G = tl.cumsum(g, 0)
-    end = tl.sum(tl.where(t == spec.C - 1, G, 0.0))
+    return G, tl.sum(tl.where(t == spec.C - 1, G, 0.0), 0)
+
+
+@triton.jit
+def head_decays(x: Inputs, s: Span, spec: tl.constexpr) -> tuple:
+    """With one decay a head: 2^G, 2^(G_end - G), 2^G_end, and 2^(G[i] - G[j]) for j <= i, zero above."""
+    t = tl.arange(0, spec.C)
+    G, end = head_sums(x, s, t, spec)
     between = tl.where(t[None, :] <= t[:, None], tl.exp2((G[:, None] - G[None, :]).to(tl.float32)), 0.0)
     return tl.exp2(G.to(tl.float32)), tl.exp2((end - G).to(tl.float32)), tl.exp2(end.to(tl.float32)), between
 
@@ -51,9 +57,15 @@ def gap_to_anchor(g: tl.tensor, half: tl.tensor, spec: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def level_factors(gap: tl.tensor, half: tl.tensor, spec: tl.constexpr) -> tuple:
+def close_rows(closed_at: tl.tensor, gap: tl.tensor, t: tl.tensor, half: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """An open row closes at the first level whose anchor is near enough in every channel. NaN closes too."""
+    fits = (t >= anchor_of(t, half, spec)) & ~(tl.min(gap, 1) < -LEVEL_SPAN)
+    return tl.where((closed_at == 0) & fits, half, closed_at)
+
+
+@triton.jit
+def level_factors(gap: tl.tensor, i: tl.tensor, half: tl.tensor, spec: tl.constexpr) -> tuple:
     """rows[i] * columns[j] = 2^(G[i] - G[j]) on the level's pairs. Both are finite everywhere."""
-    i = tl.arange(0, spec.C)[:, None]
     shift = tl.where(i >= anchor_of(i, half, spec), LEVEL_SPAN / 2, float("-inf"))
     return tl.exp2(gap + shift), tl.exp2(tl.minimum(-gap, LEVEL_SPAN) - LEVEL_SPAN / 2)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,24 @@ import triton
 import triton.language as tl
 
 from fla.ops.inputs import Options, Tensors
+from fla.ops.kernels.tiles import cdiv
 
 OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 KIB = 1024
 LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
 STEP_CONFIG = {"BV": 32, "num_warps": 4, "num_stages": 1}
+
+
+def gluon_allowed() -> bool:
+    """Gluon's interface changes with each release of Triton, and the interpreter cannot run it."""
+    setting = os.environ.get("FLA_GLUON", "1")
+    if setting not in ("0", "1"):
+        raise ValueError(f"FLA_GLUON must be 0 or 1, got {setting!r}")
+    return setting == "1" and triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
+
+
+GLUON = gluon_allowed()
 
 
 class Card(NamedTuple):
@@ -60,7 +73,7 @@ class Spec:
         self.exact = self.operand == tl.float32
         self.operand_parts = 3 if self.exact else 2 if self.operand == tl.float16 else 1
         self.whole_key = tile(self.K)
-        self.level_blocks = triton.cdiv(self.K, LEVEL_BLOCK.value)
+        self.level_blocks = cdiv(self.K, LEVEL_BLOCK.value)
         self.padded_key = self.level_blocks * LEVEL_BLOCK.value
         self.value_block = min(64 if self.exact else 128, tile(self.V))
 
@@ -91,6 +104,16 @@ def spec_of(x: Tensors, options: Options, recurrent: bool = False) -> Spec:
     )
 
 
+def uses_gluon(card: Card, dtype: torch.dtype, C: int, K: int, V: int) -> bool:
+    """Whether the kernels of hopper/ apply: they have no masks for channels, and hold whole keys."""
+    return GLUON and card.capability == 90 and dtype == torch.bfloat16 and C == 64 and K in (64, 128) and V % 64 == 0
+
+
+def scan_rows(device: torch.device, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> int:
+    """The most values that one program scans."""
+    return 16 if dtype == torch.float32 else 64 if delta and uses_gluon(card_of(device), dtype, C, K, V) else 128
+
+
 def check_fits(spec: Spec, card: Card) -> None:
     if card.capability < 80 or torch.version.hip:
         found = "ROCm" if torch.version.hip else f"sm_{card.capability}"
@@ -102,12 +125,17 @@ def check_fits(spec: Spec, card: Card) -> None:
         )
 
 
+def gluon_prepare_config(spec: Spec) -> dict[str, int]:
+    """Few enough registers that three programs, or four, share a multiprocessor."""
+    return {"maxnreg": 168 if spec.per_channel else 128}
+
+
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
     """For both scans. `lanes` counts the pairs of a segment and a head."""
     if spec.exact:
         rows, warps = 16, 8
     elif card.capability == 90:  # Wide blocks read each chunk fewer times, which pays once narrow ones would queue.
-        wide = spec.V > 64 and spec.C == 64 and lanes * triton.cdiv(spec.V, 64) > card.multiprocessors
+        wide = spec.V > 64 and spec.C == 64 and lanes * cdiv(spec.V, 64) > card.multiprocessors
         rows, warps = (128, 8) if wide else (64, 4)
     elif spec.whole_key > 128:  # Without Hopper's warpgroup products every warp holds all the rows.
         rows, warps = 32, 8

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fla.ops.inputs import span_slots
 from fla.ops.kernels.compiler import kernel
-from fla.ops.kernels.tiles import constant
+from fla.ops.kernels.tiles import cdiv, constant
 
 CHECKED = {"debug": True, "sanitize_overflow": False}  # Triton compiles device_assert only in debug mode.
 BLOCK = tl.constexpr(1024)
@@ -67,7 +67,7 @@ def span_tables(
     counts = [span_slots(tokens, cu_seqlens, size) for size in (chunk_size, segment_size)]
     chunks, segments = (cu_seqlens.new_empty((count, 3), dtype=torch.int32) for count in counts)
     N, T = len(cu_seqlens) - 1, tokens.shape[1]
-    span_tables_kernel[(triton.cdiv(max(counts), 128),)](
+    span_tables_kernel[(cdiv(max(counts), 128),)](
         chunks, counts[0], chunk_size, segments, counts[1], segment_size, cu_seqlens.contiguous(), N, T, **CHECKED
     )
     return chunks, segments

@@ -12,8 +12,7 @@ import triton.language as tl
 from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate, inverse_norm
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import (
-    LEVEL_SPAN,
-    anchor_of,
+    close_rows,
     gap_to_anchor,
     head_decays,
     level_factors,
@@ -29,6 +28,7 @@ from fla.ops.kernels.tiles import (
     dot,
     load_tile,
     locate_chunk,
+    ones_like,
     square_at,
     store_tile,
     token_indices,
@@ -82,7 +82,7 @@ def load_norms(p: Prepared, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
     if spec.l2norm:
         return tl.load(vector_at(p.norms, s, 0, 2, t)), tl.load(vector_at(p.norms, s, 1, 2, t))
     else:
-        return tl.full(t.shape, 1.0, tl.float32), tl.full(t.shape, 1.0, tl.float32)
+        return ones_like(t), ones_like(t)
 
 
 @triton.jit
@@ -92,9 +92,8 @@ def add_levels(q: tl.tensor, k: tl.tensor, g: tl.tensor, qk: tl.tensor, kk: tl.t
     closed_at, half, more = tl.zeros_like(t), tl.full([], spec.C, tl.int32), tl.full([], 1, tl.int1)
     while more:
         gap = gap_to_anchor(g, half, spec)
-        fits = (t >= anchor_of(t, half, spec)) & ~(tl.min(gap, 1) < -LEVEL_SPAN)  # NaN closes too.
-        closed_at = tl.where((closed_at == 0) & fits, half, closed_at)
-        rows, columns = level_factors(gap, half, spec)
+        closed_at = close_rows(closed_at, gap, t, half, spec)
+        rows, columns = level_factors(gap, t[:, None], half, spec)
         writes, pairs = tl.trans(level_operand(k * columns, spec)), level_pairs(closed_at, half, spec)
         qk += tl.where(pairs, dot(level_operand(q * rows, spec), writes, spec), 0.0)
         kk += tl.where(pairs, dot(level_operand(k * rows, spec), writes, spec), 0.0)

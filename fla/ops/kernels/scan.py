@@ -23,6 +23,7 @@ from fla.ops.kernels.tiles import (
     load_tile,
     locate,
     matrix_at,
+    ones_like,
     square_at,
     state_at,
     state_mask,
@@ -73,7 +74,7 @@ def chunk_factors(x: Inputs, p: Prepared, s: Span, spec: tl.constexpr) -> Factor
 @triton.jit
 def load_start(start: States, lane: tl.tensor, values: tl.tensor, d: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     if start is None:
-        return tl.full([values.numel, d.numel], 0.0, tl.float32)
+        return 0 * ones_like(values + d)
     else:
         at = state_at(start, lane // spec.heads, lane % spec.heads, values, d)
         return tl.load(at, state_mask(values, d, spec.V, spec.K), 0.0).to(tl.float32)
@@ -94,6 +95,14 @@ def store_chunk_state(
 ) -> None:
     if states is not None:
         tl.store(matrix_at(states, s.chunk, values, d, spec.V, spec.K), state, state_mask(values, d, spec.V, spec.K))
+
+
+@triton.jit
+def store_transitions(
+    transitions: tl.tensor, lane: tl.tensor, row: tl.tensor, d: tl.tensor, state: tl.tensor, spec: tl.constexpr
+) -> None:
+    at = matrix_at(transitions, lane, row, d, spec.K, spec.K)
+    tl.store(at, state, inside((row >= 0) & (row < spec.K), d, spec.K))
 
 
 @kernel("T", "size")
@@ -142,12 +151,7 @@ def scan(
             total_decay *= factors.decay
     store_end(out.end, lane, values, d, state, spec)
     if identity:
-        row = values - value_rows
-        tl.store(
-            matrix_at(out.transitions, lane, row, d, spec.K, spec.K),
-            state,
-            inside((row >= 0) & (row < spec.K), d, spec.K),
-        )
+        store_transitions(out.transitions, lane, values - value_rows, d, state, spec)
     elif out.transitions is not None:
         tl.store(out.transitions + lane, total_decay, first_row == 0)
 

@@ -10,7 +10,18 @@ from fla.ops.kernels import launch
 from fla.ops.kernels.activations import Inputs, activate_beta, activate_gate, bias_index, gate_of, inverse_norm
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import CHECKED, sequence_bounds, zero_tail
-from fla.ops.kernels.tiles import Rows, States, constant, contiguous, like, row_start, state_at, state_mask, states
+from fla.ops.kernels.tiles import (
+    Rows,
+    States,
+    cdiv,
+    constant,
+    contiguous,
+    like,
+    row_start,
+    state_at,
+    state_mask,
+    states,
+)
 
 
 @triton.jit
@@ -93,7 +104,7 @@ def step(
     )
     start, end = (states(state, options.state_v_first) for state in (x.initial_state, final_state))
     config = launch.STEP_CONFIG | ({} if slots is None and x.cu_seqlens is None else CHECKED)
-    programs = (N if x.cu_seqlens is None else max(N, 1)) * spec.heads * triton.cdiv(spec.V, config["BV"])
+    programs = (N if x.cu_seqlens is None else max(N, 1)) * spec.heads * cdiv(spec.V, config["BV"])
     pool_size = 0 if x.initial_state is None else len(x.initial_state)
     step_kernel[(programs,)](
         inputs,

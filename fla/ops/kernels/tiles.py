@@ -12,7 +12,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-constant = functools.cache(tl.constexpr)
+
+class Constant(tl.constexpr):
+    """Triton hashes every constant at every launch, in Python. `constant` makes one for each value, so ids will do."""
+
+    __hash__ = object.__hash__
+
+
+constant = functools.cache(Constant)
+
+
+def cdiv(a: int, b: int) -> int:
+    """`triton.cdiv` takes microseconds on the host."""
+    return (a + b - 1) // b
 
 
 class Rows(NamedTuple):
@@ -58,6 +70,12 @@ def rows(x: Tensor, heads: int | None = None) -> Rows:
         x, batch, token, head = x.contiguous(), T * H * D, H * D, D
     batch, token, head = batch if B > 1 else 0, token if T > 1 else H * D, head if H > 1 else 0
     return Rows(x, batch, constant(token), head, 1, constant(D), constant((heads or H) // H))
+
+
+def aligned(x: Tensor) -> Tensor:
+    """x, or else a copy, in which the compiler can tell that every row starts on a 16-byte boundary."""
+    batch, token, head, _ = x.stride()
+    return x.clone(memory_format=torch.contiguous_format) if (x.data_ptr() | batch | token | head) % 16 else x
 
 
 def states(x: Tensor | None, v_first: bool = True) -> States | None:
@@ -122,6 +140,12 @@ def token_indices(spec: tl.constexpr) -> tuple:
 
 
 @triton.jit
+def ones_like(t: tl.tensor) -> tl.tensor:
+    """Float32 ones. Unlike `tl.full`, Gluon can call it too."""
+    return (t * 0 + 1).to(tl.float32)
+
+
+@triton.jit
 def inside(mask: tl.tensor, d: tl.tensor, width: tl.constexpr) -> tl.tensor:
     """`mask & (d < width)` for one of the blocks d that cover the width, at no cost where they cover it exactly."""
     if width % d.numel != 0:
@@ -171,7 +195,7 @@ def vector_at(x: tl.tensor, s: Span, index: tl.tensor, count: tl.constexpr, t: t
 
 @triton.jit
 def state_mask(values: tl.tensor, keys: tl.tensor, V: tl.constexpr, K: tl.constexpr) -> tl.tensor:
-    return inside(inside(tl.full([1, 1], 1, tl.int1), values, V), keys, K)
+    return inside(inside(values * 0 == 0, values, V), keys, K)
 
 
 @triton.jit

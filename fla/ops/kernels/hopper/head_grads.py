@@ -1,0 +1,82 @@
+"""The gradients of q, k, g and beta for one decay a head. Those of g and beta are partial sums, one for each block."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate
+from fla.ops.kernels.compiler import kernel
+from fla.ops.kernels.grads import InputGrads, Scanned
+from fla.ops.kernels.hopper.decays import head_decays
+from fla.ops.kernels.hopper.grads import fetch_all, value_products
+from fla.ops.kernels.hopper.tiles import (
+    SIDE,
+    VECTOR,
+    finish,
+    publish,
+    read,
+    share,
+    start_product,
+    store_block,
+    token_indices,
+    transposed,
+)
+from fla.ops.kernels.prepare import Prepared, load_norms
+from fla.ops.kernels.tiles import locate_chunk
+
+
+@kernel("T", jit=gluon.jit)
+def head_grads(
+    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr
+) -> None:
+    parts: gl.constexpr = spec.level_blocks
+    s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
+    if s.length <= 0:
+        return
+    t, i, j = token_indices()
+    tokens, first = gl.arange(0, SIDE, VECTOR), part * SIDE
+    f = fetch_all(x, y, s, first, spec)
+    q_norm, k_norm = load_norms(p, s, t, spec)
+    beta, beta_slope = chunk_beta(x, s, t, spec)
+    _, by_raw, by_A_log = chunk_gate(x, s, tokens, None, spec)
+    from_start, to_end, decay, between = head_decays(x, s, spec)
+    v = value_products(f, spec)
+
+    q_scale, w_norm, between = q_norm * x.scale, (k_norm * beta)[:, None], gl.where(j < i, between, 0.0)
+    q_pairs = share(v.q_pairs * between * q_scale[:, None])
+    if spec.delta:
+        k_pairs = share(v.k_pairs * between * -k_norm[:, None])
+    writes = share(read(f.k) * w_norm) if spec.delta else f.k
+    publish()
+
+    # What q reads: dq = 2^G scale dO S^T + dAqw w. What w writes within the chunk: dw = dAqw^T q + dAkw^T k
+    dq = start_product(q_pairs, writes, v.q_reads * (q_scale * from_start)[:, None])
+    dw = start_product(transposed(q_pairs), f.q)
+    if spec.delta:  # What k reads: dk = -2^G dV S^T + dAkw w
+        dk = start_product(k_pairs, writes, v.k_reads * (-k_norm * from_start)[:, None])
+        dq, dw, dk = finish((dq, start_product(transposed(k_pairs), f.k, dw), dk))
+    else:
+        dq, dw = finish((dq, dw))
+        dk = gl.zeros_like(dq)
+    q, k, w = read(f.q), read(f.k), read(writes)
+    dG = gl.sum(dq * q + dk * k - dw * w, 1) if spec.delta else gl.sum(dq * q - dw * w, 1)
+
+    # What w writes to the outgoing state: 2^(G_end - G) E dS^T. The diagonal has no decay, so it stays out of dG.
+    written, diagonal = gl.sum(v.writes * w, 1) * to_end, (v.diagonal * q_scale)[:, None]
+    dw += v.writes * to_end[:, None] + q * diagonal
+    dq, dk = dq + w * diagonal, dk + dw * w_norm
+    if spec.l2norm:
+        dq -= q * (v.along_q * q_norm * q_norm)[:, None]
+        dk -= k * (v.along_k * k_norm * k_norm)[:, None]
+    if spec.delta:
+        dbeta = gl.sum(dw * k, 1) * k_norm * beta_slope
+        gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta, t < s.length)
+    store_block(out.q, s, first, dq)
+    store_block(out.k, s, first, dk)
+
+    dg = gl.convert_layout(gl.sum(gl.where(i >= j, dG[:, None], written[:, None]), 0), VECTOR)
+    dg += decay * gl.sum(v.carried, 0)
+    gl.store(out.g + (s.first + tokens * spec.heads) * parts + part, dg * by_raw, tokens < s.length)
+    if out.gate is not None:
+        sums = out.gate + s.chunk * (2 * parts) + part
+        gl.store(sums, gl.sum(dg * by_A_log, 0))
+        gl.store(sums + parts, gl.sum(dg * by_raw, 0))

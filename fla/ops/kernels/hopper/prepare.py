@@ -1,0 +1,137 @@
+"""../prepare.py, which has the equations, for one warpgroup a chunk."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate, inverse_norm
+from fla.ops.kernels.compiler import kernel
+from fla.ops.kernels.decays import close_rows, level_factors
+from fla.ops.kernels.hopper.decays import from_start, gap_to_anchor, head_decays, level_columns, to_end
+from fla.ops.kernels.hopper.tiles import (
+    LINES,
+    PRODUCT,
+    SIDE,
+    Shared,
+    await_fetches,
+    block_of,
+    by_column,
+    column_index,
+    columns_before,
+    fetch,
+    finish,
+    left,
+    product,
+    publish,
+    read,
+    row_index,
+    share,
+    start_product,
+    store_block,
+    store_square,
+    token_indices,
+    transposed,
+)
+from fla.ops.kernels.prepare import Prepared, load_norms
+from fla.ops.kernels.tiles import Span, locate_chunk, vector_at
+
+
+@gluon.jit
+def invert(L: gl.tensor) -> gl.tensor:
+    """(I + L)^-1 for the part of L below the diagonal, by doubling the inverted diagonal blocks.
+
+    Those blocks keep the corners of L apart, so the corners can be cut from the product, and L is shared only once.
+    """
+    t, i, j = token_indices()
+    L, identity = gl.where(j < i, -L, 0.0), columns_before(t + 1, gl.float16) - columns_before(t, gl.float16)
+    negated, inverse = share(L, gl.float16), gl.where((i ^ j) == 1, L, 0.0).to(gl.float16) + identity
+    for bit in gl.static_range(1, 6):
+        blocks = share(inverse, gl.float16)
+        publish()
+        corners = product(left(inverse, gl.float16), negated).to(gl.float16)
+        step = corners * (i >> bit == (j >> bit ^ 1)).to(gl.float16) + identity
+        inverse = product(left(step, gl.float16), blocks)
+    return inverse
+
+
+@gluon.jit
+def store_norm(p: Prepared, s: Span, index: gl.constexpr, tile: Shared) -> gl.tensor:
+    norm = inverse_norm(read(tile))
+    gl.store(vector_at(p.norms, s, index, 2, row_index(PRODUCT)), norm)
+    return norm
+
+
+@gluon.jit
+def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor, spec: gl.constexpr) -> tuple:
+    """Add one block of channels to both score matrices, halving the blocks of tokens until every row has closed."""
+    t, i, j = token_indices()
+    closed_at, half, more = t * 0, gl.to_tensor(SIDE), gl.to_tensor(True)
+    while more:
+        gap = gap_to_anchor(gates, half, spec)
+        closed_at = close_rows(closed_at, gap, t, half, spec)
+        rows, columns = level_factors(gap, i, half, spec)
+        keys = read(k)
+        writes, keys, queries = share(keys * columns), left(keys * rows), left(read(q) * rows)
+        publish()
+        first, count = level_columns(closed_at, half)
+        pairs = (j ^ first[:, None]) < count[:, None]
+        qk = gl.where(pairs, qk + product(queries, transposed(writes)), qk)
+        kk = gl.where(pairs, kk + product(keys, transposed(writes)), kk)
+        half, more = half // 2, gl.min(closed_at, 0) == 0
+    return qk, kk, closed_at
+
+
+@kernel("T", jit=gluon.jit)
+def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr, SCORES: gl.constexpr) -> None:
+    s = locate_chunk(table, gl.program_id(0), T, spec)
+    t, i, j = token_indices()
+    qs, ks = fetch(x.q, s, 0, spec.K), fetch(x.k, s, 0, spec.K)
+    beta, channels = chunk_beta(x, s, t, spec)[0], column_index(LINES, spec.K)
+    g = chunk_gate(x, s, row_index(LINES)[:, None], channels[None, :], spec)[0]
+    all_gates = share(g, gl.float16)
+    if SCORES:
+        gl.store(p.decay + s.chunk * spec.K + channels, gl.exp2(gl.sum(g, 0)))
+    await_fetches()
+    if SCORES and spec.l2norm:
+        q_norm, k_norm = store_norm(p, s, 0, qs), store_norm(p, s, 1, ks)
+    else:
+        q_norm, k_norm = load_norms(p, s, t, spec)
+    q_norm, w_norm = q_norm * x.scale, k_norm * beta
+
+    for block in range(spec.level_blocks):
+        q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
+        factor = from_start(gates)
+        store_block(p.queries, s, block * SIDE, read(q) * factor * q_norm[:, None])
+        keys = read(k)
+        store_block(p.keys, s, block * SIDE, keys * factor * k_norm[:, None])
+        store_block(p.writes, s, block * SIDE, keys * to_end(gates) * w_norm[:, None])
+    if SCORES:
+        qk, kk = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT), gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
+        for block in range(spec.level_blocks):
+            q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
+            qk, kk, closed_at = add_levels(q, k, gates, qk, kk, spec)
+            gl.store(vector_at(p.closed_at, s, block, spec.level_blocks, t), closed_at)
+        w_norms = by_column(w_norm)[None, :]
+        store_square(p.scores, s, gl.where(j <= i, qk * q_norm[:, None] * w_norms, 0.0))
+        store_square(p.inverse, s, invert(kk * k_norm[:, None] * w_norms))
+
+
+@kernel("T", jit=gluon.jit)
+def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr) -> None:
+    s, t = locate_chunk(table, gl.program_id(0), T, spec), row_index(PRODUCT)
+    q, k = fetch(x.q, s, 0, spec.K), fetch(x.k, s, 0, spec.K)
+    beta = chunk_beta(x, s, t, spec)[0]
+    reads, writes, decay, between = head_decays(x, s, spec)
+    await_fetches()
+    if spec.l2norm:
+        q_norm, k_norm = store_norm(p, s, 0, q), store_norm(p, s, 1, k)
+    else:
+        q_norm, k_norm = load_norms(p, s, t, spec)
+    q_norm, w_norm = q_norm * x.scale, k_norm * beta
+    gl.store(vector_at(p.factors, s, 0, 3, t), q_norm * reads)
+    gl.store(vector_at(p.factors, s, 1, 3, t), k_norm * reads)
+    gl.store(vector_at(p.factors, s, 2, 3, t), w_norm * writes)
+    gl.store(p.decay + s.chunk, decay)
+    between *= by_column(w_norm)[None, :]
+    qk, kk = finish((start_product(q, transposed(k)), start_product(k, transposed(k))))
+    store_square(p.scores, s, qk * between * q_norm[:, None])
+    store_square(p.inverse, s, invert(kk * between * k_norm[:, None]))

@@ -1,0 +1,111 @@
+"""The part of Gluon that the Hopper kernels use, on top of Triton's interpreter.
+
+Layouts mean nothing here, and copies and products end at once. So this checks a kernel's arithmetic and indices, and
+only a GPU checks its layouts and barriers.
+"""
+
+import functools
+import importlib
+import sys
+import types
+from unittest import mock
+
+import triton
+import triton.language as tl
+
+
+class Shared:
+    layout = None
+
+    def __init__(self, dtype, shape, layout=None, value=None):
+        self.dtype, self.shape, self.value, self.stages = dtype, shape, value, {}
+
+    def load(self, layout):
+        return self.value
+
+    def permute(self, order):
+        return shared(tl.trans(self.value))
+
+    def _reinterpret(self, dtype, shape, layout):
+        """Only as blocks of columns."""
+        blocks, rows, columns = shape
+        return shared(tl.permute(tl.reshape(self.value, [rows, blocks, columns]), (1, 0, 2)))
+
+    def index(self, index):
+        if self.value is None:
+            return self.stages.setdefault(int(index), Shared(self.dtype, self.shape[1:]))
+        block = tl.full(self.shape[1:], 0, self.dtype)
+        block.handle.data = self.value.handle.data[int(index)]
+        return shared(block)
+
+
+def shared(value):
+    return Shared(value.dtype, value.shape, value=value)
+
+
+def copy(tile, pointer, mask=None):
+    tile.value = (
+        tl.load(pointer)
+        if mask is None
+        else tl.load(pointer, tl.full(pointer.shape, 1, tl.int32) * mask.to(tl.int32) > 0, 0.0)
+    )
+
+
+def multiply(a, b, total, use_acc=True, is_async=False):
+    return tl.dot(a.value if isinstance(a, Shared) else a, b.value, total if use_acc else None)
+
+
+def assembly(code, constraints, args, dtype, is_pure, pack):
+    if code.startswith("set.lt"):
+        return (args[0].to(tl.float32) < args[1].to(tl.float32)).to(dtype)
+    if "0xffff0000" in code:
+        return args[0].to(dtype)
+    raise NotImplementedError(code)
+
+
+def jit(function, **options):
+    function.__globals__["tl"] = tl  # The interpreter looks for it there.
+    return triton.jit(function, **options)
+
+
+def nothing(*args):
+    return None
+
+
+class Language(types.SimpleNamespace):
+    def __getattr__(self, name):
+        return nothing if name.endswith("Layout") else getattr(tl, name)
+
+
+LANGUAGE = Language(
+    shared_memory_descriptor=Shared,
+    allocate_shared_memory=Shared,
+    thread_barrier=nothing,
+    arange=lambda start, end, layout: tl.arange(start, end),
+    zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
+    zeros_like=lambda x: tl.full(x.shape, 0, x.dtype),
+    to_tensor=lambda x: tl.core.to_tensor(x),
+    convert_layout=lambda x, layout, assert_trivial=False: x,
+    inline_asm_elementwise=assembly,
+)
+HOPPER = types.SimpleNamespace(
+    async_copy=types.SimpleNamespace(async_copy_global_to_shared=copy, commit_group=nothing, wait_group=nothing),
+    fence_async_shared=nothing,
+    warpgroup_mma=multiply,
+    warpgroup_mma_wait=lambda pending, products: products[0] if len(products) == 1 else products,
+)
+
+
+@functools.cache
+def load_hopper():
+    """The kernels, bound to this module in Gluon's place."""
+    tl.block_type.layout = None
+    gluon = types.SimpleNamespace(jit=jit, language=LANGUAGE)
+    modules = {
+        "triton.experimental": types.SimpleNamespace(gluon=gluon),
+        "triton.experimental.gluon": gluon,
+        "triton.experimental.gluon.language.nvidia": types.SimpleNamespace(hopper=HOPPER),
+        "triton.experimental.gluon.language.nvidia.hopper": HOPPER,
+    }
+    with mock.patch.dict(sys.modules, modules):
+        return importlib.import_module("fla.ops.kernels.hopper")

@@ -1,0 +1,92 @@
+"""The Gluon kernels, and the Triton kernels that they replace, on the inputs that choose them.
+
+All other tests take whichever the card chooses. `--kernels` gives them one or the other.
+"""
+
+import pytest
+import torch
+
+from tests.ops.cases import LAYOUTS, RULES, assert_matches, assert_same_bits, draw, op, results
+from tests.ops.conftest import choose_kernels
+
+launch = pytest.importorskip("fla.ops.kernels.launch")
+every_rule = pytest.mark.parametrize("rule", RULES)
+ON_A_GPU = [pytest.mark.gpu]
+
+
+@pytest.fixture(params=["gluon", pytest.param("triton", marks=ON_A_GPU)])
+def kernels(request, monkeypatch):
+    choose_kernels(request.param, monkeypatch)
+
+
+@every_rule
+def test_every_level_and_a_short_chunk(rule, kernels):
+    x = draw(rule, T=150, H=1, K=128, V=128, offsets=[0, 140, 150])
+    x["g"][:, :64] *= 40
+    assert_matches(op(rule, impl="fused"), x)
+
+
+@pytest.mark.parametrize("rule", RULES[:2])
+@pytest.mark.parametrize("gates", ["mild", pytest.param("strong", marks=ON_A_GPU)])
+@pytest.mark.parametrize(("K", "V"), [(128, 64), *(pytest.param(64, V, marks=ON_A_GPU) for V in (128, 192))])
+def test_fused_activations_and_grouped_heads(rule, gates, K, V, kernels):
+    assert_matches(op(rule, impl="fused"), draw(rule, T=60, HV=8, K=K, V=V, gates=gates, raw=True))
+
+
+@pytest.mark.parametrize("rule", RULES[:2])
+def test_segments_longer_than_the_stages(rule, kernels):
+    x = draw(rule, T=330, H=1)
+    x["g"] = x["g"] / 100
+    assert_matches(op(rule, impl="fused", split_size=256), x)
+
+
+@pytest.mark.gpu
+@every_rule
+@pytest.mark.parametrize("gates", ["mild", "strong"])
+def test_a_full_card_repeats_its_bits(rule, gates, kernels):
+    """A missing barrier shows only while programs compete for a multiprocessor."""
+    x, function = draw(rule, B=4, T=1000, H=16, K=128, V=128, gates=gates, raw=True), op(rule)
+    first = results(function, x)
+    for _ in range(10):
+        assert_same_bits(results(function, x), first)
+
+
+@pytest.mark.gpu
+@every_rule
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strides_and_alignment_change_no_bit(rule, layout, kernels):
+    x = draw(rule, B=2, K=128, V=128, raw=True)
+    moved = x | {name: LAYOUTS[layout](x[name]) for name in "qkvg"}
+    assert_same_bits(results(op(rule), moved), results(op(rule), x))
+
+
+@pytest.mark.parametrize(
+    ("change", "capability", "chosen"),
+    [
+        ({}, 90, True),
+        ({"K": 64, "V": 64}, 90, True),
+        ({}, 100, False),
+        ({"K": 96}, 90, False),
+        ({"V": 192}, 90, True),
+        ({"V": 48}, 90, False),
+        ({"C": 32}, 90, False),
+        ({"dtype": torch.float16}, 90, False),
+    ],
+)
+def test_what_chooses_gluon(change, capability, chosen, monkeypatch):
+    monkeypatch.setattr(launch, "GLUON", True)
+    sizes = {"dtype": torch.bfloat16, "C": 64, "K": 128, "V": 128} | change
+    assert launch.uses_gluon(launch.Card(capability, 132, 227 * 1024), **sizes) == chosen
+
+
+@pytest.mark.parametrize(
+    ("version", "setting", "allowed"), [("3.6.0", "1", True), ("3.6.0", "0", False), ("3.7.1", "1", False)]
+)
+def test_what_allows_gluon(version, setting, allowed, monkeypatch):
+    monkeypatch.setattr(launch.triton, "__version__", version)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("FLA_GLUON", setting)
+    assert launch.gluon_allowed() == allowed
+    monkeypatch.setenv("FLA_GLUON", "off")
+    with pytest.raises(ValueError, match="FLA_GLUON must be 0 or 1"):
+        launch.gluon_allowed()
