@@ -114,9 +114,8 @@ def check_gate(
         if has_shape(check_tensor("A_log", A_log, device=g.device), (1, 1, H, 1)):
             A_log = A_log.reshape(H)
         check_tensor("A_log", A_log, (H,))
-    if dt_bias is not None:
-        if not has_shape(check_tensor("dt_bias", dt_bias, device=g.device), (H, D)):
-            dt_bias = check_tensor("dt_bias", dt_bias, (H * D,)).view(H, D)
+    if dt_bias is not None and not has_shape(check_tensor("dt_bias", dt_bias, device=g.device), (H, D)):
+        dt_bias = check_tensor("dt_bias", dt_bias, (H * D,)).view(H, D)
     if lower_bound is None:
         if A_log is None:
             raise ValueError(f"the gate needs A_log of shape [{H}] unless lower_bound is set, got None")

@@ -60,7 +60,7 @@ def assembly(code, constraints, args, dtype, is_pure, pack):
         return (args[0].to(tl.float32) < args[1].to(tl.float32)).to(dtype)
     if "0xffff0000" in code:
         return args[0].to(dtype)
-    raise NotImplementedError(code)
+    assert "bar." in code, code
 
 
 def jit(function, **options):

@@ -66,13 +66,19 @@ def sigmoid_and_slope(x: tl.tensor) -> tuple:
 
 
 @triton.jit
-def activate_gate(raw: tl.tensor, gate: Gate, head: tl.tensor, channel: tl.tensor, spec: tl.constexpr) -> tuple:
-    """The log decay, and its derivatives by the raw input and by A_log. `head` and `channel` index the parameters."""
-    x, rate = raw.to(tl.float32), 1.0
-    if gate.dt_bias is not None:
-        x += tl.load(gate.dt_bias + channel).to(tl.float32)
-    if gate.A_log is not None:
-        rate = tl.exp(tl.minimum(tl.load(gate.A_log + head).to(tl.float32), MAX_A_LOG, tl.PropagateNan.ALL))
+def load_parameters(gate: Gate, head: tl.tensor, channel: tl.tensor) -> Gate:
+    """The gate with values in place of its pointers. One that is absent is zero."""
+    A_log = 0.0 if gate.A_log is None else tl.load(gate.A_log + head)
+    return Gate(A_log, 0.0 if gate.dt_bias is None else tl.load(gate.dt_bias + channel), gate.lower_bound)
+
+
+@triton.jit
+def activate_gate(raw: tl.tensor, gate: Gate, spec: tl.constexpr) -> tuple:
+    """The log decay, and its derivatives by the raw input and by A_log. `gate` is from `load_parameters`."""
+    x = raw.to(tl.float32)
+    if spec.gate != "none":
+        x += tl.cast(gate.dt_bias, tl.float32)
+        rate = tl.exp(tl.minimum(tl.cast(gate.A_log, tl.float32), MAX_A_LOG, tl.PropagateNan.ALL))
     if spec.gate == "softplus":
         g = -rate * (tl.maximum(x, 0.0) + log1p(tl.exp2(-LOG2E * tl.abs(x)), spec))
         return g, -rate * sigmoid_and_slope(x)[0], g
@@ -97,18 +103,23 @@ def chunk_gate(x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexp
 
     With one decay a head, d is None.
     """
-    return floored_gate(load_scalars(x.g, s, t, spec) if d is None else load_tile(x.g, s, t, d), x, s, t, d, spec)
+    raw, gate, live = load_gate(x, s, t, d, spec)
+    return floored_gate(raw, gate, live, spec)
 
 
 @triton.jit
-def floored_gate(raw: tl.tensor, x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexpr) -> tuple:
-    """`chunk_gate` of a tile that is loaded already."""
+def load_gate(x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexpr) -> tuple:
+    """The first half of `chunk_gate`, for kernels that start all their loads before they wait for one."""
     if d is None:
-        live = t < s.length
-        g, by_raw, by_A_log = activate_gate(raw, x.gate, s.head, s.head, spec)
+        return load_scalars(x.g, s, t, spec), load_parameters(x.gate, s.head, s.head), t < s.length
     else:
-        live = inside(t < s.length, d, spec.K)
-        g, by_raw, by_A_log = activate_gate(raw, x.gate, s.head, bias_index(s.head, d, spec), spec)
+        gate = load_parameters(x.gate, s.head, bias_index(s.head, d, spec))
+        return load_tile(x.g, s, t, d), gate, inside(t < s.length, d, spec.K)
+
+
+@triton.jit
+def floored_gate(raw: tl.tensor, gate: Gate, live: tl.tensor, spec: tl.constexpr) -> tuple:
+    g, by_raw, by_A_log = activate_gate(raw, gate, spec)
     g = tl.maximum(g * LOG2E, MIN_LOG2_DECAY, tl.PropagateNan.ALL)
     varies = live & (g > MIN_LOG2_DECAY)
     return tl.where(live, g, 0.0), tl.where(varies, by_raw, 0.0), tl.where(varies, by_A_log, 0.0)

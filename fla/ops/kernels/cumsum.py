@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fla.ops.inputs import GateOptions, GateTensors, span_slots
 from fla.ops.kernels import launch
-from fla.ops.kernels.activations import Gate, activate_gate, gate_of, parameter_grads
+from fla.ops.kernels.activations import Gate, activate_gate, gate_of, load_parameters, parameter_grads
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import span_tables, zero_tails
 from fla.ops.kernels.tiles import Rows, like, load_tile, locate_chunk, rows, store_tile
@@ -38,7 +38,7 @@ def gate_kernel(
     )
     t, d = tl.arange(0, spec.C)[:, None], channels[None, :]
     known = tl.minimum(d, g.width - 1)
-    y, by_raw, by_A_log = activate_gate(load_tile(g, s, t, d), gate, known // spec.K, known, spec)
+    y, by_raw, by_A_log = activate_gate(load_tile(g, s, t, d), load_parameters(gate, known // spec.K, known), spec)
     if dy is not None:
         y = load_tile(dy, s, t, d).to(tl.float32)
     if CUMSUM:

@@ -11,9 +11,8 @@ LEVEL_SPAN = tl.constexpr(inputs.LEVEL_SPAN)
 
 
 @triton.jit
-def head_sums(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
+def head_sums(g: tl.tensor, t: tl.tensor, spec: tl.constexpr) -> tuple:
     """With one decay a head: G and G_end."""
-    g = chunk_gate(x, s, t, None, spec)[0]
     if spec.exact:  # G can reach 2^12, which would cost its differences as many bits.
         g = g.to(tl.float64)
     G = tl.cumsum(g, 0)
@@ -24,7 +23,7 @@ def head_sums(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
 def head_decays(x: Inputs, s: Span, spec: tl.constexpr) -> tuple:
     """With one decay a head: 2^G, 2^(G_end - G), 2^G_end, and 2^(G[i] - G[j]) for j <= i, zero above."""
     t = tl.arange(0, spec.C)
-    G, end = head_sums(x, s, t, spec)
+    G, end = head_sums(chunk_gate(x, s, t, None, spec)[0], t, spec)
     between = tl.where(t[None, :] <= t[:, None], tl.exp2((G[:, None] - G[None, :]).to(tl.float32)), 0.0)
     return tl.exp2(G.to(tl.float32)), tl.exp2((end - G).to(tl.float32)), tl.exp2(end.to(tl.float32)), between
 

@@ -16,7 +16,6 @@ OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float3
 KIB = 1024
 LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
-STEP_CONFIG = {"BV": 32, "num_warps": 4, "num_stages": 1}
 
 
 def gluon_allowed() -> bool:
@@ -146,6 +145,11 @@ def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
     stages = 2 if not spec.exact and 2 * stage + 32 * KIB <= card.shared_memory else 1
     # Without maxnreg, ptxas gives the float32 scans 32 registers and spills the rest.
     return {"BV": rows, "num_warps": warps, "num_stages": stages, "maxnreg": 255}
+
+
+def step_config(spec: Spec) -> dict[str, int]:
+    """A warp takes up to 128 numbers a thread. On its own, it needs no barrier for its sums."""
+    return {"BV": 32, "num_warps": cdiv(spec.whole_key, 128), "num_stages": 1}
 
 
 def combine_config(spec: Spec, card: Card) -> dict[str, int]:

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from fla.ops.inputs import Options, Tensors, new_state
 from fla.ops.kernels import launch
-from fla.ops.kernels.activations import Inputs, activate_beta, activate_gate, bias_index, gate_of, inverse_norm
+from fla.ops.kernels.activations import (
+    Inputs,
+    activate_beta,
+    activate_gate,
+    bias_index,
+    gate_of,
+    inverse_norm,
+    load_parameters,
+)
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import CHECKED, sequence_bounds, zero_tail
 from fla.ops.kernels.tiles import (
@@ -63,16 +71,16 @@ def step_kernel(
     state = tl.full([BV, spec.whole_key], 0.0, tl.float32)
     if start is not None:
         state = tl.load(state_at(start, slot, head, values[:, None], d[None, :]), mask & used, 0.0).to(tl.float32)
+    gate = load_parameters(x.gate, head, bias_index(head, d, spec) if spec.per_channel else head)
     for t in range(first, last):
         token = tl.cast(t, tl.int64)
         q, k = load_token(x.q, batch, head, token, d), load_token(x.k, batch, head, token, d)
         if spec.l2norm:
             q, k = q * inverse_norm(q), k * inverse_norm(k)
         if spec.per_channel:
-            g = activate_gate(load_token(x.g, batch, head, token, d), x.gate, head, bias_index(head, d, spec), spec)[0]
-            state *= tl.exp(g)[None, :]
+            state *= tl.exp(activate_gate(load_token(x.g, batch, head, token, d), gate, spec)[0])[None, :]
         else:
-            state *= tl.exp(activate_gate(tl.load(row_start(x.g, batch, head, token)), x.gate, head, head, spec)[0])
+            state *= tl.exp(activate_gate(tl.load(row_start(x.g, batch, head, token)), gate, spec)[0])
         error = load_token(x.v, batch, head, token, values)
         if spec.delta:
             beta = activate_beta(tl.load(row_start(x.beta, batch, head, token)).to(tl.float32), spec)[0]
@@ -103,7 +111,7 @@ def step(
         q, k, v, g, None if x.beta is None else any_rows(x.beta, spec.heads), gate_of(x, options), options.scale
     )
     start, end = (states(state, options.state_v_first) for state in (x.initial_state, final_state))
-    config = launch.STEP_CONFIG | ({} if slots is None and x.cu_seqlens is None else CHECKED)
+    config = launch.step_config(spec) | ({} if slots is None and x.cu_seqlens is None else CHECKED)
     programs = (N if x.cu_seqlens is None else max(N, 1)) * spec.heads * cdiv(spec.V, config["BV"])
     pool_size = 0 if x.initial_state is None else len(x.initial_state)
     step_kernel[(programs,)](

@@ -3,19 +3,21 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.activations import Inputs, chunk_beta, floored_gate
+from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate, load_parameters
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import level_factors
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.hopper.decays import from_start, gap_to_anchor, level_columns, to_end
 from fla.ops.kernels.hopper.grads import fetch_all, value_products
 from fla.ops.kernels.hopper.tiles import (
+    COLUMNS,
     LINES,
     PLAIN,
     PRODUCT,
     SIDE,
     VECTOR,
     column_index,
+    column_sums,
     columns_before,
     finish,
     left,
@@ -31,7 +33,7 @@ from fla.ops.kernels.hopper.tiles import (
     widen,
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
-from fla.ops.kernels.tiles import load_tile, locate_chunk, store_tile, vector_at
+from fla.ops.kernels.tiles import load_scalars, locate_chunk, store_tile, vector_at
 
 
 @kernel("T", jit=gluon.jit)
@@ -44,15 +46,16 @@ def channel_grads(
         return
     t, i, j = token_indices()
     lines, first = row_index(LINES)[:, None], part * SIDE
-    channels = first + column_index(LINES)
-    raw_gates = load_tile(x.g, s, lines, channels[None, :])
-    f = fetch_all(x, y, s, first, spec)
+    d, channels = first + column_index(LINES)[None, :], first + column_index(COLUMNS)
+    raw_gates, gate, live = load_gate(x, s, lines, d, spec)
     q_norm, k_norm = load_norms(p, s, t, spec)
-    beta, beta_slope = chunk_beta(x, s, t, spec)
-    closed_at = gl.load(vector_at(p.closed_at, s, part, parts, t)).to(gl.int32)
-    last = gl.min(gl.load(vector_at(p.closed_at, s, part, parts, gl.arange(0, SIDE, VECTOR))).to(gl.int32), 0)
-    decay = gl.load(p.decay + s.chunk * spec.K + channels)
-    gates = share(floored_gate(raw_gates, x, s, lines, channels[None, :], spec)[0], gl.float16)
+    beta, decay = load_scalars(x.beta, s, t, spec), gl.load(p.decay + s.chunk * spec.K + channels)
+    closed_at = gl.load(vector_at(p.closed_at, s, part, parts, t))
+    all_closed_at = gl.load(vector_at(p.closed_at, s, part, parts, gl.arange(0, SIDE, VECTOR)))
+    f = fetch_all(x, y, s, first, spec)
+    gates = share(floored_gate(raw_gates, gate, live, spec)[0], gl.float16)
+    beta, beta_slope = activate_beta(beta, spec)
+    last = gl.min(all_closed_at.to(gl.int32), 0)
     v = value_products(f, spec)
 
     # The registers are all needed below, so whatever waits does so in shared memory.
@@ -80,7 +83,7 @@ def channel_grads(
     # Pairs within the chunk. dG takes the products' own rounded operands, so that a pair's two ends cancel.
     half = gl.to_tensor(SIDE)
     while half >= last:
-        start, count = level_columns(closed_at, half)
+        start, count = level_columns(closed_at.to(gl.int32), half)
         pairs = columns_before(start + count, gl.bfloat16) - columns_before(start, gl.bfloat16)
         level_q, level_k = share(q_pairs.load(PRODUCT) * pairs), share(k_pairs.load(PRODUCT) * pairs)
         rows, columns = level_factors(gap_to_anchor(gates, half, spec), i, half, spec)
@@ -95,6 +98,7 @@ def channel_grads(
         dG, dq = dG + read(queries) * by_q, dq + rows * by_q
         dG, dk = dG + read(keys) * by_k, dk + rows * by_k
         half //= 2
+    gate = load_parameters(x.gate, s.head, s.head * spec.K + d)
     store_block(out.q, s, first, dq)
     store_block(out.k, s, first, dk)
     gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta * k_norm * beta_slope, t < s.length)
@@ -105,9 +109,9 @@ def channel_grads(
     earlier, later = left(earlier), left(1 - earlier)
     dg = product(later, coarse, start_product(later, fine, start_product(earlier, written)))
     dg = gl.convert_layout(dg, LINES) + carried.load(gl.SliceLayout(0, LINES))[None, :]
-    _, by_raw, by_A_log = floored_gate(kept_gates.load(LINES), x, s, lines, channels[None, :], spec)
-    store_tile(out.g, s, lines, channels[None, :], dg * by_raw)
+    _, by_raw, by_A_log = floored_gate(kept_gates.load(LINES), gate, live, spec)
+    store_tile(out.g, s, lines, d, dg * by_raw)
     if out.gate is not None:
         sums = out.gate + s.chunk * (2 * spec.K) + channels
-        gl.store(sums, gl.sum(dg * by_A_log, 0))
-        gl.store(sums + spec.K, gl.sum(dg * by_raw, 0))
+        gl.store(sums, column_sums(dg * by_A_log))
+        gl.store(sums + spec.K, column_sums(dg * by_raw))

@@ -3,7 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.activations import Inputs
 from fla.ops.kernels.decays import anchor_of, head_sums
 from fla.ops.kernels.hopper.tiles import (
     PRODUCT,
@@ -18,14 +17,13 @@ from fla.ops.kernels.hopper.tiles import (
     row_index,
     token_indices,
 )
-from fla.ops.kernels.tiles import Span
 
 
 @gluon.jit
-def head_decays(x: Inputs, s: Span, spec: gl.constexpr) -> tuple:
+def head_decays(g: gl.tensor, spec: gl.constexpr) -> tuple:
     """With one decay a head: 2^G, 2^(G_end - G), 2^G_end, and 2^(G[i] - G[j]) for j <= i, zero above."""
     _, i, j = token_indices()
-    sums, end = head_sums(x, s, gl.arange(0, SIDE, VECTOR), spec)
+    sums, end = head_sums(g, gl.arange(0, SIDE, VECTOR), spec)
     G = by_row(sums)
     between = gl.where(j <= i, gl.exp2(G[:, None] - by_column(sums)[None, :]), 0.0)
     return gl.exp2(G), gl.exp2(end - G), gl.exp2(end), between

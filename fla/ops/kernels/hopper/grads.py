@@ -18,9 +18,11 @@ from fla.ops.kernels.hopper.tiles import (
     await_fetches,
     by_row,
     column_index,
+    column_sums,
     fetch,
     fetch_state,
     finish,
+    pin_loads,
     row_index,
     start_product,
     token_indices,
@@ -65,20 +67,21 @@ def fetch_all(x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constex
     q, k = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
     t, e = row_index(LINES)[:, None], column_index(LINES, spec.V)[None, :]
     o, v = (load_tile(y.o, s, t, e), load_tile(x.v, s, t, e)) if spec.l2norm else (t, t)
+    pin_loads()
     return Fetched(q, k, do, dv, errors, state, state_grad, o, v)
 
 
 @gluon.jit
-def dots(a: Shared, b: gl.tensor, axis: gl.constexpr) -> gl.tensor:
-    return gl.sum(widen(a.load(LINES)) * widen(b), axis)
+def row_products(a: Shared, b: gl.tensor) -> gl.tensor:
+    return by_row(gl.sum(widen(a.load(LINES)) * widen(b), 1))
 
 
 @gluon.jit
 def value_products(f: Fetched, spec: gl.constexpr) -> Products:
     t, i, j = token_indices()
     await_fetches()
-    along_q, along_k = (by_row(dots(f.do, f.o, 1)), by_row(dots(f.dv, f.v, 1))) if spec.l2norm else (t * 0.0, t * 0.0)
-    carried = dots(f.state, f.state_grad.load(LINES), 0)
+    along_q, along_k = (row_products(f.do, f.o), row_products(f.dv, f.v)) if spec.l2norm else (t * 0.0, t * 0.0)
+    carried = column_sums(widen(f.state.load(LINES)) * widen(f.state_grad.load(LINES)))
     q_pairs, q_reads = start_product(f.do, transposed(f.errors)), start_product(f.do, f.state)
     writes = start_product(f.errors, f.state_grad)
     if spec.delta:

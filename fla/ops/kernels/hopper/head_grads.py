@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate
+from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.hopper.decays import head_decays
@@ -21,7 +21,7 @@ from fla.ops.kernels.hopper.tiles import (
     transposed,
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
-from fla.ops.kernels.tiles import locate_chunk
+from fla.ops.kernels.tiles import load_scalars, locate_chunk, ones_like
 
 
 @kernel("T", jit=gluon.jit)
@@ -34,11 +34,13 @@ def head_grads(
         return
     t, i, j = token_indices()
     tokens, first = gl.arange(0, SIDE, VECTOR), part * SIDE
-    f = fetch_all(x, y, s, first, spec)
+    raw, gate, live = load_gate(x, s, tokens, None, spec)
     q_norm, k_norm = load_norms(p, s, t, spec)
-    beta, beta_slope = chunk_beta(x, s, t, spec)
-    _, by_raw, by_A_log = chunk_gate(x, s, tokens, None, spec)
-    from_start, to_end, decay, between = head_decays(x, s, spec)
+    beta = load_scalars(x.beta, s, t, spec) if spec.delta else ones_like(t)
+    f = fetch_all(x, y, s, first, spec)
+    beta, beta_slope = activate_beta(beta, spec)
+    g, by_raw, by_A_log = floored_gate(raw, gate, live, spec)
+    from_start, to_end, decay, between = head_decays(g, spec)
     v = value_products(f, spec)
 
     q_scale, w_norm, between = q_norm * x.scale, (k_norm * beta)[:, None], gl.where(j < i, between, 0.0)

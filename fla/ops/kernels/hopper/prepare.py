@@ -3,23 +3,27 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate, inverse_norm
+from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, inverse_norm, load_gate
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import close_rows, level_factors
 from fla.ops.kernels.hopper.decays import from_start, gap_to_anchor, head_decays, level_columns, to_end
 from fla.ops.kernels.hopper.tiles import (
+    COLUMNS,
     LINES,
     PRODUCT,
     SIDE,
+    VECTOR,
     Shared,
     await_fetches,
     block_of,
     by_column,
     column_index,
+    column_sums,
     columns_before,
     fetch,
     finish,
     left,
+    pin_loads,
     product,
     publish,
     read,
@@ -32,7 +36,7 @@ from fla.ops.kernels.hopper.tiles import (
     transposed,
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
-from fla.ops.kernels.tiles import Span, locate_chunk, vector_at
+from fla.ops.kernels.tiles import Span, load_scalars, locate_chunk, vector_at
 
 
 @gluon.jit
@@ -68,6 +72,7 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
     while more:
         gap = gap_to_anchor(gates, half, spec)
         closed_at = close_rows(closed_at, gap, t, half, spec)
+        more = gl.min(gl.convert_layout(closed_at, VECTOR), 0) == 0
         rows, columns = level_factors(gap, i, half, spec)
         keys = read(k)
         writes, keys, queries = share(keys * columns), left(keys * rows), left(read(q) * rows)
@@ -76,7 +81,7 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
         pairs = (j ^ first[:, None]) < count[:, None]
         qk = gl.where(pairs, qk + product(queries, transposed(writes)), qk)
         kk = gl.where(pairs, kk + product(keys, transposed(writes)), kk)
-        half, more = half // 2, gl.min(closed_at, 0) == 0
+        half //= 2
     return qk, kk, closed_at
 
 
@@ -84,18 +89,20 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
 def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr, SCORES: gl.constexpr) -> None:
     s = locate_chunk(table, gl.program_id(0), T, spec)
     t, i, j = token_indices()
+    raw, gate, live = load_gate(x, s, row_index(LINES)[:, None], column_index(LINES, spec.K)[None, :], spec)
+    beta = load_scalars(x.beta, s, t, spec)
+    if not (SCORES and spec.l2norm):
+        q_norm, k_norm = load_norms(p, s, t, spec)
     qs, ks = fetch(x.q, s, 0, spec.K), fetch(x.k, s, 0, spec.K)
-    beta, channels = chunk_beta(x, s, t, spec)[0], column_index(LINES, spec.K)
-    g = chunk_gate(x, s, row_index(LINES)[:, None], channels[None, :], spec)[0]
+    pin_loads()
+    g = floored_gate(raw, gate, live, spec)[0]
     all_gates = share(g, gl.float16)
     if SCORES:
-        gl.store(p.decay + s.chunk * spec.K + channels, gl.exp2(gl.sum(g, 0)))
+        gl.store(p.decay + s.chunk * spec.K + column_index(COLUMNS, spec.K), gl.exp2(column_sums(g)))
     await_fetches()
     if SCORES and spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, qs), store_norm(p, s, 1, ks)
-    else:
-        q_norm, k_norm = load_norms(p, s, t, spec)
-    q_norm, w_norm = q_norm * x.scale, k_norm * beta
+    q_norm, w_norm = q_norm * x.scale, k_norm * activate_beta(beta, spec)[0]
 
     for block in range(spec.level_blocks):
         q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
@@ -118,15 +125,17 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
 @kernel("T", jit=gluon.jit)
 def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr) -> None:
     s, t = locate_chunk(table, gl.program_id(0), T, spec), row_index(PRODUCT)
+    raw, gate, live = load_gate(x, s, gl.arange(0, SIDE, VECTOR), None, spec)
+    beta = load_scalars(x.beta, s, t, spec)
     q, k = fetch(x.q, s, 0, spec.K), fetch(x.k, s, 0, spec.K)
-    beta = chunk_beta(x, s, t, spec)[0]
-    reads, writes, decay, between = head_decays(x, s, spec)
+    pin_loads()
+    reads, writes, decay, between = head_decays(floored_gate(raw, gate, live, spec)[0], spec)
     await_fetches()
     if spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, q), store_norm(p, s, 1, k)
     else:
         q_norm, k_norm = load_norms(p, s, t, spec)
-    q_norm, w_norm = q_norm * x.scale, k_norm * beta
+    q_norm, w_norm = q_norm * x.scale, k_norm * activate_beta(beta, spec)[0]
     gl.store(vector_at(p.factors, s, 0, 3, t), q_norm * reads)
     gl.store(vector_at(p.factors, s, 1, 3, t), k_norm * reads)
     gl.store(vector_at(p.factors, s, 2, 3, t), w_norm * writes)

@@ -14,6 +14,7 @@ from fla.ops.kernels.tiles import Rows, Span, row_start, store_tile
 SIDE = gl.constexpr(64)  # Tokens in a chunk, and channels in a block
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # Of a product's result
 LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # For global memory: 16 bytes a thread
+COLUMNS = gl.constexpr(gl.BlockedLayout([16, 1], [1, 32], [1, 4], [1, 0]))  # One column a thread
 VECTOR = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # One number a token, all of them in each warp
 SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # One number a thread
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # In shared memory: a tile of 16-bit numbers
@@ -47,6 +48,13 @@ def by_row(vector: gl.tensor) -> gl.tensor:
 @gluon.jit
 def by_column(vector: gl.tensor) -> gl.tensor:
     return gl.convert_layout(vector, gl.SliceLayout(0, PRODUCT))
+
+
+@gluon.jit
+def column_sums(tile: gl.tensor) -> gl.tensor:
+    """From LINES to COLUMNS. Each sum stays within a thread, which is far faster than `gl.sum` across warps."""
+    sixteen_rows = gl.sum(gl.reshape(tile, [tile.shape[0] // 16, 16, tile.shape[1]]), 0)
+    return gl.sum(gl.convert_layout(sixteen_rows, COLUMNS), 0)
 
 
 @gluon.jit
@@ -99,6 +107,16 @@ def fetch_state(states: gl.tensor, s: Span, first: gl.tensor, spec: gl.constexpr
     tile, e, d = new_shared(spec.V, SIDE), row_index(LINES, spec.V)[:, None], first + column_index(LINES)[None, :]
     hopper.async_copy.async_copy_global_to_shared(tile, states + s.chunk * (spec.V * spec.K) + (e * spec.K + d))
     return tile
+
+
+@gluon.jit
+def pin_loads() -> None:
+    """Start the loads above now. The assembler would put each off until its use, and then wait for them in turn.
+
+    No load sinks past a barrier, and no arithmetic rises past a loop. This one never repeats.
+    """
+    code: gl.constexpr = "{.reg .pred p; again: setp.ne.b32 p,0,0; bar.red.or.pred p,0,p; @p bra.uni again;}"
+    gl.inline_asm_elementwise(code, "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
