@@ -12,8 +12,10 @@ endif
 
 ifeq ($(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo found),found)
 PINS := "torch==2.11.*" "triton==3.6.*"
+OTHER_KERNELS := triton
 else
 PINS := "torch==2.13.0"
+OTHER_KERNELS := gluon
 endif
 
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
@@ -31,12 +33,14 @@ ifdef SETUP
 test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6
 	$(PYTHON) -m pip install --quiet --upgrade transformers
 	$(PYTEST) $(ARGS)
+	$(PYTEST) tests/ops --kernels $(OTHER_KERNELS) $(ARGS)
 	PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) $(PYTEST) $(USES_TRANSFORMERS) $(ARGS)
 	PYTHONPATH=$(abspath $(VENV)/with/triton-3.6) $(PYTEST) tests/ops $(ARGS)
 else
 test-all:
 	@echo "Testing only the versions of transformers and Triton that $(PYTHON) has."
 	$(PYTEST) $(ARGS)
+	$(PYTEST) tests/ops --kernels $(OTHER_KERNELS) $(ARGS)
 endif
 
 bench: $(SETUP)

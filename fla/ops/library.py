@@ -47,6 +47,11 @@ def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [x for x in tensors if x is not None]
 
 
+def with_blanks(saved: Iterable[Tensor | None], x: Tensors) -> list[Tensor]:
+    """The kernels' saved tensors go by position, so a vector stands for each that is None. No real one is a vector."""
+    return [x.q.new_empty(0) if y is None else y for y in saved]
+
+
 def spread(grads: Sequence[Tensor], x: Tensors | GateTensors, options: Options | GateOptions) -> Grads:
     """One gradient for each argument of an op, from those of its floating-point tensors."""
     rest = iter(grads)
@@ -65,7 +70,7 @@ def fake_chunk(x: Tensors, options: Options) -> list[Tensor]:
     results = fake_step(x, options)
     if options.output_states:
         results.append(x.k.new_empty(span_slots(x.q, x.cu_seqlens, options.chunk_size), *x.v.shape[2:], x.k.shape[3]))
-    return results + (list(load_kernels().new_saved(x, options)) if options.impl == Impl.FUSED else [])
+    return results + (with_blanks(load_kernels().new_saved(x, options), x) if options.impl == Impl.FUSED else [])
 
 
 @define("chunk", (Tensors, Options), fake=fake_chunk)
@@ -74,13 +79,13 @@ def chunk(x: Tensors, options: Options) -> list[Tensor]:
     with backend(options.impl, x) as ops:
         *results, saved = ops.chunk_forward(x, options)
     # The shapes of what the reference keeps depend on the offsets' values, so its backward redoes that work.
-    return present(results) + (list(saved) if options.impl == Impl.FUSED else [])
+    return present(results) + (with_blanks(saved, x) if options.impl == Impl.FUSED else [])
 
 
 @define("chunk_backward", (Tensors, Options), "Tensor? o, Tensor[] saved, Tensor do, Tensor? dfinal", fake=fake_grads)
-def chunk_backward(x: Tensors, options: Options, *rest: Any) -> list[Tensor]:
+def chunk_backward(x: Tensors, options: Options, o: Tensor | None, saved: list[Tensor], *grads: Any) -> list[Tensor]:
     with backend(options.impl, x) as ops:
-        return present(ops.chunk_backward(x, options, *rest))
+        return present(ops.chunk_backward(x, options, o, [None if y.ndim == 1 else y for y in saved], *grads))
 
 
 @define("step", (Tensors, Options), fake=fake_step)

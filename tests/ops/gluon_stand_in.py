@@ -44,11 +44,7 @@ def shared(value):
 
 
 def copy(tile, pointer, mask=None):
-    tile.value = (
-        tl.load(pointer)
-        if mask is None
-        else tl.load(pointer, tl.full(pointer.shape, 1, tl.int32) * mask.to(tl.int32) > 0, 0.0)
-    )
+    tile.value = tl.load(pointer) if mask is None else tl.load(pointer, mask, 0.0)
 
 
 def multiply(a, b, total, use_acc=True, is_async=False):

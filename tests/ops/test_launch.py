@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -88,6 +89,22 @@ def test_every_configuration_matches(rule, dtype, chunk_size, K, V, pretence, mo
     x["g"][:, 64:] /= 30
     got = results(op(rule, chunk_size=chunk_size, split_size=64), x)
     assert_close(got, expected(x), 1 if dtype == "tf32" else SHARES[x["q"].dtype])
+
+
+def test_a_repeated_call_reuses_its_variants():
+    from fla.ops.kernels.launcher import Launcher
+
+    kernel, buffer = mock.MagicMock(arg_names=["x", "BLOCK"]), torch.zeros(64)
+    search = kernel.__getitem__.return_value
+    run = search.return_value.__getitem__.return_value
+    kinds = [buffer[:8], buffer[1:9], buffer[:16:2], buffer[:9], buffer[:8].int(), None]
+    for count, x in enumerate(kinds, 1):
+        Launcher(kernel, [x])(kernel, 3, x, BLOCK=8, num_warps=4)
+        assert (search.call_count, run.call_count) == (count, 0)
+    again = buffer[8:16]
+    Launcher(kernel, [again])(kernel, 3, again, BLOCK=8, num_warps=4)
+    assert search.call_count == len(kinds)
+    assert run.call_args.args[0] is again and run.call_args.args[1:] == (8,)
 
 
 def compiled_kernels():

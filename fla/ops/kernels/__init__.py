@@ -2,9 +2,10 @@
 
 import triton
 
-from fla.ops.kernels.chunk import chunk_backward, chunk_forward, new_saved
+from fla.ops.kernels.chunk import chunk_backward, chunk_forward
 from fla.ops.kernels.cumsum import gate_backward, gate_forward
 from fla.ops.kernels.launch import scan_rows
+from fla.ops.kernels.saved import new_saved
 from fla.ops.kernels.step import step
 
 __all__ = [

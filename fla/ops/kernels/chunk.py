@@ -1,9 +1,9 @@
-"""Which kernels the chunked ops run, in what order, and what the forward keeps for the backward."""
+"""Which kernels the chunked ops run, and in what order."""
 
 import functools
 import importlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,52 +15,13 @@ from fla.ops.kernels.channel_grads import ScoreGrads, channel_grads, score_grads
 from fla.ops.kernels.combine import combine
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.head_grads import head_grads
+from fla.ops.kernels.launcher import Launcher
 from fla.ops.kernels.packing import span_tables, zero_tails
 from fla.ops.kernels.prepare import Prepared, channel_prepare, head_prepare
+from fla.ops.kernels.saved import Saved, new_saved
 from fla.ops.kernels.scan import ScanResults, scan, scan_back
 from fla.ops.kernels.sums import sum_parts
 from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, contiguous, like, rows, states
-
-
-class Saved(NamedTuple):
-    """What the forward keeps: Prepared's last fields, then the split's. What a call does not use has no elements."""
-
-    factors: Tensor
-    decay: Tensor
-    scores: Tensor
-    inverse: Tensor
-    norms: Tensor
-    closed_at: Tensor
-    transitions: Tensor
-    starts: Tensor  # The state entering each segment
-
-
-def new_saved(x: Tensors, options: Options) -> Saved:
-    """Also the op's fake, so sizes may be symbolic."""
-    (HV, V), K, C, delta, per_channel = (
-        x.v.shape[2:],
-        int(x.k.shape[3]),
-        int(options.chunk_size),
-        x.beta is not None,
-        x.g.shape[3] > 1,
-    )
-    spec, slots = launch.make_spec(C, 0, K), span_slots(x.q, x.cu_seqlens, C)
-    segments = span_slots(x.q, x.cu_seqlens, options.split_size) if options.split_size else 0
-
-    def new(count: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return like(x.q, count, HV, *shape, dtype=dtype)
-
-    starts = new(segments, V, K)
-    return Saved(
-        factors=new(slots if delta and not per_channel else 0, 3, C),
-        decay=new(slots if delta else 0, spec.padded_key if per_channel else 1),
-        scores=new(slots if delta else 0, C, C, dtype=x.q.dtype),
-        inverse=new(slots if delta else 0, C, C, dtype=x.q.dtype),
-        norms=new(slots if options.l2norm else 0, 2, C),
-        closed_at=new(slots if per_channel else 0, spec.level_blocks, C, dtype=torch.int8),
-        transitions=new(segments, *((K, K) if delta else (1, 1))),
-        starts=starts.zero_() if options.split_size and x.cu_seqlens is not None else starts,  # Empty slots stay zero.
-    )
 
 
 @functools.cache
@@ -71,11 +32,13 @@ def load_hopper() -> Any:
 class Call:
     """One forward or backward call: its inputs as the kernels take them, and a method for each launch."""
 
-    def __init__(self, x: Tensors, options: Options, saved: Saved) -> None:
-        self.x, self.options, self.saved = x, options, saved
-        self.spec, self.card = spec, card = launch.spec_of(x, options), launch.card_of(x.q.device)
+    def __init__(self, x: Tensors, options: Options, saved: Saved, *others: Tensor | None) -> None:
+        """`others` are the further tensors that the methods will be given, unless the caller allocates them."""
+        self.x, self.options, self.saved, device = x, options, saved, x.q.device
+        self.spec, self.card = spec, card = launch.spec_of(x, options), launch.card_of(device)
         launch.check_fits(spec, card)
         self.hopper: Any = load_hopper() if launch.uses_gluon(card, x.q.dtype, spec.C, spec.K, spec.V) else None
+        self.launch = Launcher((options, spec, device, card, self.hopper), (*x, *others))
         self.T, self.slots = x.q.shape[1], span_slots(x.q, x.cu_seqlens, spec.C)
         self.size = options.split_size or self.T + 1
         self.segments = span_slots(x.q, x.cu_seqlens, self.size) if options.split_size else x.sequences
@@ -93,15 +56,15 @@ class Call:
         return states(state, self.options.state_v_first)
 
     def new_keys(self) -> Tensor:
-        return like(self.x.k, *self.x.v.shape[:3], self.spec.K)
+        B, T, HV, _ = self.x.v.shape
+        return self.x.k.new_empty((B, T, HV, self.spec.K))
 
     def new_chunk_states(self) -> Tensor:
         return like(self.x.k, self.slots, self.spec.heads, self.spec.V, self.spec.K)
 
     def per_chunk(self, kernel: Any, *args: Any, parts: int = 1, **config: int) -> None:
-        kernel[(self.slots * self.spec.heads * parts,)](
-            self.inputs, *args, self.chunk_table, self.T, self.spec, **config
-        )
+        programs = self.slots * self.spec.heads * parts
+        self.launch(kernel, programs, self.inputs, *args, self.chunk_table, self.T, self.spec, **config)
 
     def per_segment(self, kernel: Any, *args: Any, extra_rows: int = 0) -> None:
         spec, lanes = self.spec, self.segments * self.spec.heads
@@ -111,16 +74,14 @@ class Call:
         else:
             config = launch.scan_config(spec, self.card, lanes)
             blocks = cdiv(spec.V, config["BV"]) + cdiv(extra_rows, config["BV"])
-        kernel[(lanes * blocks,)](
-            self.inputs, self.prepared, *args, self.segment_table, self.T, self.size, spec, **config
-        )
+        args = self.inputs, self.prepared, *args, self.segment_table, self.T, self.size, spec
+        self.launch(kernel, lanes * blocks, *args, **config)
 
     def prepare(self, scores: bool) -> None:
         config = launch.gluon_prepare_config(self.spec) if self.hopper else {}
         if self.spec.per_channel:
-            self.prepared = Prepared(
-                rows(self.new_keys()), rows(self.new_keys()), rows(self.new_keys()), *self.saved[:6]
-            )
+            queries, keys, writes = (rows(self.new_keys()) for _ in range(3))
+            self.prepared = Prepared(queries, keys, writes, *self.saved[:6])
             kernel = self.hopper.channel_prepare if self.hopper else channel_prepare
             self.per_chunk(kernel, self.prepared, SCORES=scores, **config)
         elif self.spec.delta and scores:
@@ -128,7 +89,9 @@ class Call:
 
     def combine(self, shifts: Tensor, start: States | None, starts: Tensor, end: States | None, back: bool) -> None:
         N, config = self.x.sequences, launch.combine_config(self.spec, self.card)
-        combine[(N * self.spec.heads * cdiv(self.spec.V, config["BV"]),)](
+        self.launch(
+            combine,
+            N * self.spec.heads * cdiv(self.spec.V, config["BV"]),
             self.saved.transitions,
             shifts,
             start,
@@ -219,10 +182,16 @@ def chunk_forward(x: Tensors, options: Options) -> tuple[Tensor, Tensor | None, 
 
 
 def chunk_backward(
-    x: Tensors, options: Options, o: Tensor | None, saved: Sequence[Tensor], do: Tensor, final_grad: Tensor | None
+    x: Tensors,
+    options: Options,
+    o: Tensor | None,
+    saved: Sequence[Tensor | None],
+    do: Tensor,
+    final_grad: Tensor | None,
 ) -> list[Tensor | None]:
     """The gradients of x's first eight fields."""
-    call = Call(x, options, Saved(*(y.contiguous() for y in saved)))
+    kept = Saved(*map(contiguous, saved))
+    call = Call(x, options, kept, o, do, final_grad, *kept)
     output_grad, dv = call.rows(do), like(x.v)
     initial_grad = None if x.initial_state is None else like(x.initial_state)
     call.prepare(scores=False)

@@ -1,7 +1,7 @@
 """Corrections to Triton's CPU interpreter (TRITON_INTERPRET=1), for releases 3.6 to 3.9.
 
 Without them it does arithmetic on the raw bits of bfloat16 and silently returns nonsense, cannot loop to a run-time
-bound under NumPy 2.4, and fails on `constexpr * tensor` and `int % constexpr`.
+bound under NumPy 2.4, gives a comparison its operands' type, and fails on `constexpr * tensor` and `int % constexpr`.
 """
 
 import dataclasses
@@ -41,7 +41,9 @@ def cast(original: Callable, builder: Any, x: Any, dtype: Any) -> Any:
 
 def arithmetic(original: Callable, builder: Any, a: Any, b: Any, *rest: Any) -> Any:
     y = original(builder, as_float32(a), as_float32(b), *rest)
-    return as_bfloat16(y) if a.dtype.scalar == tl.bfloat16 and y.data.dtype != bool else y
+    if y.data.dtype == bool:
+        return interpreter.TensorHandle(y.data, tl.int1)
+    return as_bfloat16(y) if a.dtype.scalar == tl.bfloat16 else y
 
 
 def dot(original: Callable, builder: Any, a: Any, b: Any, *rest: Any) -> Any:

@@ -1,4 +1,4 @@
-"""prepare and grads again, in Gluon for Hopper. They take and give what the Triton kernels do.
+"""The chunked ops' kernels again, in Gluon for Hopper. They read and write what the Triton kernels do.
 
 Gluon fixes each tile's layout and its place in shared memory, which spares the conversions and spills that bound the
 Triton kernels. A program is one warpgroup, and works on 64 x 64 tiles of bfloat16.

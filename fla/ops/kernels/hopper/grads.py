@@ -60,7 +60,7 @@ class Products(NamedTuple):
 
 @gluon.jit
 def fetch_all(x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr) -> Fetched:
-    """What a rule does not need stands in for itself with a tile that it does need."""
+    """Starts the caller's earlier loads too. A tuple cannot hold None here, so what a rule lacks gets a dummy."""
     do, errors = fetch(y.do, s, 0, spec.V), fetch(y.errors, s, 0, spec.V)
     dv = fetch(y.dv, s, 0, spec.V) if spec.delta else do
     state, state_grad = fetch_state(y.states, s, first, spec), fetch_state(y.state_grads, s, first, spec)

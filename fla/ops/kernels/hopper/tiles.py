@@ -1,9 +1,11 @@
 """The layouts of a warpgroup's tiles, and how it moves and multiplies them.
 
 The compiler places the barriers around shared memory, and reuses a buffer after its last mention. It takes an
-asynchronous product for done when it starts, so nothing may touch shared memory between `start_product` and `finish`,
-except to read it.
+asynchronous product for done when it starts. So between `start_product` and `finish` a kernel may fill only buffers
+that the product cannot be reading: in the scans, whose operands are never freed.
 """
+
+from typing import TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,7 +22,7 @@ SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # One number a thr
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # In shared memory: a tile of 16-bit numbers
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # And a vector
 
-Shared = gl.shared_memory_descriptor
+Shared: TypeAlias = gl.shared_memory_descriptor
 
 
 @gluon.jit
