@@ -96,6 +96,7 @@ HOPPER = types.SimpleNamespace(
 def load_hopper():
     """The kernels, bound to this module in Gluon's place."""
     tl.block_type.layout = None
+    triton.runtime.jit.type_canonicalisation_dict["gl.constexpr"] = "constexpr"  # 3.6 goes by an annotation's text.
     gluon = types.SimpleNamespace(jit=jit, language=LANGUAGE)
     modules = {
         "triton.experimental": types.SimpleNamespace(gluon=gluon),
