@@ -49,6 +49,11 @@ def is_eager(x: Tensors) -> bool:
     return type(x.q) is Tensor and not x.q.is_meta
 
 
+def is_transformed() -> bool:
+    """Under forward-mode differentiation or torch.func, which autograd is left to refuse."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
@@ -79,7 +84,7 @@ def chunk(rule: str, given: Tensors, activations: Activations, common: Common, c
     options = chunk_options(x, options, chunks)
     if not is_eager(x):
         results = library.chunk(*x, *options)
-    elif needs_grad(x) or forward_ad._current_level >= 0:  # Autograd refuses tangents, which would else be dropped.
+    elif needs_grad(x) or is_transformed():
         results = library.EagerChunk.apply(options, *x)
     else:
         with backend(options.impl, x) as ops:

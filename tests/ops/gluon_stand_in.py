@@ -31,10 +31,13 @@ class Shared:
         blocks, rows, columns = shape
         return shared(tl.permute(tl.reshape(self.value, [rows, blocks, columns]), (1, 0, 2)))
 
+    def slice(self, start, length):
+        return shared(tl.reshape(self.value, [self.shape[0] // length, length])).index(start // length)
+
     def index(self, index):
         if self.value is None:
             return self.stages.setdefault(int(index), Shared(self.dtype, self.shape[1:]))
-        block = tl.full(self.shape[1:], 0, self.dtype)
+        block = tl.full(self.value.shape[1:], 0, self.dtype)
         block.handle.data = self.value.handle.data[int(index)]
         return shared(block)
 

@@ -234,6 +234,13 @@ def test_the_default_follows_the_device():
     assert backend.resolve_impl(None, torch.device("cuda")) is ops.Impl.FUSED
 
 
+@pytest.mark.parametrize("impl", ["fused", "reference"])
+def test_tangents_are_refused_and_not_dropped(impl):
+    x = draw("gdn", T=5)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        op("gdn", impl=impl)(**x | {"v": torch.autograd.forward_ad.make_dual(x["v"], x["v"])})
+
+
 def test_fused_never_falls_back(monkeypatch):
     monkeypatch.setattr(backend.load_kernels(), "INTERPRETED", False)
     with pytest.raises(RuntimeError, match="needs tensors on a CUDA GPU, got cpu"):

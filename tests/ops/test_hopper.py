@@ -6,7 +6,7 @@ All other tests take whichever the card chooses. `--kernels` gives them one or t
 import pytest
 import torch
 
-from tests.ops.cases import LAYOUTS, RULES, assert_matches, assert_same_bits, draw, op, results
+from tests.ops.cases import LAYOUTS, RULES, assert_close, assert_matches, assert_same_bits, draw, op, results
 from tests.ops.conftest import choose_kernels
 
 launch = pytest.importorskip("fla.ops.kernels.launch")
@@ -58,6 +58,15 @@ def test_strides_and_alignment_change_no_bit(rule, layout, kernels):
     x = draw(rule, B=2, K=128, V=128, raw=True)
     moved = x | {name: LAYOUTS[layout](x[name]) for name in "qkvg"}
     assert_same_bits(results(op(rule), moved), results(op(rule), x))
+
+
+@pytest.mark.gpu
+@every_rule
+def test_saved_tensors_may_come_back_unaligned(rule, kernels):
+    x = draw(rule, K=128, V=128, raw=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, LAYOUTS["unaligned"]):
+        got = results(op(rule), x)
+    assert_close(got, results(op(rule), x), 0.01)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from fla.ops.kernels.head_grads import head_grads
 from fla.ops.kernels.launcher import Launcher
 from fla.ops.kernels.packing import span_tables, zero_tails
 from fla.ops.kernels.prepare import Prepared, channel_prepare, head_prepare
-from fla.ops.kernels.saved import Saved, new_saved
+from fla.ops.kernels.saved import Saved, new_saved, restore
 from fla.ops.kernels.scan import ScanResults, scan, scan_back
 from fla.ops.kernels.sums import sum_parts
 from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, contiguous, like, rows, states
@@ -69,8 +69,8 @@ class Call:
     def per_segment(self, kernel: Any, *args: Any, extra_rows: int = 0) -> None:
         spec, lanes = self.spec, self.segments * self.spec.heads
         if self.hopper and spec.delta:
-            kernel, config = self.hopper.scan if kernel is scan else self.hopper.scan_back, {}
-            blocks = (spec.V + extra_rows) // self.hopper.SIDE.value
+            kernel = self.hopper.scan if kernel is scan else self.hopper.scan_back
+            config, blocks = {}, (spec.V + extra_rows) // self.hopper.SIDE.value
         else:
             config = launch.scan_config(spec, self.card, lanes)
             blocks = cdiv(spec.V, config["BV"]) + cdiv(extra_rows, config["BV"])
@@ -145,7 +145,7 @@ class Call:
         """The gradients of q, k, v, g, beta, A_log and dt_bias."""
         x, spec, config = self.x, self.spec, launch.grads_config(self.spec)
         self.prepared = Prepared(self.inputs.q, self.inputs.k, self.inputs.k, *self.saved[:6])  # Free Qg, Kg and Wd.
-        gluon = self.hopper and spec.V <= 128  # A chunk's values must fit in shared memory.
+        gluon = self.hopper and spec.V <= 128  # They hold a chunk's values in one tile of shared memory.
         parts = spec.level_blocks if gluon else cdiv(spec.K, config["BK"]) if spec.per_channel else 1
         dq, dk, sums = self.new_keys(), self.new_keys(), None
         dg = like(x.g) if spec.per_channel else new_parts(x.g, parts)
@@ -190,8 +190,7 @@ def chunk_backward(
     final_grad: Tensor | None,
 ) -> list[Tensor | None]:
     """The gradients of x's first eight fields."""
-    kept = Saved(*map(contiguous, saved))
-    call = Call(x, options, kept, o, do, final_grad, *kept)
+    call = Call(x, options, restore(saved), o, do, final_grad)
     output_grad, dv = call.rows(do), like(x.v)
     initial_grad = None if x.initial_state is None else like(x.initial_state)
     call.prepare(scores=False)

@@ -22,7 +22,7 @@ def avoid_faulty_assembler() -> None:
 
 
 def kernel(*sizes: str, jit: Callable = triton.jit) -> Callable[[Callable], Any]:
-    """`triton.jit` for a kernel that is launched. No value of the arguments named in `sizes` compiles a variant."""
+    """Triton's or Gluon's `jit` for a kernel that is launched. No value of the `sizes` compiles a variant."""
 
     def decorate(function: Callable) -> Any:
         jitted = jit(function, do_not_specialize=sizes)

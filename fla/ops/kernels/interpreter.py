@@ -76,6 +76,7 @@ def launch(original: Callable, *args: Any, **kwargs: Any) -> Any:
 def mend_interpreter() -> None:
     builder = interpreter.interpreter_builder  # It works out overflow checks, at great cost, and then drops them.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    builder.get_bf16 = lambda value: as_bfloat16(builder.get_fp32(value))
     wrap(interpreter.InterpreterBuilder, "cast_impl", cast)
     wrap(interpreter.InterpreterBuilder, "binary_op", arithmetic)
     wrap(interpreter.InterpreterBuilder, "create_dot", dot)

@@ -1,11 +1,14 @@
 """What the chunked forward keeps for the backward."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fla.ops.inputs import Options, Tensors, span_slots
 from fla.ops.kernels import launch
+from fla.ops.kernels.tiles import contiguous
 
 
 class Saved(NamedTuple):
@@ -19,6 +22,11 @@ class Saved(NamedTuple):
     closed_at: Any
     transitions: Any
     starts: Any  # The state entering each segment
+
+
+def restore(saved: Iterable[Tensor | None]) -> Saved:
+    """Autograd's hooks may hand the tensors back in another layout, or at any address."""
+    return Saved(*(x.clone() if x is not None and x.data_ptr() % 16 else x for x in map(contiguous, saved)))
 
 
 def new_saved(x: Tensors, options: Options) -> Saved:

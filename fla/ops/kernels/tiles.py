@@ -75,7 +75,9 @@ def rows(x: Tensor, heads: int | None = None) -> Rows:
 def aligned(x: Tensor) -> Tensor:
     """x, or else a copy, in which the compiler can tell that every row starts on a 16-byte boundary."""
     batch, token, head, _ = x.stride()
-    return x.clone(memory_format=torch.contiguous_format) if (x.data_ptr() | batch | token | head) % 16 else x
+    # It knows the token's stride, but of the others only whether 16 divides them.
+    odd = token % 8 or (x.data_ptr() | head | (batch if x.shape[0] > 1 else 0)) % 16
+    return x.clone(memory_format=torch.contiguous_format) if odd else x
 
 
 def states(x: Tensor | None, v_first: bool = True) -> States | None:

@@ -1,4 +1,4 @@
-"""The chunked ops' kernels again, in Gluon for Hopper. They read and write what the Triton kernels do.
+"""The chunked ops' kernels again, in Gluon for Hopper. Their prepare and scans fill the same tensors.
 
 Gluon fixes each tile's layout and its place in shared memory, which spares the conversions and spills that bound the
 Triton kernels. A program is one warpgroup, and works on 64 x 64 tiles of bfloat16.

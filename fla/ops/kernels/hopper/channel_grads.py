@@ -98,7 +98,7 @@ def channel_grads(
         dG, dq = dG + read(queries) * by_q, dq + rows * by_q
         dG, dk = dG + read(keys) * by_k, dk + rows * by_k
         half //= 2
-    gate = load_parameters(x.gate, s.head, s.head * spec.K + d)
+    gate = load_parameters(x.gate, s.head, s.head * spec.K + d)  # Again, to free its registers in the loop
     store_block(out.q, s, first, dq)
     store_block(out.k, s, first, dk)
     gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta * k_norm * beta_slope, t < s.length)

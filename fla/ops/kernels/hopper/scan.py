@@ -34,7 +34,7 @@ from fla.ops.kernels.hopper.tiles import (
 )
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.scan import ScanResults, load_start, store_chunk_state, store_end, store_transitions
-from fla.ops.kernels.tiles import Rows, Span, States, advance, locate, vector_at
+from fla.ops.kernels.tiles import Rows, Span, States, advance, locate
 
 STAGES = gl.constexpr(3)
 
@@ -61,7 +61,7 @@ def new_stages(spec: gl.constexpr) -> Stages:
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIDE, SIDE], SWIZZLED),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIDE, SIDE], SWIZZLED),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIDE, SIDE], SWIZZLED),
-        gl.allocate_shared_memory(gl.float32, [STAGES * 3, SIDE], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 4 * SIDE], PLAIN),
         gl.allocate_shared_memory(gl.float32, [STAGES, spec.K], PLAIN),
     )
 
@@ -98,9 +98,9 @@ def fetch_chunk(
         fetch_into(stages.writes.index(stage), p.writes, s, 0)
         decay = p.decay + s.chunk * spec.K + d
     else:
-        for index in gl.static_range(3):
-            at = vector_at(p.factors, s, index, 3, gl.arange(0, SIDE, SPREAD))
-            async_copy.async_copy_global_to_shared(stages.factors.index(3 * stage + index), at, exists)
+        n = gl.arange(0, 4 * SIDE, SPREAD)
+        factors = p.factors + s.chunk * (3 * SIDE) + n
+        async_copy.async_copy_global_to_shared(stages.factors.index(stage), factors, exists & (n < 3 * SIDE))
         decay = p.decay + s.chunk + 0 * d
     async_copy.async_copy_global_to_shared(stages.decay.index(stage), decay, exists)
     async_copy.commit_group()
@@ -108,7 +108,10 @@ def fetch_chunk(
 
 @gluon.jit
 def await_chunk() -> None:
-    """Past this barrier, every warp has also finished with the chunk before."""
+    """Past this barrier, every warp has also finished with the chunk before.
+
+    As in Triton's own pipelines, products read what was fetched without `publish`, whose fence would wait for stores.
+    """
     async_copy.wait_group(STAGES - 2)
     gl.thread_barrier()
 
@@ -119,7 +122,7 @@ def factor(stages: Stages, stage: gl.tensor, index: gl.constexpr, spec: gl.const
     if spec.per_channel:
         return 1.0
     else:
-        return stages.factors.index(3 * stage + index).load(gl.SliceLayout(0, PRODUCT))[None, :]
+        return stages.factors.index(stage).slice(index * SIDE, SIDE).load(gl.SliceLayout(0, PRODUCT))[None, :]
 
 
 @gluon.jit
@@ -166,7 +169,7 @@ def scan(
         predicted = start_product(rounded, transposed(keys))
         if reads:
             recalled = start_product(rounded, transposed(stages.queries.index(stage)))
-        state, errors = decayed(state, stages.decay.index(stage)), transposed(stages.tokens.index(stage)).load(PRODUCT)
+        state, v = decayed(state, stages.decay.index(stage)), transposed(stages.tokens.index(stage)).load(PRODUCT)
         fetch_chunk(stages, step + STAGES - 1, p, x.v, first, advance(s, STAGES - 1, spec), spec, reads)
         keep_state(out.states, s, first, rounded, spec)
         if reads:
@@ -175,7 +178,7 @@ def scan(
             predicted = finish((predicted,))
 
         # E = Y (V - Kg S);  O = Qg S + Aqw E;  S = decay S + Wd^T E
-        surprise = widen(errors) - predicted * factor(stages, stage, 1, spec)
+        surprise = widen(v) - predicted * factor(stages, stage, 1, spec)
         errors = product(left(surprise), transposed(stages.inverse.index(stage)))
         if reads:
             o = product(left(errors), transposed(stages.scores.index(stage)), recalled * factor(stages, stage, 0, spec))
