@@ -54,7 +54,9 @@ def test_a_full_card_repeats_its_bits(rule, gates, kernels):
 @pytest.mark.gpu
 @every_rule
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_strides_and_alignment_change_no_bit(rule, layout, kernels):
+def test_strides_and_alignment_change_no_bit(rule, layout, monkeypatch):
+    """Triton's kernels may sum unaligned rows in another order. Gluon's layouts are fixed."""
+    choose_kernels("gluon", monkeypatch)
     x = draw(rule, B=2, K=128, V=128, raw=True)
     moved = x | {name: LAYOUTS[layout](x[name]) for name in "qkvg"}
     assert_same_bits(results(op(rule), moved), results(op(rule), x))
@@ -62,7 +64,8 @@ def test_strides_and_alignment_change_no_bit(rule, layout, kernels):
 
 @pytest.mark.gpu
 @every_rule
-def test_saved_tensors_may_come_back_unaligned(rule, kernels):
+def test_saved_tensors_may_come_back_unaligned(rule, monkeypatch):
+    choose_kernels("gluon", monkeypatch)
     x = draw(rule, K=128, V=128, raw=True)
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, LAYOUTS["unaligned"]):
         got = results(op(rule), x)

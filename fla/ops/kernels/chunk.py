@@ -162,7 +162,7 @@ class Call:
         else:
             self.per_chunk(head_grads, self.prepared, y, out, **config)
         zero_tails(x.cu_seqlens, dq, dk, y.dv.data, dg, dbeta)
-        return [*sum_parts((dq, dk, y.dv.data, dg, dbeta), x[:5]), *parameter_grads(x, sums)]
+        return [*sum_parts((dq, dk, y.dv.data, dg, dbeta), x[:5], self.launch), *parameter_grads(x, sums)]
 
 
 def new_parts(x: Tensor, parts: int) -> Tensor:

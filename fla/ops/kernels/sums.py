@@ -38,7 +38,7 @@ def sum_parts_kernel(sums: "tuple", tokens: int) -> None:
         add_parts(sums[index], tokens)
 
 
-def sum_parts(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+def sum_parts(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None], launch: Any) -> list[Tensor | None]:
     """Each gradient in its input's shape. A larger one has a part for each value head or block of channels."""
     totals, sums = list(grads), []
     for index, (grad, x) in enumerate(zip(grads, inputs, strict=True)):
@@ -48,5 +48,5 @@ def sum_parts(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -
             count = grad.shape[2] * grad.shape[3] // (heads * width)
             sums.append(Sum(grad, total, constant(heads), constant(count), constant(width)))
     if sums:
-        sum_parts_kernel[(cdiv(max(s.total.numel() for s in sums), BLOCK.value),)]((*sums, constant(0)), B * T)
+        launch(sum_parts_kernel, cdiv(max(s.total.numel() for s in sums), BLOCK.value), (*sums, constant(0)), B * T)
     return totals
