@@ -37,7 +37,7 @@ def can_wait(x: Tensor) -> bool:
 
 @contextlib.contextmanager
 def without_cudnn() -> Iterator[None]:
-    """cuDNN builds a plan for each new length, which takes far longer than the attention. Other choices stand."""
+    """cuDNN builds a plan for each new length, which takes 0.2 s on an H100. SDPA's other backends stand."""
     cuda = torch.backends.cuda
     enabled = cuda.cudnn_sdp_enabled()
     cuda.enable_cudnn_sdp(enabled and not cuda.flash_sdp_enabled())
