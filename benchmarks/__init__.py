@@ -1,1 +1,1 @@
-"""Time the ops beside flash-linear-attention, the peer, on one GPU."""
+"""Time the ops, layers and models beside flash-linear-attention, the peer, on one GPU."""

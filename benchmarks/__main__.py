@@ -1,4 +1,4 @@
-"""Time the ops beside flash-linear-attention, the peer, and write results.json, report.md and sweep.png.
+"""Time the ops, layers and models beside flash-linear-attention, the peer; write results.json, report.md and sweep.png.
 
 Every side's kernels are compiled first, on all cores. Then the sides take turns at each case, so that a timing, or the
 peer's autotuner, has the GPU and the host to itself, and only one case's tensors exist at a time.
@@ -18,14 +18,15 @@ from typing import Any
 
 import torch
 
-from benchmarks import report
-from benchmarks.cases import select
+from benchmarks import report, tables
+from benchmarks.cases import CASES, select
 from benchmarks.client import Client
 from benchmarks.sides import DOWNLOADS, SIDES, unpack_peer
 from benchmarks.tuning import write_json
 from benchmarks.worker import Settings
 
 STARTED = time.monotonic()
+Plan = dict[str, list[str]]  # Each side's cases
 
 
 def say(message: str) -> None:
@@ -42,11 +43,25 @@ def compile_side(side: str, cases: list[str], client: Client) -> None:
     client.close()
 
 
-def run(plan: dict[str, list[str]], task: str, start: Callable[[str, str], Client], path: Path) -> dict[str, Any]:
-    """`plan` has each side's cases, and `start` gives the client of a side and a task."""
-    clients = {side: start(side, task) for side in plan}
-    pool = ThreadPoolExecutor()
-    compiling = [pool.submit(compile_side, side, plan[side], start(side, "compile")) for side in plan.keys() - {"sdpa"}]
+def make_plan(patterns: list[str], sides: list[str]) -> Plan:
+    cases = select(patterns)
+    cases += [CASES[case].versus for case in cases]
+    plan = {side: [case for case in select(SIDES[side].cases) if case in cases] for side in SIDES if side in sides}
+    if not any(plan.values()):
+        raise ValueError(f"none of these cases is run by {', '.join(sides)}")
+    return {side: cases for side, cases in plan.items() if cases}
+
+
+def run(plan: Plan, task: str, start: Callable[[str, str, list[str]], Client], path: Path) -> dict[str, Any]:
+    """`start` gives the client of a side, a task and its cases."""
+    clients = {side: start(side, task, cases) for side, cases in plan.items()}
+    pool = ThreadPoolExecutor(2 * len(plan))
+    compiling = [
+        pool.submit(compile_side, side, cases, start(side, "compile", cases))
+        for side in plan
+        for slow in (False, True)  # The ops compile in a process of their own, which need not wait for transformers.
+        if SIDES[side].precompiled and (cases := [case for case in plan[side] if bool(CASES[case].needs) == slow])
+    ]
     pool.shutdown(wait=False)  # Waiting for the threads would hold up an interrupt.
     for side_done in compiling:
         side_done.result()
@@ -66,19 +81,15 @@ def run(plan: dict[str, list[str]], task: str, start: Callable[[str, str], Clien
 
 
 def benchmark(args: argparse.Namespace) -> dict[str, Any]:
-    cases, sides = select(args.cases), ["peer"] if args.tune_only else args.sides
-    plan = {side: [case for case in select(SIDES[side].cases) if case in cases] for side in SIDES if side in sides}
-    plan = {side: cases for side, cases in plan.items() if cases}
-    if not plan:
-        raise ValueError(f"none of these cases is run by {', '.join(sides)}")
+    plan = make_plan(args.cases, ["peer"] if args.tune_only else args.sides)
     if not torch.cuda.is_available():
         raise ValueError("the benchmark needs an NVIDIA GPU, and torch finds none; only --report works without one")
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         version = unpack_peer(args.peer, Path(scratch)) if "peer" in plan else ""
 
-        def start(side: str, task: str) -> Client:
-            settings = Settings(side, task, scratch, version, str(args.winners.resolve()), args.jobs)
+        def start(side: str, task: str, cases: list[str]) -> Client:
+            settings = Settings(side, task, cases, scratch, version, str(args.winners.resolve()), args.jobs)
             command = [sys.executable, "-m", "benchmarks.worker", json.dumps(settings)]
             client = Client(command, SIDES[side].env or {}, args.out / f"{side}-{task}.log")
             stack.callback(client.close)
@@ -91,7 +102,7 @@ def benchmark(args: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--cases", nargs="+", default=["*"], help="such as kda:train, gdn, '*:long' or sweep (default: all)")
+    add("--cases", nargs="+", default=["*"], help="such as kda:train, gdn, '*:long', pretrain or sweep (default: all)")
     add("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="default: all")
     add("--peer", default="0.6.2", help="a release, or a folder of its wheels (default: %(default)s)")
     add("--winners", type=Path, default=DOWNLOADS / "winners.json", help="the file of the peer's tuned configurations")
@@ -110,7 +121,7 @@ def main() -> None:
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / "report.md").write_text(text := report.markdown(results))
         print(text, flush=True)
-        if report.sweep_curves(results, "forward"):
+        if tables.sweep_curves(results, "forward"):
             from benchmarks.plot import save_plot
 
             save_plot(results, args.out / "sweep.png")

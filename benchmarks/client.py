@@ -13,7 +13,7 @@ from benchmarks.sides import ROOT
 
 
 class Client:
-    """Starts the worker at once, and again after a crash. One that fails to start answers everything with its error."""
+    """Starts the worker at once, and again when asked after a crash. One that cannot start answers with its error."""
 
     def __init__(self, command: list[str], env: dict[str, str], log: Path) -> None:
         inherited = {name: value for name, value in os.environ.items() if name != "FLA_GLUON"}
@@ -27,6 +27,7 @@ class Client:
                 self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, cwd=ROOT, env=self.env
             )
         self.greeting: dict[str, Any] | None = None
+        self.crashed = False
 
     def receive(self) -> dict[str, Any]:
         if line := self.process.stdout.readline():
@@ -41,6 +42,8 @@ class Client:
         return self.greeting
 
     def ask(self, request: str) -> dict[str, Any]:
+        if self.crashed:
+            self.start()
         if "error" in self.facts():
             return {"error": self.facts()["error"]}
         with contextlib.suppress(BrokenPipeError):  # `receive` reports the exit.
@@ -48,13 +51,13 @@ class Client:
         reply = self.receive()
         if reply.pop("last", False):
             self.close()
-            self.start()
-            self.facts()  # A process that is starting would disturb the next side's timing.
+            self.crashed = True
         return reply
 
     def close(self) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self.process.pid).children() if self.process.poll() is None else ():
-                child.kill()
+        if self.process.poll() is None:
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
         with self.process:
             self.process.kill()

@@ -1,23 +1,27 @@
 """The figures of one case. The caller sees to it that nothing else runs."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.cases import DEVICE, Call, Case
+from benchmarks.calls import DEVICE, Call
+from benchmarks.cases import Case
 
 ROUNDS, CALLS = 4, 3
-COMPARED = ("q", "k", "v", "g", "beta")  # Other gradients are sums over all tokens, in which rounding can dominate.
+# Other gradients are sums over all tokens, in which rounding can dominate.
+COMPARED = ("q", "k", "v", "g", "beta", "x", "model.embeddings.weight")
 Pass = Callable[[], dict[str, Tensor]]
 
 
 def passes_of(call: Call, backward: bool) -> dict[str, Pass]:
     """The forward and the step. Each returns its results by name."""
-    function, inputs = call
+    function, inputs, parameters = call
 
     @torch.no_grad()
     def forward() -> dict[str, Tensor]:
@@ -25,8 +29,9 @@ def passes_of(call: Call, backward: bool) -> dict[str, Pass]:
 
     if not backward:
         return {"forward": forward}
-    output_grad = torch.randn_like(forward()["o"])
-    leaves = {name: x.requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
+    output = forward()["o"]
+    output_grad = torch.randn_like(output) if output.ndim else torch.ones_like(output)
+    leaves = {name: x.requires_grad_() for name, x in {**inputs, **parameters}.items() if x.is_floating_point()}
 
     def step() -> dict[str, Tensor]:
         grads = torch.autograd.grad(function(**inputs)[0], list(leaves.values()), output_grad)
@@ -68,6 +73,19 @@ def kernel_figures(run: Callable[[], Any], rounds: int) -> dict[str, Any]:
     raise RuntimeError(f"the profiler gave no whole trace of {CALLS} calls; it saw {[len(x) for x in traces]} events")
 
 
+def wall_figures(run: Callable[[], Any], rounds: int, calls: int = 1) -> dict[str, Any]:
+    """By the host's clock. Triton's `do_bench` flushes the cache first, which hides as much of the host's work."""
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        torch.cuda.synchronize()
+        times.append(1000 * (time.perf_counter() - start) / calls)
+    return {"wall_ms": statistics.median(times), "rounds_ms": times}
+
+
 def copy_bandwidth() -> float:
     """Bytes read and written in a millisecond, by a copy that is far larger than the L2 cache."""
     source, target = torch.zeros(2, 2**29, dtype=torch.uint8, device=DEVICE)
@@ -85,16 +103,43 @@ def sample(x: Tensor) -> list[float]:
     return x.reshape(-1)[:: x.numel() // 4096 * 2 + 1].tolist()  # An odd stride visits every channel.
 
 
-def measure(case: Case, call: Call, rounds: int) -> dict[str, Any]:
-    from triton.testing import do_bench
-
-    passes = passes_of(call, case.backward)
-    outputs, grads = passes["forward"](), passes["step"]() if case.backward else {}
+def traced_figures(case: Case, call: Call) -> dict[str, Any]:
+    passes = passes_of(call, "step" in case.passes)
+    outputs, grads = passes["forward"](), passes["step"]() if "step" in passes else {}
     compared = outputs | {f"d{name}": grads[name] for name in COMPARED if name in grads}
     row: dict[str, Any] = {"samples": {name: sample(x) for name, x in compared.items()}}
-    for name, run in passes.items():
-        moved = traffic_bytes(call.inputs.values(), outputs.values(), grads.values() if name == "step" else ())
-        row[name] = {"traffic_bytes": moved, "peak_mb": peak_mb(run)} | kernel_figures(run, rounds)
+    for name in case.passes:
+        run = passes[name]
+        row[name] = {"peak_mb": peak_mb(run)} | kernel_figures(run, 2 if case.group == "sweep" else ROUNDS)
+        if not call.parameters:
+            written = grads.values() if name == "step" else ()
+            row[name]["traffic_bytes"] = traffic_bytes(call.inputs.values(), outputs.values(), written)
         if case.host_bound:
-            row[name]["wall_ms"] = min(do_bench(run, warmup=10, rep=40, return_mode="median") for _ in range(rounds))
+            row[name] |= wall_figures(run, rounds=9, calls=20)
     return row
+
+
+def generation_figures(call: Call) -> dict[str, Any]:
+    run = partial(call.function, **call.inputs)
+    run()
+    return wall_figures(run, rounds=5)
+
+
+def pretraining_figures(call: Call) -> dict[str, Any]:
+    """The peak counts everything: weights, gradients, the optimizer's state and activations."""
+    run = partial(call.function, **call.inputs)
+    row = {"parameters": sum(x.numel() for x in call.parameters.values())}
+    try:
+        run()
+        torch.cuda.reset_peak_memory_stats()
+        return row | wall_figures(run, rounds=3) | {"peak_gb": torch.cuda.max_memory_allocated() / 1e9}
+    except torch.OutOfMemoryError:
+        return row | {"out_of_memory": True}
+
+
+def measure(case: Case, call: Call) -> dict[str, Any]:
+    if case.group == "generation":
+        return generation_figures(call)
+    if case.group == "pretraining":
+        return pretraining_figures(call)
+    return traced_figures(case, call)

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.cases import SWEPT
-from benchmarks.report import PASSES, sweep_curves
+from benchmarks.tables import PASSES, sweep_curves
 
 
 def save_plot(results: dict[str, Any], path: Path) -> None:

@@ -6,6 +6,7 @@ The process is of no use afterwards. Whatever is missed here is compiled when it
 import gc
 import hashlib
 import multiprocessing
+import os
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from itertools import count
@@ -56,6 +57,7 @@ def compile_requests(claims: Path, jobs: int) -> list[str]:
     target = driver.get_current_target()
     driver.get_current_target = lambda: target  # A forked process must not call CUDA,
     gc.freeze()  # nor free a tensor.
+    os.nice(10)  # The workers' imports and torch.compile have one core each, and must not queue for it.
     # Kernels take turns: variants of one kernel that were compiled together would each build the launcher they share.
     turns: dict[Any, count] = defaultdict(count)
     names = sorted(REQUESTS, key=lambda name: next(turns[id(REQUESTS[name][0])]))

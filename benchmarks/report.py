@@ -1,15 +1,31 @@
 """Results as Markdown. They are {"facts": {...}, "cases": {case: {side: row}}}."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.cases import CASES
-from benchmarks.sides import SIDES
+from benchmarks import tables
+from benchmarks.cases import PROMPT, TRAIN
+from benchmarks.models import GENERATING_LAYERS, NEW_TOKENS, VOCABULARY
 from benchmarks.tuning import CANDIDATE_MS
 
-PASSES = {"forward": "Forward", "step": "Step: forward and backward"}
 TOLERANCE = 0.1  # Both sides round to bf16 at every stage; a wrong result is off by about 1.
-TIMES = "\N{MULTIPLICATION SIGN}"
+LAYERS_NOTE = f"""\
+{TRAIN.batch} {tables.TIMES} {TRAIN.tokens:,} tokens and {TRAIN.heads} heads, with the same bf16 weights on both sides.
+The model has {VOCABULARY:,} words, and its step includes the loss."""
+GENERATION_NOTE = f"""\
+Wall milliseconds for a prompt of {PROMPT.tokens} tokens and {NEW_TOKENS} greedy ones after it, \
+in a KDA model of {GENERATING_LAYERS} layers and {PROMPT.heads} heads.
+With a static cache, transformers compiles the decoding step into a CUDA graph; the compilation is not timed.
+The peer has no static cache, so its figure is the plain one in both rows. Its kernels are not tuned here."""
+PRETRAINING_NOTE = """\
+Forward, backward, clipping and fused AdamW by wall time, with float32 weights under bf16 autocast and no torch.compile.
+The peak includes weights and optimizer. Llama holds all its logits at once, and ours a slice at a time."""
+
+
+def distance(x: list[float], base: list[float]) -> float:
+    return math.dist(x, base) / (math.hypot(*base) or 1e-30) if len(x) == len(base) else math.inf
 
 
 def compare(rows: dict[str, Any]) -> None:
@@ -17,9 +33,7 @@ def compare(rows: dict[str, Any]) -> None:
     samples = {side: row.pop("samples") for side, row in rows.items() if "samples" in row}
     base = "peer" if "peer" in samples else "ours"
     for side in samples.keys() - {base} if base in samples else ():
-        distances = {
-            name: math.dist(samples[side][name], x) / (math.hypot(*x) or 1e-30) for name, x in samples[base].items()
-        }
+        distances = {name: distance(samples[side].get(name, []), x) for name, x in samples[base].items()}
         rows[side] |= {"compared_with": base, "distances": distances}
 
 
@@ -36,60 +50,31 @@ def problems(results: dict[str, Any]) -> list[str]:
     return [f"{', '.join(where)}: {problem}" for problem, where in found.items()]
 
 
-def sweep_curves(results: dict[str, Any], name: str) -> dict[tuple[str, str], dict[int, float]]:
-    """{(op, side): {tokens: milliseconds}} for one pass."""
-    curves: dict[tuple[str, str], dict[int, float]] = {}
-    for case, rows in results["cases"].items():
-        for side, row in rows.items():
-            if case.startswith("sweep:") and name in row:
-                curves.setdefault((CASES[case].label, side), {})[CASES[case].shape.tokens] = row[name]["kernel_ms"]
-    return curves
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
-
-
-def table(rows: list[list[str]]) -> str:
+def table(rows: tables.Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
 
 
-def ops_table(results: dict[str, Any], name: str) -> list[list[str]]:
-    cases = {case: rows for case, rows in results["cases"].items() if not case.startswith("sweep:")}
-    sides = [side for side in SIDES if any(side in rows for rows in cases.values())]
-    bandwidth = results["facts"].get("bytes_per_ms")
-    header = ["Op", f"Batch {TIMES} tokens {TIMES} heads", *(SIDES[side].label for side in sides)]
-    lines = [[*header, "Traffic alone", "Launches", "Peak MB"]]
-    for key, rows in cases.items():
-        case = CASES[key]
-        if name == "step" and not case.backward:
-            continue
-        figures = {side: row[name] for side, row in rows.items() if name in row}
-        times = {side: x["wall_ms" if case.host_bound else "kernel_ms"] for side, x in figures.items()}
-        shape = f"{case.shape.batch} {TIMES} {case.shape.tokens:,} {TIMES} {case.shape.value_heads}"
-        line = [case.label + (", wall time" if case.host_bound else ""), shape]
-        for side in sides:
-            cell = number(times[side]) if side in times else "failed" if side in rows else ""
-            if side != "peer" and {side, "peer"} <= times.keys():
-                cell += f" (**{times['peer'] / times[side]:.2f}**)"
-            line.append(cell)
-        moved = [x["traffic_bytes"] for x in figures.values()]
-        line.append(number(moved[-1] / bandwidth) if moved and bandwidth else "")
-        pair = [figures.get(side) for side in ("peer", "ours")]
-        line.append(" / ".join(str(x["launches"]) if x else "-" for x in pair))
-        line.append(" / ".join(number(x["peak_mb"]) if x else "-" for x in pair))
-        if pair[0] and pair[1] and pair[1]["peak_mb"]:
-            line[-1] += f" (**{pair[0]['peak_mb'] / pair[1]['peak_mb']:.2f}**)"
-        lines.append(line)
-    return lines
+def costliest_kernel(results: dict[str, Any]) -> str:
+    """One float32 product in the peer's loss can decide the model's ratio, which then says little about the layers."""
+    times: dict[str, float] = defaultdict(float)
+    for launch in results["cases"].get("model:train", {}).get("peer", {}).get("step", {}).get("kernels_us", []):
+        microseconds, _, name = launch.partition(" ")
+        times[name] += float(microseconds)
+    if not times:
+        return ""
+    name = max(times, key=times.__getitem__)
+    return f"\nThe peer's model spends {100 * times[name] / sum(times.values()):.0f} % of its step in `{name}`."
 
 
-def sweep_table(results: dict[str, Any], name: str) -> list[list[str]]:
-    curves = sweep_curves(results, name)
-    lines = [["Tokens", *(op if side == "sdpa" else f"{op}, {side}" for op, side in curves)]]
-    for tokens in sorted({tokens for curve in curves.values() for tokens in curve}):
-        lines.append([f"{tokens:,}", *(number(x[tokens]) if tokens in x else "" for x in curves.values())])
-    return lines
+def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]:
+    """Each table, after its title and its note."""
+    for name, title in tables.PASSES.items():
+        yield title, "", tables.ops_table(results, name)
+    yield "Layers and model", LAYERS_NOTE + costliest_kernel(results), tables.layers_table(results)
+    yield "Generation", GENERATION_NOTE, tables.generation_table(results)
+    yield "Pretraining", PRETRAINING_NOTE, tables.pretraining_table(results)
+    for name, title in tables.PASSES.items():
+        yield f"{title}, for one sequence of 16 heads", "", tables.sweep_table(results, name)
 
 
 def markdown(results: dict[str, Any]) -> str:
@@ -107,10 +92,9 @@ def markdown(results: dict[str, Any]) -> str:
         speed = f"{facts['bytes_per_ms'] / 1e6:,.0f} GB/s"
         notes.append(f"Traffic alone is the time to move the inputs, outputs and gradients at a copy's {speed}.")
     parts = ["\n".join(notes)]
-    for make, suffix in ((ops_table, ""), (sweep_table, ", for one sequence of 16 heads")):
-        for name, title in PASSES.items():
-            if len(lines := make(results, name)) > 1:
-                parts += [f"### {title}{suffix}", table(lines)]
+    for title, note, lines in sections(results):
+        if len(lines) > 1:
+            parts += filter(None, [f"### {title}", note, table(lines)])
     if found := problems(results):
         parts += ["### Problems", "\n".join(f"- {line}" for line in found)]
     return "\n\n".join(parts) + "\n"

@@ -16,15 +16,20 @@ class Side(NamedTuple):
     cases: tuple[str, ...]  # Patterns for `select`
     env: dict[str, str] | None = None
     options: dict[str, Any] | None = None
+    precompiled: bool = True
+    warms_up: bool = False  # Runs its cases once at its start, while the others compile
 
 
-OPS = ("kda*", "gdn", "gla", "decode")
+OPS = ("kda", "kdastrong", "kdabound", "gdn", "gla", "decode")
+SHARED = (*OPS, "kdalayer", "gdnlayer", "model", "generate", "sweep:kda", "sweep:gdn")
 SIDES = {
-    "peer": Side("Peer", (*OPS, "sweep:kda", "sweep:gdn"), env={"TRITON_STORE_BINARY_ONLY": "1"}),
-    "ours": Side("Ours", (*OPS, "sweep:kda", "sweep:gdn")),
+    "peer": Side("Peer", SHARED, env={"TRITON_STORE_BINARY_ONLY": "1"}),
+    "ours": Side("Ours", (*SHARED, "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
     "no-gluon": Side("Without Gluon", OPS, env={"FLA_GLUON": "0"}),
     "fastmath": Side("`fastmath=True`", ("kda:train",), options={"fastmath": True}),
-    "sdpa": Side("PyTorch", ("sweep:sdpa",)),
+    # torch.compile is slow, and part of its work is lost with the process.
+    "graphed": Side("Ours", ("graphed",), precompiled=False, warms_up=True),
+    "sdpa": Side("PyTorch", ("pretrain:llama", "sweep:sdpa"), precompiled=False),
 }
 
 

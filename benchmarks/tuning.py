@@ -21,7 +21,7 @@ def write_json(path: Path, value: Any) -> None:
 class Winners:
     def __init__(self, path: Path, setup: str, store: bool = True) -> None:
         self.path, self.setup, self.store = path, setup, store
-        self.case = ""
+        self.case, self.tune = "", True
         self.tuners: set[Any] = set()
 
     def install(self) -> None:
@@ -32,9 +32,12 @@ class Winners:
         triton.runtime.Autotuner.check_disk_cache = lambda *args: self.choose(*args)
         triton.testing.do_bench = partial(triton.testing.do_bench, warmup=CANDIDATE_MS // 4, rep=CANDIDATE_MS)
 
-    def enter(self, case: str) -> None:
-        """The peer's keys leave out batch and length, so one case would otherwise run with another's winners."""
-        self.case = case
+    def enter(self, case: str, tune: bool = True) -> None:
+        """The peer's keys leave out batch and length, so one case would otherwise run with another's winners.
+
+        Without `tune`, each kernel takes its first candidate.
+        """
+        self.case, self.tune = case, tune
         for tuner in self.tuners:
             tuner.cache.clear()
 
@@ -44,6 +47,9 @@ class Winners:
     def choose(self, tuner: Any, key: tuple, candidates: list[Any], tune: Callable[[], None]) -> bool:
         """Fill in `tuner.cache[key]`. Returns whether the file knew the winner."""
         self.tuners.add(tuner)
+        if not self.tune:
+            tuner.cache[key] = candidates[0]
+            return True
         entry = " ".join(map(str, (f"{tuner.base_fn.__module__}.{tuner.base_fn.__name__}", *key)))
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{self.path}.lock"):  # Held while tuning, so that no other process tunes the same key.

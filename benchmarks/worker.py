@@ -1,5 +1,7 @@
 """A side's process. Its argument is its Settings; it answers each line of stdin with one line of JSON."""
 
+import gc
+import importlib
 import json
 import os
 import sys
@@ -11,14 +13,18 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks import measure
-from benchmarks.cases import CASES, Call
+from benchmarks.calls import Call
+from benchmarks.cases import CASES
 from benchmarks.sides import ROOT, SIDES, import_ops, lift_guard
 from benchmarks.tuning import Winners
+
+COMPILED_LAYERS = 4  # Every kind of layer is among the first four.
 
 
 class Settings(NamedTuple):
     side: str
     task: str  # "compile", "tune" or "measure"
+    cases: list[str]
     scratch: str  # Holds the unpacked peer
     peer_version: str
     winners: str
@@ -44,24 +50,43 @@ class Worker:
             self.facts |= {"peer": settings.peer_version, "guard_lifted": lift_guard()}
         else:
             import_ops(ROOT)
-        if settings.task == "measure":
+        for module in {CASES[name].needs for name in settings.cases} - {""}:
+            try:
+                importlib.import_module(module)
+            except Exception:  # Only the cases that need it are to fail.
+                traceback.print_exc()
+        self.warm: dict[str, Call] = {}
+        if SIDES[settings.side].warms_up:
+            self.warm = {name: self.run_once(name) for name in settings.cases}
+        elif settings.task == "measure":
             measure.trace(lambda: None)  # The profiler takes seconds to start, which the sides can spend together.
+        gc.freeze()  # Or the collection after each case would walk all of transformers.
 
     def draw(self, name: str) -> Call:
+        case, options = CASES[name], SIDES[self.settings.side].options or {}
+        if self.settings.task == "compile" and case.group in ("generation", "pretraining"):
+            options = options | {"layers": COMPILED_LAYERS}
         torch.manual_seed(0)
-        return CASES[name].draw(CASES[name].shape, **SIDES[self.settings.side].options or {})
+        return case.draw(case.shape, **options)
 
-    def run_once(self, name: str) -> None:
-        for run in measure.passes_of(self.draw(name), CASES[name].backward).values():
-            run()
+    def run_once(self, name: str) -> Call:
+        call, passes = self.draw(name), CASES[name].passes
+        if passes:
+            for run in measure.passes_of(call, "step" in passes).values():
+                run()
+        else:
+            call.function(**call.inputs)
+        return call
 
     def case(self, name: str) -> dict[str, Any]:
-        tuned_on = CASES[name].tuned_on or name
+        case = CASES[name]
+        tuned_on = case.tuned_on or name
         if self.winners and self.winners.case != tuned_on:
-            self.winners.enter(tuned_on)
-            self.run_once(tuned_on)
+            self.winners.enter(tuned_on, tune=case.group != "generation")  # The host bounds generation.
+            if tuned_on != name:
+                self.run_once(tuned_on)
         if self.settings.task == "measure":
-            return measure.measure(CASES[name], self.draw(name), 2 if name.startswith("sweep:") else measure.ROUNDS)
+            return measure.measure(case, self.warm.pop(name) if name in self.warm else self.draw(name))
         self.run_once(name)
         return {}
 
@@ -78,6 +103,7 @@ class Worker:
 
 def release_memory() -> None:
     """Raises after a fault on the GPU, from which only a new process recovers."""
+    gc.collect()  # A model that a cycle keeps alive would count towards the next peak.
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
 

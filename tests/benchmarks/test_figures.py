@@ -1,12 +1,14 @@
 import json
 import math
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from benchmarks import cases, measure, report
-from benchmarks.__main__ import main
+from benchmarks import calls, cases, measure, ops, report
+from benchmarks.__main__ import main, make_plan
+from benchmarks.sides import SIDES
 
 
 def row(ms, samples=(3.0, 4.0)):
@@ -35,7 +37,47 @@ def test_the_table_has_ratios_and_judges_short_inputs_by_wall_time():
     assert report.problems(results) == ["kda:short (no-gluon): failed: out of memory"]
 
 
-@pytest.mark.parametrize(("samples", "flagged"), [((3.0, 4.1), False), ((3.0, 5.0), True), ((3.0, math.nan), True)])
+def test_layers_generation_and_pretraining_have_tables_of_their_own():
+    slow_loss = row(6) | {"step": row(6)["step"] | {"kernels_us": ["30.0 a gemm", "40.0 scan", "30.0 a gemm"]}}
+    results = results_of(
+        {
+            "kdalayer:train": {"peer": row(6), "ours": {"error": "fault"}},
+            "model:train": {"peer": slow_loss, "ours": row(2)},
+            "generate:short": {"peer": {"wall_ms": 800}, "ours": {"wall_ms": 400}},
+            "graphed:short": {"graphed": {"wall_ms": 80}},
+            "pretrain:kda:4096": {"ours": {"parameters": 4.056e8, "wall_ms": 500, "peak_gb": 41.23}},
+            "pretrain:gdn:4096": {"ours": {"error": "fault"}},
+            "pretrain:llama:32768": {"sdpa": {"parameters": 4e8, "out_of_memory": True}},
+        }
+    )
+    text = report.markdown(results).replace("\N{MULTIPLICATION SIGN}", "x")
+    assert "| KDA layer | forward | 6.00 | failed | 6 / - | 600 / - |" in text
+    assert "2 layers | step | 6.00 | 2.00 (**3.00**) | 6 / 2 | 600 / 200 (**3.00**) |" in text
+    assert "2 layers | forward" not in text and "| Traffic alone" not in text
+    assert "60 % of its step in `a gemm`" in text
+    assert "| Plain | 800 | 400 (**2.00**) |\n| Static cache | 800 | 80.0 (**10.00**) |" in text
+    assert "| `kda-340m` | 406M | 8 x 4,096 | 65,500 | 41.2 |" in text
+    assert "| Llama, SDPA | 400M | 1 x 32,768 | out of memory |  |" in text
+    assert report.problems(results) == ["kdalayer:train (ours), pretrain:gdn:4096 (ours): failed: fault"]
+
+
+def test_every_case_has_a_side_and_the_peer_generates_once():
+    plan = make_plan(["*"], list(SIDES))
+    assert {case for own in plan.values() for case in own} == set(cases.CASES)
+    assert {cases.CASES[case].group for case in plan["no-gluon"]} == {"ops"}
+    assert make_plan(["graphed"], ["peer", "graphed"]) == {"peer": ["generate:short"], "graphed": ["graphed:short"]}
+
+
+def test_wall_time_is_the_median_round_over_its_calls(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(measure, "time", Mock(perf_counter=Mock(side_effect=[0, 9, 10, 12, 20, 21])))
+    assert measure.wall_figures(run := Mock(), rounds=3, calls=4)["wall_ms"] == 500
+    assert run.call_count == 12
+
+
+@pytest.mark.parametrize(
+    ("samples", "flagged"), [((3.0, 4.1), False), ((3.0, 5.0), True), ((3.0, math.nan), True), ((3.0,), True)]
+)
 def test_disagreement_is_flagged(samples, flagged):
     assert bool(report.problems(results_of({"gdn:train": {"peer": row(2), "ours": row(1, samples)}}))) == flagged
 
@@ -65,11 +107,11 @@ def test_cases_are_selected_by_prefix_or_wildcard():
 
 
 def test_traffic_counts_inputs_outputs_and_gradients(monkeypatch):
-    monkeypatch.setattr(cases, "DEVICE", "cpu")
+    monkeypatch.setattr(calls, "DEVICE", "cpu")
     monkeypatch.setattr(measure, "peak_mb", lambda run: 0)
     monkeypatch.setattr(measure, "kernel_figures", lambda run, rounds: {})
-    shape, tile = cases.Shape(1, 4, 1, 1), 4 * 128 * 2
-    figures = measure.measure(cases.CASES["gdn:train"], cases.gdn(shape), 1)
+    shape, tile = calls.Shape(1, 4, 1, 1), 4 * 128 * 2
+    figures = measure.measure(cases.CASES["gdn:train"], ops.gdn(shape))
     inputs = 3 * tile + 4 * 4 + 4 * 2
     assert figures["forward"]["traffic_bytes"] == inputs + tile
     assert figures["step"]["traffic_bytes"] == 3 * inputs + 2 * tile

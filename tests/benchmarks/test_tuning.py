@@ -49,3 +49,9 @@ def test_winners_belong_to_one_setup_and_case(tmp_path):
 def test_a_run_that_only_compiles_stores_nothing(tmp_path):
     launch(Winners(tmp_path / "winners.json", "H100", store=False), [])
     assert not (tmp_path / "winners.json").exists()
+
+
+def test_a_case_that_is_not_tuned_takes_the_first_candidate(tmp_path):
+    winners, tried = Winners(tmp_path / "winners.json", "H100"), []
+    winners.enter("generate", tune=False)
+    assert launch(winners, tried) == 16 and not tried

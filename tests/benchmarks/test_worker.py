@@ -8,7 +8,7 @@ from benchmarks.client import Client
 WORKER = """
 import os, sys
 from unittest.mock import Mock
-for slow_to_import in ("torch", "benchmarks.measure", "benchmarks.cases"):
+for slow_to_import in ("torch", "benchmarks.calls", "benchmarks.measure", "benchmarks.cases"):
     sys.modules[slow_to_import] = Mock()
 from benchmarks.worker import serve
 
@@ -55,7 +55,12 @@ def test_a_worker_that_cannot_start_is_tried_once(tmp_path):
 def test_a_failing_case_does_not_stop_the_rest(tmp_path):
     clients = {task: client_of(WORKER, tmp_path) for task in ("compile", "measure")}
     with closing(clients["measure"]):
-        run({"ours": ["gla:train", "gla:long"]}, "measure", lambda side, task: clients[task], tmp_path / "results.json")
+        run(
+            {"ours": ["gla:train", "gla:long"]},
+            "measure",
+            lambda side, task, cases: clients[task],
+            tmp_path / "results.json",
+        )
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["facts"]["card"] == "H100"
     assert [list(rows["ours"]) for rows in results["cases"].values()] == [["error"], ["pid"]]

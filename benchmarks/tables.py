@@ -1,0 +1,108 @@
+"""The tables of the report, each a header and lines of cells."""
+
+from typing import Any
+
+from benchmarks.cases import CASES
+from benchmarks.sides import SIDES
+
+PASSES = {"forward": "Forward", "step": "Step: forward and backward"}
+TIMES = "\N{MULTIPLICATION SIGN}"
+Table = list[list[str]]
+
+
+def cases_in(results: dict[str, Any], group: str) -> dict[str, Any]:
+    return {case: rows for case, rows in results["cases"].items() if CASES[case].group == group}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def ratio(peer: float | None, ours: float | None) -> str:
+    return f" (**{peer / ours:.2f}**)" if peer and ours else ""
+
+
+def time_cells(rows: dict[str, Any], times: dict[str, float], sides: list[str]) -> list[str]:
+    def cell(side: str) -> str:
+        if side not in times:
+            return "failed" if side in rows else ""
+        return number(times[side]) + ("" if side == "peer" else ratio(times.get("peer"), times[side]))
+
+    return [cell(side) for side in sides]
+
+
+def cost_cells(figures: dict[str, Any]) -> list[str]:
+    """Launches and peak memory."""
+    pair = [figures.get(side, {}) for side in ("peer", "ours")]
+    peaks = " / ".join(number(x["peak_mb"]) if x else "-" for x in pair)
+    return [" / ".join(str(x.get("launches", "-")) for x in pair), peaks + ratio(*(x.get("peak_mb") for x in pair))]
+
+
+def ops_table(results: dict[str, Any], name: str) -> Table:
+    cases, bandwidth = cases_in(results, "ops"), results["facts"].get("bytes_per_ms")
+    sides = [side for side in SIDES if any(side in rows for rows in cases.values())]
+    header = ["Op", f"Batch {TIMES} tokens {TIMES} heads", *(SIDES[side].label for side in sides)]
+    lines = [[*header, "Traffic alone", "Launches", "Peak MB"]]
+    for key, rows in cases.items():
+        case = CASES[key]
+        if name in case.passes:
+            figures = {side: row[name] for side, row in rows.items() if name in row}
+            times = {side: x["wall_ms" if case.host_bound else "kernel_ms"] for side, x in figures.items()}
+            label = case.label + (", wall time" if case.host_bound else "")
+            shape = f"{case.shape.batch} {TIMES} {case.shape.tokens:,} {TIMES} {case.shape.value_heads}"
+            moved = [x["traffic_bytes"] for x in figures.values()]
+            traffic = number(moved[-1] / bandwidth) if moved and bandwidth else ""
+            lines.append([label, shape, *time_cells(rows, times, sides), traffic, *cost_cells(figures)])
+    return lines
+
+
+def layers_table(results: dict[str, Any]) -> Table:
+    lines = [["Module", "Pass", "Peer", "Ours", "Launches", "Peak MB"]]
+    for key, rows in cases_in(results, "layers").items():
+        for name in CASES[key].passes:
+            figures = {side: row[name] for side, row in rows.items() if name in row}
+            times = {side: x["kernel_ms"] for side, x in figures.items()}
+            lines.append([CASES[key].label, name, *time_cells(rows, times, ["peer", "ours"]), *cost_cells(figures)])
+    return lines
+
+
+def generation_table(results: dict[str, Any]) -> Table:
+    lines = [["`generate`", "Peer", "Ours"]]
+    for key, own in cases_in(results, "generation").items():
+        peers = results["cases"].get(CASES[key].versus or key, {})
+        found = {"peer": peers.get("peer"), "ours": own.get("ours") or own.get("graphed")}
+        rows = {side: row for side, row in found.items() if row}
+        times = {side: row["wall_ms"] for side, row in rows.items() if "wall_ms" in row}
+        lines.append([CASES[key].label, *time_cells(rows, times, ["peer", "ours"])])
+    return lines
+
+
+def pretraining_table(results: dict[str, Any]) -> Table:
+    lines = [["Model", "Parameters", f"Batch {TIMES} tokens", "Tokens a second", "Peak GB"]]
+    for key, rows in cases_in(results, "pretraining").items():
+        (row,), (batch, tokens, *_) = rows.values(), CASES[key].shape
+        if "wall_ms" in row:
+            figures = [f"{round(1000 * batch * tokens / row['wall_ms'], -2):,.0f}", number(row["peak_gb"])]
+        else:
+            figures = ["out of memory" if "out_of_memory" in row else "failed", ""]
+        size = f"{row['parameters'] / 1e6:.0f}M" if "parameters" in row else ""
+        lines.append([CASES[key].label, size, f"{batch} {TIMES} {tokens:,}", *figures])
+    return lines
+
+
+def sweep_curves(results: dict[str, Any], name: str) -> dict[tuple[str, str], dict[int, float]]:
+    """{(op, side): {tokens: milliseconds}} for one pass."""
+    curves: dict[tuple[str, str], dict[int, float]] = {}
+    for case, rows in cases_in(results, "sweep").items():
+        for side, row in rows.items():
+            if name in row:
+                curves.setdefault((CASES[case].label, side), {})[CASES[case].shape.tokens] = row[name]["kernel_ms"]
+    return curves
+
+
+def sweep_table(results: dict[str, Any], name: str) -> Table:
+    curves = sweep_curves(results, name)
+    lines = [["Tokens", *(op if side == "sdpa" else f"{op}, {side}" for op, side in curves)]]
+    for tokens in sorted({tokens for curve in curves.values() for tokens in curve}):
+        lines.append([f"{tokens:,}", *(number(x[tokens]) if tokens in x else "" for x in curves.values())])
+    return lines
