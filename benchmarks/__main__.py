@@ -66,6 +66,7 @@ def run(plan: Plan, task: str, start: Callable[[str, str, list[str]], Client], p
     for side_done in compiling:
         side_done.result()
     ready = [client for client in clients.values() if "error" not in client.facts()]
+    say(f"{len(ready)} of {len(clients)} sides are ready")
     facts = {name: value for client in ready for name, value in client.facts().items()}
     if ready and task == "measure":
         facts |= ready[0].ask("bandwidth")

@@ -1,6 +1,7 @@
 import json
 import sys
 from contextlib import closing
+from unittest.mock import Mock
 
 from benchmarks.__main__ import run
 from benchmarks.client import Client
@@ -64,3 +65,11 @@ def test_a_failing_case_does_not_stop_the_rest(tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["facts"]["card"] == "H100"
     assert [list(rows["ours"]) for rows in results["cases"].values()] == [["error"], ["pid"]]
+
+
+def test_the_ops_compile_apart_from_what_needs_transformers(tmp_path):
+    start = Mock(return_value=Mock(facts=dict, ask=lambda request: {"errors": []}))
+    plan = {"ours": ["kda:train", "model:train"], "graphed": ["graphed:short"]}
+    run(plan, "measure", start, tmp_path / "results.json")
+    compilers = [call.args for call in start.call_args_list if call.args[1] == "compile"]
+    assert compilers == [("ours", "compile", ["kda:train"]), ("ours", "compile", ["model:train"])]
