@@ -55,8 +55,13 @@ def widened(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def autocast_dtype(x: torch.Tensor) -> torch.dtype:
+    """The dtype in which a linear layer multiplies x."""
+    if x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
 def autocast_once(x: torch.Tensor) -> torch.Tensor:
     """Cast x as autocast would, so that the projections that read it share one copy for their backward."""
-    if x.dtype == torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
+    return x if (dtype := autocast_dtype(x)) == x.dtype else x.to(dtype)

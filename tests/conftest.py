@@ -24,6 +24,30 @@ def token_cache(tmp_path_factory):
     os.environ["FLA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(params=["fused", "reference"])
+def impl(request):
+    return request.param
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Repeated calls are replayed, in the interpreter too. Gives the list of those that were."""
+    from fla.ops import replay
+    from tests import replay_stand_in
+
+    if not torch.cuda.is_available():
+        replay_stand_in.install(monkeypatch)
+    replayed, compile_body = [], replay.compile_body
+
+    def counting(body):
+        return lambda *args: replayed.append(body) or compile_body(body)(*args)
+
+    monkeypatch.setattr(replay, "compile_body", counting)
+    replay.plan_of.cache_clear()
+    yield replayed
+    replay.plan_of.cache_clear()
+
+
 @pytest.fixture
 def device():
     """The GPU where there is one."""

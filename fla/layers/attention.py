@@ -14,6 +14,7 @@ from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fla.layers.utils import allowed, packed_offsets
+from fla.modules.projection import project
 from fla.ops.inputs import read_offsets
 from fla.utils import autocast_once, widened
 
@@ -107,7 +108,8 @@ class Attention(nn.Module):
         index = torch.arange(x.shape[1], device=x.device) + layout.seen
         positions = index[None] if layout.positions is None else layout.positions[:, index]
 
-        q, k, v = (proj(x).unflatten(2, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        projected = project(x, [self.q_proj, self.k_proj, self.v_proj], self.config.impl)
+        q, k, v = (part.unflatten(2, (-1, self.head_dim)) for part in projected)
         q, k = rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
@@ -124,7 +126,8 @@ class Attention(nn.Module):
             bias = self._bias(layout, slice(0, q.shape[2]), slice(0, k.shape[2]), q)
             o, weights = eager_attention(self, q, k, v, bias, self.head_dim**-0.5)
         elif offsets is None:
-            o = self._attend(q, k, v, layout)
+            with contextlib.nullcontext() if cache is None or torch.compiler.is_compiling() else without_cudnn():
+                o = self._attend(q, k, v, layout)
         else:
             o = self._attend_by_document(q, k, v, offsets)
         return self.o_proj(o.flatten(2)), weights, cache

@@ -22,13 +22,13 @@ class State(NamedTuple):
 
 
 # From the state before a forward, and a count of its tokens, to the state after that many.
-Replay = Callable[[State | None, int], State | None]
+Rerun = Callable[[State | None, int], State | None]
 
 
 class Recorded(NamedTuple):
     entry: State | None
     length: int
-    replay: Replay
+    rerun: Rerun
 
 
 class RecurrentCacheLayer(CacheLayerMixin):
@@ -38,7 +38,6 @@ class RecurrentCacheLayer(CacheLayerMixin):
     """
 
     is_sliding = False
-    is_croppable = True
     supports_early_init = False
 
     def __init__(self, max_cache_len: int | None = None, record_past: bool = False) -> None:
@@ -53,16 +52,34 @@ class RecurrentCacheLayer(CacheLayerMixin):
     def is_compileable(self) -> bool:  # type: ignore[override]
         return self.max_cache_len is not None and not self.record_past
 
-    def advance(self, state: State, length: int, replay: Replay | None) -> None:
-        """Store the state that `length` more tokens led to. Without a replay they cannot be taken back."""
-        if self.record_past and replay is not None:
+    @property
+    def is_croppable(self) -> bool:  # type: ignore[override]
+        """A CUDA graph's steps leave no record, so `generate` is not to count on one."""
+        return self.max_cache_len is None
+
+    def may_overwrite(self) -> bool:
+        """Whether there is a state, and neither a backward nor a crop can need it after the next forward."""
+        if self.state is None or self.record_past or torch.is_grad_enabled():
+            return False
+        state = self.state.recurrent
+        return not state.requires_grad and (not state.is_inference() or torch.is_inference_mode_enabled())
+
+    def advance(self, state: State | None, length: int, rerun: Rerun | None) -> None:
+        """Store the state that `length` more tokens led to, or None if they overwrote it.
+
+        Without a rerun they cannot be taken back.
+        """
+        if self.record_past and rerun is not None:
             entry = self.state
             if entry is not None and self.max_cache_len is not None:
                 entry = entry.map(torch.clone)
-            self.history.append(Recorded(entry, length, replay))
+            self.history.append(Recorded(entry, length, rerun))
         elif self.history:
             self.history = []
-        self._store(state)
+        if state is not None:
+            self._store(state)
+        elif self.state is not None:
+            torch.autograd.graph.increment_version(self.state.tensors())
         self.seen += length
 
     def _store(self, state: State | None) -> None:
@@ -73,7 +90,7 @@ class RecurrentCacheLayer(CacheLayerMixin):
             for buffer, new in zip(self.state.tensors(), state.tensors(), strict=True):
                 buffer.copy_(new)
         elif state is not None:
-            self.state = state.map(torch.clone)
+            self.state = state.map(torch.clone) if torch.is_grad_enabled() or torch.compiler.is_compiling() else state
             self.seen = torch.zeros((), dtype=torch.long, device=state.recurrent.device)
             if not torch.compiler.is_compiling():
                 for buffer in (*self.state.tensors(), self.seen):
@@ -96,9 +113,9 @@ class RecurrentCacheLayer(CacheLayerMixin):
             )
         self.seen -= count
         while count > 0:
-            entry, length, replay = self.history.pop()
+            entry, length, rerun = self.history.pop()
             if count <= length:
-                self._store(entry if count == length else replay(entry, length - count))
+                self._store(entry if count == length else rerun(entry, length - count))
             count -= length
         self.history = []
 
@@ -143,6 +160,11 @@ class RecurrentCacheLayer(CacheLayerMixin):
         raise ValueError("this cache layer holds a recurrent state, not keys and values: is its layer_idx used twice?")
 
     lazy_initialization = update
+
+
+def position_of(memory: RecurrentCacheLayer | None) -> tuple[int | Tensor, int | None]:
+    """The tokens so far, and a static cache's length."""
+    return (0, None) if memory is None else (memory.seen, memory.max_cache_len)
 
 
 def recurrent_cache_layer(cache: Cache, layer_idx: int | None) -> RecurrentCacheLayer:

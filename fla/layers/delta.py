@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -10,15 +11,20 @@ from torch import Tensor, nn
 from transformers import initialization
 from transformers.cache_utils import Cache
 
-from fla.layers.cache import State, recurrent_cache_layer
-from fla.layers.utils import packed_offsets, real_tokens
+from fla.layers.cache import RecurrentCacheLayer, State, position_of, recurrent_cache_layer
+from fla.layers.utils import pack_rows, packed_offsets, real_tokens
 from fla.modules import ShortConvolution
+from fla.modules.backend import IMPLS, recompute_inputs
+from fla.modules.convolve import Branch, ConvolveOptions, convolve
+from fla.modules.plain import has_hooks, is_plain, replayed
+from fla.modules.projection import project
 from fla.ops import Impl
-from fla.ops.utils.index import prepare_cu_seqlens_from_mask
+from fla.ops.dispatch import is_eager
 from fla.utils import autocast_once, check_choice, check_positive, check_sizes
 
 MODES = ("chunk", "fused_recurrent")
-IMPLS = (None, *(impl.value for impl in Impl))
+# What a layer's result depends on, besides its parameters and submodules
+LAYER_SETTINGS = ("mode", "impl", "allow_neg_eigval", "use_short_conv", "num_heads", "num_v_heads", "head_k_dim")
 DECAY_PARAMETERS = ("A_log", "dt_bias")
 
 
@@ -30,6 +36,15 @@ class Tokens(NamedTuple):
     v: Tensor
     g: Tensor
     beta: Tensor
+
+
+class Layout(NamedTuple):
+    """How a call's tokens form sequences, and what becomes of their states."""
+
+    real: Tensor | None  # [B, T], False at padding
+    cu_seqlens: Tensor | None
+    keep_state: bool
+    inplace: bool
 
 
 def value_heads(head_dim: int, expand_v: float, num_heads: int, num_v_heads: int | None) -> tuple[int, int]:
@@ -51,6 +66,7 @@ class DeltaLayer(nn.Module):
     """
 
     per_channel_decay: ClassVar[bool]
+    decay_projection: ClassVar[str]
     g_proj: nn.Module | None
     o_norm: nn.Module
 
@@ -89,9 +105,9 @@ class DeltaLayer(nn.Module):
         self.b_proj = nn.Linear(hidden_size, self.num_v_heads, bias=False)
         self.o_proj = nn.Linear(self.value_dim, hidden_size, bias=False)
         if use_short_conv:
-            self.q_conv1d = ShortConvolution(self.key_dim, conv_size, conv_bias)
-            self.k_conv1d = ShortConvolution(self.key_dim, conv_size, conv_bias)
-            self.v_conv1d = ShortConvolution(self.value_dim, conv_size, conv_bias)
+            self.q_conv1d = ShortConvolution(self.key_dim, conv_size, conv_bias, impl=impl)
+            self.k_conv1d = ShortConvolution(self.key_dim, conv_size, conv_bias, impl=impl)
+            self.v_conv1d = ShortConvolution(self.value_dim, conv_size, conv_bias, impl=impl)
         # Their rounding compounds over every token, so they start in float32 under a 16-bit default dtype too.
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         decays = self.num_v_heads * (head_dim if self.per_channel_decay else 1)
@@ -100,9 +116,6 @@ class DeltaLayer(nn.Module):
 
     def _rate_range(self) -> tuple[float, float]:
         """The interval that exp(A_log) is drawn from."""
-        raise NotImplementedError
-
-    def _project_decay(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _rule(self, recurrent: bool, **arguments: Any) -> tuple[Tensor, ...]:
@@ -161,49 +174,80 @@ class DeltaLayer(nn.Module):
         memory = None if cache is None else recurrent_cache_layer(cache, self.layer_idx)
         cu_seqlens, real = packed_offsets(kwargs, x), None
         if cu_seqlens is None and attention_mask is not None:
-            seen, capacity = (0, None) if memory is None else (memory.seen, memory.max_cache_len)
-            real = real_tokens(attention_mask, x, seen, capacity)
+            real = real_tokens(attention_mask, x, *position_of(memory))
 
-        tokens = Tokens(self.q_proj(x), self.k_proj(x), self.v_proj(x), self._project_decay(x), self.b_proj(x))
-        # Read now: by the time of a replay, offloading may have taken the parameters away.
-        decay = {"A_log": self.A_log, "dt_bias": self.dt_bias}
         entry = None if memory is None else memory.state
-        o, state = self._mix(tokens, decay, real, cu_seqlens, entry, keep_state=memory is not None)
+        inplace = x.shape[1] == 1 and cu_seqlens is None and self._may_overwrite(x, memory)
+        layout = Layout(real, cu_seqlens, keep_state=memory is not None, inplace=inplace)
+        if memory is not None and memory.record_past and cu_seqlens is None:
+            return self._forward_recorded(x, layout, memory), None, cache
 
-        if memory is not None and state is not None:
+        def run() -> list[Tensor]:
+            tokens, gate = self._project(x)
+            o, state = self._mix(tokens, self._decay(), layout, entry)
+            return [self._read_out(o, gate), *(() if state is None or inplace else state.tensors())]
 
-            def replay(entry: State | None, count: int) -> State | None:
-                prefix = Tokens(*(part[:, :count] for part in tokens))
-                return self._mix(prefix, decay, None if real is None else real[:, :count], None, entry, True)[1]
+        states = () if entry is None else entry.tensors()
+        y, *new = replayed(self, run, layout[2:], x, real, cu_seqlens, *states)
+        if memory is not None:
+            memory.advance(State(new[0], tuple(new[1:])) if new else None, x.shape[1], None)
+        return y, None, cache
 
-            memory.advance(state, x.shape[1], replay if cu_seqlens is None else None)
+    def _forward_recorded(self, x: Tensor, layout: Layout, memory: RecurrentCacheLayer) -> Tensor:
+        """Leave the cache a way to take tokens back."""
+        (tokens, gate), real = self._project(x), layout.real
+        decay = self._decay()  # Read now: by the time of a crop, offloading may have taken the parameters away.
 
-        o = self.o_norm(o) if self.g_proj is None else self.o_norm(o, self.g_proj(x).reshape(o.shape))
-        return self.o_proj(o.flatten(2)), None, cache
+        def rerun(entry: State | None, count: int) -> State | None:
+            prefix = Tokens(*(part[:, :count] for part in tokens))
+            return self._mix(prefix, decay, layout._replace(real=None if real is None else real[:, :count]), entry)[1]
+
+        o, state = self._mix(tokens, decay, layout, memory.state)
+        memory.advance(state, x.shape[1], rerun)
+        return self._read_out(o, gate)
+
+    def _convolutions(self) -> list[Any]:
+        return [self._modules[f"{name}_conv1d"] for name in "qkv"] if self.use_short_conv else []
+
+    def _convolves_at_once(self) -> bool:
+        """Whether the convolutions, if any, can share a launch."""
+        modules = self._convolutions()
+        if any(type(m) is not ShortConvolution or m.activation != "silu" or m.impl != self.impl for m in modules):
+            return False
+        return not any(map(has_hooks, modules)) if torch.compiler.is_compiling() else is_plain(*modules)
+
+    def _may_overwrite(self, x: Tensor, memory: RecurrentCacheLayer | None) -> bool:
+        return memory is not None and is_eager(x) and memory.may_overwrite() and self._convolves_at_once()
+
+    def _decay(self) -> dict[str, Tensor]:
+        return {"A_log": self.A_log, "dt_bias": self.dt_bias}
+
+    def _project(self, x: Tensor) -> tuple[Tokens, Tensor | None]:
+        """The recurrence's inputs, and the output gate."""
+        modules = [self.q_proj, self.k_proj, self.v_proj, getattr(self, self.decay_projection), self.b_proj]
+        ys = project(x, modules if self.g_proj is None else [*modules, self.g_proj], self.impl)
+        return Tokens(*ys[:5]), None if self.g_proj is None else ys[5]
+
+    def _read_out(self, o: Tensor, gate: Tensor | None) -> Tensor:
+        o = self.o_norm(o) if gate is None else self.o_norm(o, gate.reshape(o.shape))
+        return project(o.flatten(2), [self.o_proj], self.impl, recompute=o.requires_grad and is_plain(self.o_norm))[0]
 
     def _mix(
-        self,
-        tokens: Tokens,
-        decay: dict[str, Any],
-        real: Tensor | None,
-        cu_seqlens: Tensor | None,
-        entry: State | None,
-        keep_state: bool,
+        self, tokens: Tokens, decay: dict[str, Tensor], layout: Layout, entry: State | None
     ) -> tuple[Tensor, State | None]:
         """Convolution and recurrence over the real tokens. Returns o `[B, T, HV, V]` and the state after them."""
-        batch, length = tokens.q.shape[:2]
+        (batch, length), (real, cu_seqlens, keep_state, inplace) = tokens.q.shape[:2], layout
         sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
         if entry is not None and len(entry.recurrent) != sequences:
             raise ValueError(f"the cache holds {len(entry.recurrent)} sequences, but the input has {sequences}")
-        if real is not None:
-            # Pack the rows, and move the padding past the last offset, where it gives zero. No shape depends on the
-            # mask's values, so nothing waits for the device.
-            cu_seqlens, flat = prepare_cu_seqlens_from_mask(real), real.flatten()
-            slots = torch.where(flat, flat.cumsum(0), cu_seqlens[-1] + (~flat).cumsum(0)) - 1
-            order = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
+        slots = places = None
+        if real is not None and inplace:
+            slots = torch.arange(batch, device=real.device).masked_fill_(~real[:, 0], -1)
+        elif real is not None:
+            cu_seqlens, places, order = pack_rows(real)
             tokens = Tokens(*(part.flatten(0, 1).index_select(0, order)[None] for part in tokens))
 
-        (q, k, v), convolutions = self._convolve(tokens, cu_seqlens, entry, keep_state)
+        (q, k, v), convolutions = self._convolve(tokens, layout._replace(cu_seqlens=cu_seqlens), entry, slots)
         o, recurrent = self._rule(
             recurrent=self.mode == "fused_recurrent" or length == 1,
             q=q.unflatten(2, (self.num_heads, self.head_k_dim)),
@@ -221,25 +265,25 @@ class DeltaLayer(nn.Module):
             state_v_first=True,
             cu_seqlens=cu_seqlens,
             impl=self.impl,
+            **{"inplace_final_state": True, "state_indices": slots} if inplace else {},
         )
-        if real is not None:
-            o = o[0].index_select(0, slots).unflatten(0, (batch, length))
-        return o, State(recurrent, convolutions) if keep_state else None
+        if o.requires_grad and is_eager(o) and self._convolves_at_once():
+            recompute_inputs(o, 3)
+        if places is not None:
+            o = o[0].index_select(0, places).unflatten(0, (batch, length))
+        return o, State(recurrent, tuple(convolutions)) if keep_state else None
 
     def _convolve(
-        self, tokens: Tokens, cu_seqlens: Tensor | None, entry: State | None, keep_state: bool
-    ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        self, tokens: Tokens, layout: Layout, entry: State | None, slots: Tensor | None
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Activated q, k and v, and the convolutions' new states."""
-        if not self.use_short_conv:
-            return tuple(F.silu(part) for part in tokens[:3]), ()
-        results = [
-            convolution(
-                tokens[i],
-                cache=None if entry is None else entry.convolutions[i],
-                output_final_state=keep_state,
-                cu_seqlens=cu_seqlens,
-                inplace=False,
-            )
-            for i, convolution in enumerate((self.q_conv1d, self.k_conv1d, self.v_conv1d))
-        ]
-        return tuple(y for y, _ in results), tuple(state for _, state in results)
+        if not (modules := self._convolutions()):
+            return [F.silu(part) for part in tokens[:3]], ()
+        inputs = list(zip(modules, tokens, (None,) * 3 if entry is None else entry.convolutions, strict=False))
+        if self._convolves_at_once():
+            branches = [Branch(x, module.weight, module.bias, state) for module, x, state in inputs]
+            options = ConvolveOptions(True, layout.keep_state, layout.inplace)
+            return convolve(branches, options, self.impl, layout.cu_seqlens, slots)
+        arguments = {"output_final_state": layout.keep_state, "cu_seqlens": layout.cu_seqlens, "inplace": False}
+        results = [module(x, cache=state, **arguments) for module, x, state in inputs]
+        return [y for y, _ in results], [state for _, state in results]

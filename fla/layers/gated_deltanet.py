@@ -2,24 +2,26 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from fla.layers.delta import DeltaLayer
+from fla.layers.delta import LAYER_SETTINGS, DeltaLayer
 from fla.modules import FusedRMSNormGated, RMSNorm
 from fla.modules.norms import GATE_ACTIVATIONS
+from fla.modules.plain import plain
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fla.utils import check_choice
 
 __all__ = ["GatedDeltaNet"]
 
 
+@plain(*LAYER_SETTINGS)
 class GatedDeltaNet(DeltaLayer):
     """The GDN layer. Its log decay is `-exp(A_log) * softplus(a_proj(x) + dt_bias)`.
 
-    `use_gate=False` drops the output gate. The keyword `impl` goes to the ops.
+    `use_gate=False` drops the output gate. The keyword `impl` goes to the ops and modules.
     """
 
-    per_channel_decay = False
+    per_channel_decay, decay_projection = False, "a_proj"
 
     def __init__(
         self,
@@ -48,17 +50,16 @@ class GatedDeltaNet(DeltaLayer):
         self.a_proj = nn.Linear(hidden_size, self.num_v_heads, bias=False)
         if use_gate:
             self.g_proj = nn.Linear(hidden_size, self.value_dim, bias=False)
-            self.o_norm = FusedRMSNormGated(self.head_v_dim, eps=norm_eps, activation=output_gate_activation)
+            self.o_norm = FusedRMSNormGated(
+                self.head_v_dim, eps=norm_eps, activation=output_gate_activation, impl=self.impl
+            )
         else:
             self.g_proj = None
-            self.o_norm = RMSNorm(self.head_v_dim, eps=norm_eps)
+            self.o_norm = RMSNorm(self.head_v_dim, eps=norm_eps, impl=self.impl)
         self.reset_parameters()
 
     def _rate_range(self) -> tuple[float, float]:
         return 0, 16
-
-    def _project_decay(self, x: Tensor) -> Tensor:
-        return self.a_proj(x)
 
     def _rule(self, recurrent: bool, **arguments: Any) -> tuple[Any, ...]:
         if recurrent:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from fla.layers.delta import DeltaLayer
+from fla.layers.delta import LAYER_SETTINGS, DeltaLayer
 from fla.modules import FusedRMSNormGated
+from fla.modules.plain import plain
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
 
 __all__ = ["KimiDeltaAttention"]
@@ -18,14 +19,15 @@ def check_gate_bound(safe_gate: bool, lower_bound: float | None) -> None:
         raise ValueError(f"safe_gate needs -5 <= lower_bound < 0, got lower_bound={lower_bound!r}")
 
 
+@plain(*LAYER_SETTINGS, "lower_bound", "safe_gate")
 class KimiDeltaAttention(DeltaLayer):
     """The KDA layer. Its decay and its sigmoid output gate come from projections of rank V.
 
     The log decay is `-exp(A_log) * softplus(f_proj(x) + dt_bias)` or, with `lower_bound`,
-    `lower_bound * sigmoid(exp(A_log) * (f_proj(x) + dt_bias))`. The keyword `impl` goes to the ops.
+    `lower_bound * sigmoid(exp(A_log) * (f_proj(x) + dt_bias))`. The keyword `impl` goes to the ops and modules.
     """
 
-    per_channel_decay = True
+    per_channel_decay, decay_projection = True, "f_proj"
 
     def __init__(
         self,
@@ -56,14 +58,11 @@ class KimiDeltaAttention(DeltaLayer):
             nn.Linear(hidden_size, rank, bias=False), nn.Linear(rank, self.num_v_heads * head_dim, bias=False)
         )
         self.g_proj = nn.Sequential(nn.Linear(hidden_size, rank, bias=False), nn.Linear(rank, self.value_dim))
-        self.o_norm = FusedRMSNormGated(self.head_v_dim, eps=norm_eps, activation="sigmoid")
+        self.o_norm = FusedRMSNormGated(self.head_v_dim, eps=norm_eps, activation="sigmoid", impl=self.impl)
         self.reset_parameters()
 
     def _rate_range(self) -> tuple[float, float]:
         return (1, 1) if self.safe_gate else (1, 16)
-
-    def _project_decay(self, x: Tensor) -> Tensor:
-        return self.f_proj(x)
 
     def _rule(self, recurrent: bool, **arguments: Any) -> tuple[Any, ...]:
         if recurrent:

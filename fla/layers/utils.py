@@ -42,6 +42,16 @@ def packed_offsets(kwargs: dict[str, Any], hidden_states: Tensor) -> Tensor | No
     return offsets.to(hidden_states.device)
 
 
+def pack_rows(real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Offsets that pack the real tokens of `[B, T]`, each token's place there, and the token at each place.
+
+    The padding goes past the last offset. No shape depends on the mask's values, so nothing waits for the device.
+    """
+    cu_seqlens, flat = prepare_cu_seqlens_from_mask(real), real.flatten()
+    places = torch.where(flat, flat.cumsum(0), cu_seqlens[-1] + (~flat).cumsum(0)) - 1
+    return cu_seqlens, places, torch.empty_like(places).scatter_(0, places, torch.arange(len(flat), device=flat.device))
+
+
 def allowed(mask: Tensor) -> Tensor:
     """A 4-D attention mask as booleans. A floating one is additive: zero allows."""
     return mask == 0 if mask.is_floating_point() else mask.bool()

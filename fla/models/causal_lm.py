@@ -107,10 +107,11 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
             count = (targets != IGNORED).sum().clamp(min=1)
         # The sum is divided by the count below, and the warp is not to be.
         l2warp = L2WARP / targets.numel() * count if self.config.use_l2warp else None
+        impl = self.config.impl_if(self.config.fuse_cross_entropy)
         if logits is not None and logits.shape[:2].numel() == targets.numel():
-            total = cross_entropy(logits, targets, l2warp)
+            total = cross_entropy(logits, targets, l2warp, impl)
         elif hidden.shape[:2].numel() == targets.numel():
-            total = linear_cross_entropy(self.lm_head, hidden, targets, self.config.vocab_size, l2warp)
+            total = linear_cross_entropy(self.lm_head, hidden, targets, self.config.vocab_size, l2warp, impl)
         else:
             raise ValueError(f"shift_labels must be {tuple(hidden.shape[:2])}, got {tuple(targets.shape)}")
         return total / (count.to(total.device) if isinstance(count, Tensor) else count)

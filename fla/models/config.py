@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from fla.layers.delta import IMPLS, MODES, DeltaLayer, value_heads
+from fla.layers.delta import MODES, DeltaLayer, value_heads
+from fla.modules.backend import IMPLS
 from fla.modules.mlp import mlp_width
 from fla.utils import check_choice, check_positive, check_sizes
 
@@ -95,6 +96,10 @@ class DeltaConfig(PreTrainedConfig):
     def layer_options(self) -> dict[str, Any]:
         """The arguments of the recurrent layers."""
         return {key: getattr(self, key) for key in (*LAYER_KEYS, *self.own_layer_keys)} | {"mode": self.attn_mode}
+
+    def impl_if(self, fuse: bool) -> str | None:
+        """The `impl` of a part that one of the `fuse_` keys governs."""
+        return self.impl if fuse else "reference"
 
     def softmax_layers(self) -> dict[int, dict[str, Any]]:
         """The arguments of each softmax layer, by its index."""

@@ -12,11 +12,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fla.layers.attention import Attention
+from fla.layers.cache import position_of, recurrent_cache_layer
 from fla.layers.delta import DECAY_PARAMETERS, DeltaLayer
-from fla.layers.utils import packed_offsets
+from fla.layers.utils import packed_offsets, real_tokens
 from fla.models.config import DeltaConfig, is_ours
 from fla.models.utils import Cache
 from fla.modules import GatedMLP, RMSNorm
+from fla.modules.norms import add_and_normalize
 
 # The name that this release of transformers gives the cache, in outputs and inside `generate`.
 CACHE_KEY = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -35,20 +37,25 @@ def document_offsets(inputs: Tensor, attention_mask: Tensor | None, kwargs: dict
     return offsets.to(inputs.device, torch.int32) if len(offsets) > batch + 1 else None
 
 
+def build_norm(config: DeltaConfig) -> RMSNorm:
+    return RMSNorm(config.hidden_size, eps=config.norm_eps, impl=config.impl_if(config.fuse_norm))
+
+
 class DeltaBlock(GradientCheckpointingLayer):
     """h += attn(attn_norm(h));  h += mlp(mlp_norm(h))"""
 
     def __init__(self, config: DeltaConfig, layer_idx: int) -> None:
         super().__init__()
         softmax = config.softmax_layers().get(layer_idx)
-        self.attn_norm = RMSNorm(config.hidden_size, eps=config.norm_eps)
+        self.attn_norm = build_norm(config)
         self.attn = (
             config.layer_class(**config.layer_options(), layer_idx=layer_idx)
             if softmax is None
             else Attention(config, layer_idx, **softmax)
         )
-        self.mlp_norm = RMSNorm(config.hidden_size, eps=config.norm_eps)
-        self.mlp = GatedMLP(config.hidden_size, config.hidden_ratio, config.intermediate_size, config.hidden_act)
+        self.mlp_norm = build_norm(config)
+        sizes = config.hidden_size, config.hidden_ratio, config.intermediate_size
+        self.mlp = GatedMLP(*sizes, config.hidden_act, config.fuse_swiglu, impl=config.impl)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.gradient_checkpointing or kwargs.get("past_key_values") is None:
@@ -61,9 +68,10 @@ class DeltaBlock(GradientCheckpointingLayer):
             self.gradient_checkpointing = True
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        mixed, weights, _ = self.attn(self.attn_norm(hidden_states), **kwargs)
-        hidden_states = hidden_states + mixed
-        return hidden_states + self.mlp(self.mlp_norm(hidden_states)), weights
+        x, hidden_states = add_and_normalize(self.attn_norm, hidden_states)
+        x, weights, _ = self.attn(x, **kwargs)
+        x, hidden_states = add_and_normalize(self.mlp_norm, x, hidden_states)
+        return hidden_states + self.mlp(x), weights
 
 
 class DeltaPreTrainedModel(PreTrainedModel):
@@ -97,7 +105,7 @@ class DeltaModel(DeltaPreTrainedModel):
         super().__init__(config)
         self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
         self.layers = nn.ModuleList(DeltaBlock(config, i) for i in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, eps=config.norm_eps)
+        self.norm = build_norm(config)
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -128,13 +136,17 @@ class DeltaModel(DeltaPreTrainedModel):
         if kwargs["cu_seqlens"] is not None:
             hidden = hidden.flatten(0, 1)[None]
 
-        inputs, attentions = [], []
-        for block in self.layers[: self.config.num_hidden_layers]:  # Drafting by early exit lowers the number.
+        inputs, attentions, types, masks = [], [], self.config.layer_types, {"full_attention": attention_mask}
+        if attention_mask is not None and kwargs["cu_seqlens"] is None and "hybrid" in types:
+            # Read once for all the recurrent layers
+            memory = None if cache is None else recurrent_cache_layer(cache, types.index("hybrid"))
+            masks["hybrid"] = real_tokens(attention_mask, hidden, *position_of(memory))
+        for block, layer_type in zip(self.layers, types, strict=False):  # Drafting by early exit leaves out the last.
             if output_hidden_states:
                 inputs.append(hidden.view(shape))
             hidden, weights = block(
                 hidden,
-                attention_mask=attention_mask,
+                attention_mask=masks.get(layer_type),
                 past_key_values=cache,
                 output_attentions=output_attentions,
                 **kwargs,

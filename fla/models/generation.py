@@ -1,5 +1,6 @@
 """Where `generate` has to know about the recurrent layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -8,8 +9,11 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin
 
 from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
+from fla.models.graphs import graphed
 from fla.models.utils import Cache
 from fla.utils import check_sizes
+
+TOKENS_AT_ONCE = 2**15  # Of a pure model's prompts, over the whole batch
 
 
 def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask: Tensor | None) -> int:
@@ -43,6 +47,12 @@ class DeltaGenerationMixin(GenerationMixin):
     def _get_static_cache_init_shape(self) -> None:
         """No one head shape fits all layers, so each allocates its buffers in the first forward."""
 
+    def get_compiled_call(self: Any, compile_config: Any) -> Callable:
+        """The step that `generate` uses with a static cache. A `compile_config` asks for `torch.compile`."""
+        if compile_config is None and self.device.type == "cuda":
+            return graphed(self)
+        return super().get_compiled_call(compile_config)  # type: ignore[misc]
+
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, **kwargs: Any) -> Tensor | None:
         """For a static cache: which keys are real, in a shape `[B, 1, 1, L]` that stays the same at every step."""
@@ -72,9 +82,14 @@ class DeltaGenerationMixin(GenerationMixin):
                 f"the cache holds {first} tokens, which leaves nothing of a prompt of {length}: give the cached tokens "
                 "and at least one more, or new tokens with an attention_mask that covers both"
             )
-        if cache is None or chunk_size is None:
+        if cache is None:
             return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc]
+        if chunk_size is None:
+            whole = self.config.attn or model_kwargs.get("output_hidden_states") or generation_config.is_assistant
+            chunk_size = length if whole else max(TOKENS_AT_ONCE // len(input_ids), 64)
         check_sizes(prefill_chunk_size=chunk_size)
+        if mask is not None and not generation_config.is_assistant and mask.all():
+            mask = model_kwargs["attention_mask"] = None  # Every step would read it, for nothing.
 
         logits = None
         for start in range(first, length, chunk_size):

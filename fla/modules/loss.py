@@ -1,16 +1,21 @@
 """The language-modelling loss."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fla.utils import widened
+from fla.modules.backend import fused, run, runs_kernels
+from fla.modules.plain import is_plain
+from fla.modules.projection import are_alike
+from fla.ops.inputs import Impl
+from fla.ops.library import once_differentiable
+from fla.utils import autocast_once, widened
 
 IGNORED = -100
-LOGITS_AT_ONCE = 2**26
+LOGITS_AT_ONCE = 2**27
 
 
 def next_token_targets(labels: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -24,29 +29,69 @@ def next_token_targets(labels: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return targets.masked_fill(token + 1 >= end, IGNORED)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, l2warp: float | Tensor | None = None) -> Tensor:
+def flat_targets(targets: Tensor, l2warp: float | Tensor | None, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The targets and the warp's factor, on x's device."""
+    if targets.is_floating_point():
+        raise ValueError(f"labels must be integers, got {targets.dtype}")
+    l2warp = l2warp.to(x.device) if isinstance(l2warp, Tensor) else l2warp
+    factor = None if l2warp is None else x.new_ones((), dtype=torch.float32) * l2warp
+    return targets.flatten().to(x.device, torch.long), factor
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, l2warp: float | Tensor | None, impl: Impl | str | None) -> Tensor:
     """The loss summed over tokens. `l2warp * z` joins the gradient of each token's top logit z, but not the value."""
-    logits = logits.flatten(0, -2)
-    loss = F.cross_entropy(widened(logits), targets.flatten().to(logits.device), ignore_index=IGNORED, reduction="sum")
-    if l2warp is None:
+    logits, (targets, factor) = logits.flatten(0, -2), flat_targets(targets, l2warp, logits)
+    if runs_kernels(impl, logits):
+        return fused("cross_entropy", IGNORED, logits, targets, factor)[0].sum()
+    loss = F.cross_entropy(widened(logits), targets, ignore_index=IGNORED, reduction="sum")
+    if factor is None:
         return loss
-    l2warp = l2warp.to(logits.device) if isinstance(l2warp, Tensor) else l2warp
-    penalty = widened(logits.max(-1).values).square().sum() * l2warp / 2
+    penalty = widened(logits.max(-1).values).square().sum() * factor / 2
     return loss + (penalty - penalty.detach())
 
 
-def linear_cross_entropy(
-    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, vocab_size: int, l2warp: float | Tensor | None
-) -> Tensor:
-    """`cross_entropy(head(hidden), targets)` a slice of tokens at a time; the backward forms each slice's logits again.
+class LinearCrossEntropy(torch.autograd.Function):
+    """The forward finds the gradients while it has the logits, which spares forming those again."""
 
-    It calls the head and does not read its weight, so adapters and hooks on the head take part.
+    @staticmethod
+    def forward(ctx: Any, settings: tuple, hidden: Tensor, weight: Tensor, *labels: Tensor | None) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            loss, *grads = run("linear_cross_entropy", settings, hidden, weight, *labels)
+        ctx.dtypes = hidden.dtype, weight.dtype
+        ctx.save_for_backward(*grads)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        # With an axis, dloss is not rounded to a 16-bit gradient's dtype before the product.
+        grads = [x if x is None else torch.mul(x, dloss[None], out=torch.empty_like(x, dtype=to)) for x, to in pairs]
+        return None, *grads, None, None
+
+
+def linear_cross_entropy(
+    head: nn.Module,
+    hidden: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    l2warp: float | Tensor | None,
+    impl: Impl | str | None,
+) -> Tensor:
+    """`cross_entropy(head(hidden), targets)`, a slice of tokens at a time.
+
+    A head that is not plain is called, so adapters and hooks take part, and the backward forms its logits again.
     """
+    tokens = 1 << (max(1, LOGITS_AT_ONCE // vocab_size).bit_length() - 1)  # A power of two, to fill the products' tiles
+    hidden = autocast_once(hidden)
+    if runs_kernels(impl, hidden) and is_plain(head) and are_alike(hidden, [head]) and head.bias is None:
+        wanted = (torch.is_grad_enabled() and x.requires_grad for x in (hidden, head.weight))
+        labels = flat_targets(targets, l2warp, hidden)
+        return LinearCrossEntropy.apply((IGNORED, tokens, *wanted), hidden.flatten(0, -2), head.weight, *labels)
 
     def slice_loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(head(hidden), targets, l2warp)
+        return cross_entropy(head(hidden), targets, l2warp, impl)
 
-    tokens = max(1, LOGITS_AT_ONCE // vocab_size)
     if targets.numel() <= tokens:
         return slice_loss(hidden, targets)
     slices = zip(hidden.flatten(0, -2).split(tokens), targets.flatten().split(tokens), strict=True)

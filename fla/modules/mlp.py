@@ -6,6 +6,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fla.modules.backend import IMPLS, fused, runs_kernels
+from fla.modules.plain import plain, replayed
+from fla.modules.projection import project
+from fla.ops.inputs import Impl
 from fla.utils import autocast_once, check_choice, check_positive, check_sizes
 
 
@@ -21,8 +25,20 @@ def mlp_width(hidden_size: int, hidden_ratio: float | None, intermediate_size: i
     return intermediate_size
 
 
+def swiglu(gate: Tensor, up: Tensor, impl: Impl | str | None = None) -> Tensor:
+    if not runs_kernels(impl, gate):
+        return F.silu(gate) * up
+    if gate.shape != up.shape:
+        raise ValueError(f"gate_proj and up_proj must give one shape, got {tuple(gate.shape)} and {tuple(up.shape)}")
+    return fused("swiglu", None, gate, up)[0]
+
+
+@plain("impl")
 class GatedMLP(nn.Module):
-    """`down_proj(silu(gate_proj(x)) * up_proj(x))`. `fuse_swiglu` and `powglu_power` do not change the result."""
+    """`down_proj(silu(gate_proj(x)) * up_proj(x))`. `fuse_swiglu=False` means `impl="reference"`.
+
+    `powglu_power` has no effect.
+    """
 
     def __init__(
         self,
@@ -32,9 +48,12 @@ class GatedMLP(nn.Module):
         hidden_act: str = "swish",
         fuse_swiglu: bool = True,
         powglu_power: float = 3.0,
+        *,
+        impl: Impl | str | None = None,
     ) -> None:
         super().__init__()
-        self.hidden_size = hidden_size
+        check_choice("impl", impl, IMPLS)
+        self.hidden_size, self.impl = hidden_size, impl if fuse_swiglu else Impl.REFERENCE
         self.intermediate_size = mlp_width(hidden_size, hidden_ratio, intermediate_size, hidden_act)
         self.gate_proj = nn.Linear(hidden_size, self.intermediate_size, bias=False)
         self.up_proj = nn.Linear(hidden_size, self.intermediate_size, bias=False)
@@ -42,4 +61,9 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
         x = autocast_once(x)
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+        def mix() -> list[Tensor]:
+            gate, up = project(x, [self.gate_proj, self.up_proj], self.impl)
+            return project(swiglu(gate, up, self.impl), [self.down_proj], self.impl, recompute=True)
+
+        return replayed(self, mix, None, x)[0]

@@ -1,25 +1,50 @@
 """RMS norms, computed in float32 and returned in the input's dtype."""
 
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
-from fla.utils import check_choice, widened
+from fla.modules.backend import IMPLS, fused, runs_kernels
+from fla.modules.plain import is_plain, plain
+from fla.ops.inputs import Impl
+from fla.utils import autocast_dtype, check_choice, widened
 
 GATE_ACTIVATIONS = ("swish", "silu", "sigmoid")
 
 
+class NormOptions(NamedTuple):
+    eps: float
+    gate: str | None  # Its activation
+    dtype: torch.dtype
+    total_dtype: torch.dtype | None  # None: s is not returned
+
+
+def reference(options: NormOptions, x: Tensor, *others: Tensor | None) -> tuple[Tensor, Any]:
+    """s = x + residual;  y = (s / sqrt(mean(s²) + eps) * weight + bias) * act(gate)"""
+    residual, gate, weight, bias = others
+    total = widened(x) if residual is None else widened(x) + residual
+    y = F.rms_norm(total, x.shape[-1:], None if weight is None else weight.to(total.dtype), options.eps)
+    if bias is not None:
+        y = y + bias
+    if gate is not None:
+        y = y * (torch.sigmoid if options.gate == "sigmoid" else F.silu)(widened(gate))
+    return y.to(options.dtype), options.total_dtype and total.to(options.total_dtype)
+
+
 class BaseRMSNorm(nn.Module):
+    activation: str | None = None
+
     def __init__(
-        self, hidden_size: int, affine: bool, bias: bool, eps: float, device: Device, dtype: torch.dtype | None
+        self, hidden_size: int, affine: bool, bias: bool, eps: float, impl: Impl | str | None, **factory: Any
     ) -> None:
         super().__init__()
-        self.hidden_size = hidden_size
-        self.elementwise_affine = affine
-        self.eps = eps
-        self.weight = nn.Parameter(torch.ones(hidden_size, device=device, dtype=dtype)) if affine else None
-        self.bias = nn.Parameter(torch.zeros(hidden_size, device=device, dtype=dtype)) if affine and bias else None
+        check_choice("impl", impl, IMPLS)
+        self.hidden_size, self.elementwise_affine, self.eps, self.impl = hidden_size, affine, eps, impl
+        self.weight = nn.Parameter(torch.ones(hidden_size, **factory)) if affine else None
+        self.bias = nn.Parameter(torch.zeros(hidden_size, **factory)) if affine and bias else None
 
     def reset_parameters(self) -> None:
         if self.weight is not None:
@@ -31,28 +56,30 @@ class BaseRMSNorm(nn.Module):
         return f"{self.hidden_size}, eps={self.eps}"
 
     def _normalize(
-        self, x: Tensor, gate: Tensor | None, residual: Tensor | None, prenorm: bool, residual_in_fp32: bool
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        if x.shape[-1] != self.hidden_size:
+        self,
+        x: Tensor,
+        gate: Tensor | None,
+        residual: Tensor | None,
+        prenorm: bool,
+        residual_in_fp32: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Any:
+        weight, bias = self.weight, self.bias
+        if x.shape[-1:] != (self.hidden_size,):
             raise ValueError(f"x must end in hidden_size = {self.hidden_size}, got shape {tuple(x.shape)}")
         for name, other in (("g", gate), ("residual", residual)):
             if other is not None and other.shape != x.shape:
                 raise ValueError(f"{name} must have x's shape {tuple(x.shape)}, got {tuple(other.shape)}")
-
-        # s = x + residual;  y = (s / sqrt(mean(s²) + eps) * weight + bias) * gate
-        total = widened(x) if residual is None else widened(x) + residual
-        weight = None if self.weight is None else self.weight.to(total.dtype)
-        y = F.rms_norm(total, (self.hidden_size,), weight, self.eps)
-        if self.bias is not None:
-            y = y + self.bias
-        if gate is not None:
-            y = y * gate
-        if not prenorm:
-            return y.to(x.dtype)
         total_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
-        return y.to(x.dtype), total.to(total_dtype)
+        options = NormOptions(float(self.eps), self.activation, dtype or x.dtype, total_dtype if prenorm else None)
+        if runs_kernels(self.impl, x):
+            y, total = fused("norm", options, x, residual, gate, weight, bias)
+        else:
+            y, total = reference(options, x, residual, gate, weight, bias)
+        return (y, total) if prenorm else y
 
 
+@plain("hidden_size", "eps", "impl")
 class RMSNorm(BaseRMSNorm):
     """`s / sqrt(mean(s²) + eps) * weight + bias`, where `s = x + residual`. With `prenorm` it also returns `s`."""
 
@@ -64,8 +91,10 @@ class RMSNorm(BaseRMSNorm):
         eps: float = 1e-5,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        impl: Impl | str | None = None,
     ) -> None:
-        super().__init__(hidden_size, elementwise_affine, bias, eps, device, dtype)
+        super().__init__(hidden_size, elementwise_affine, bias, eps, impl, device=device, dtype=dtype)
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
@@ -73,6 +102,7 @@ class RMSNorm(BaseRMSNorm):
         return self._normalize(x, None, residual, prenorm, residual_in_fp32)
 
 
+@plain("hidden_size", "eps", "impl", "activation")
 class FusedRMSNormGated(BaseRMSNorm):
     """`RMSNorm` without a bias, times `silu(g)` or `sigmoid(g)`."""
 
@@ -84,9 +114,11 @@ class FusedRMSNormGated(BaseRMSNorm):
         activation: str = "swish",
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        impl: Impl | str | None = None,
     ) -> None:
         check_choice("activation", activation, GATE_ACTIVATIONS)
-        super().__init__(hidden_size, elementwise_affine, False, eps, device, dtype)
+        super().__init__(hidden_size, elementwise_affine, False, eps, impl, device=device, dtype=dtype)
         self.activation = activation
 
     def forward(
@@ -97,5 +129,15 @@ class FusedRMSNormGated(BaseRMSNorm):
         prenorm: bool = False,
         residual_in_fp32: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        gate = torch.sigmoid(widened(g)) if self.activation == "sigmoid" else F.silu(widened(g))
-        return self._normalize(x, gate, residual, prenorm, residual_in_fp32)
+        return self._normalize(x, g, residual, prenorm, residual_in_fp32)
+
+
+def add_and_normalize(norm: nn.Module, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`norm(s)`, for linear layers to read, and `s = x + residual`.
+
+    A plain norm does it in one pass with autocast's cast, and its backward adds up the two results' gradients.
+    """
+    if isinstance(norm, RMSNorm) and runs_kernels(norm.impl, x) and is_plain(norm):
+        return norm._normalize(x, None, residual, prenorm=True, dtype=autocast_dtype(x))
+    total = x if residual is None else residual + x
+    return norm(total), total

@@ -1,7 +1,7 @@
 """What the public chunked and recurrent ops do with their arguments."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -13,6 +13,7 @@ from fla.ops import library
 from fla.ops.backend import backend, resolve_impl
 from fla.ops.checks import INTEGERS, Activations, Common, check_inputs, check_tensor
 from fla.ops.inputs import Impl, Options, Tensors, working_dtype
+from fla.ops.replay import THREAD
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
 from fla.ops.splitting import choose_split_size
 
@@ -38,15 +39,15 @@ class Pool(NamedTuple):
     inplace_final_state: bool = False
 
 
-def needs_grad(x: Tensors) -> bool:
+def needs_grad(x: Iterable[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in x)
 
 
-def is_eager(x: Tensors) -> bool:
-    """Whether the tensors hold data and nothing traces them, so that a call may skip the dispatcher."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+def is_eager(x: Tensor) -> bool:
+    """Whether x holds data and nothing but a replay's recorder traces it, so that a call may skip the dispatcher."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > (THREAD.recorder is not None):
         return False
-    return type(x.q) is Tensor and not x.q.is_meta
+    return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
 
 
 def is_transformed() -> bool:
@@ -82,7 +83,7 @@ def chunk(rule: str, given: Tensors, activations: Activations, common: Common, c
     impl = resolve_impl(common.impl, check_tensor("q", given.q).device)
     x, options = check_inputs(rule, given, activations, common, impl)
     options = chunk_options(x, options, chunks)
-    if not is_eager(x):
+    if not is_eager(x.q):
         results = library.chunk(*x, *options)
     elif needs_grad(x) or is_transformed():
         results = library.EagerChunk.apply(options, *x)
@@ -129,7 +130,9 @@ def check_pool(x: Tensors, pool: Pool) -> None:
 
 def step(x: Tensors, options: Options, pool: Pool) -> Sequence[Any]:
     slots, inplace = pool
-    if is_eager(x) and not needs_grad(x):
+    if is_eager(x.q) and not needs_grad(x):
+        if options.impl == Impl.FUSED and is_transformed():
+            raise NotImplementedError("the kernels have no jvp and no rule for torch.func: use impl='reference'")
         with backend(options.impl, x) as ops:
             return ops.step(x, options, slots, inplace)
     if inplace:
@@ -138,7 +141,7 @@ def step(x: Tensors, options: Options, pool: Pool) -> Sequence[Any]:
         return *library.step(*x, *options), None
     if not needs_grad(x):
         return *library.step_pooled(*x, *options, slots), None
-    on_host = is_eager(x) and (options.impl == Impl.REFERENCE or slots.is_cpu)
+    on_host = is_eager(x.q) and (options.impl == Impl.REFERENCE or slots.is_cpu)
     o, *final_state = library.step(*read_slots(x, slots, on_host), *options)
     return zero_padded(o, final_state[0] if final_state else None, slots, x.cu_seqlens)
 

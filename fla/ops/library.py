@@ -178,6 +178,12 @@ step.register_autograd(step_grads, setup_context=save_inputs)
 gate.register_autograd(gate_grads, setup_context=save_gate)
 
 
+def once_differentiable(backward: Callable) -> Callable:
+    """Torch's decorator has work to do only under `create_graph=True`, so other calls skip it."""
+    guarded = torch.autograd.function.once_differentiable(backward)
+    return lambda *args: (guarded if torch.is_grad_enabled() else backward)(*args)
+
+
 class EagerChunk(torch.autograd.Function):
     """The chunk op without the dispatcher's cost."""
 
@@ -190,8 +196,9 @@ class EagerChunk(torch.autograd.Function):
         return tuple(present([o, final_state, states]))
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> Grads:
         x, options, (o, *saved) = unpack(ctx)
+        ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, the backward then holds the last reference.
         with backend(options.impl, x) as ops:
             return None, *ops.chunk_backward(x, options, o, saved, *result_grads(x, options, grads)), None, None

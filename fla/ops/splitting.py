@@ -14,13 +14,8 @@ GRAIN = 256  # A multiple of every chunk size, and long enough to pay for a segm
 
 
 @torch.compiler.assume_constant_result
-def multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-@torch.compiler.assume_constant_result
-def scan_rows(*args: Any) -> int:
-    return load_kernels().scan_rows(*args)
+def scans_at_once(*args: Any) -> int:
+    return load_kernels().scans_at_once(*args)
 
 
 def choose_split_size(x: Tensors, chunk_size: int, split_size: int | None) -> int:
@@ -30,8 +25,7 @@ def choose_split_size(x: Tensors, chunk_size: int, split_size: int | None) -> in
         return int(split_size) if split_size < T else 0
     if not x.v.is_cuda or x.sequences == 0 or T < MIN_TOKENS:
         return 0
-    rows = scan_rows(x.v.device, x.v.dtype, x.beta is not None, *map(index, (chunk_size, x.k.shape[3], V)))
-    room = multiprocessors(x.v.device.index) // (HV * ((V + rows - 1) // rows))
+    room = scans_at_once(x.v.device, x.v.dtype, x.beta is not None, *map(index, (chunk_size, x.k.shape[3], V))) // HV
     if room < MIN_SEGMENTS * x.sequences:
         return 0
     segments = room // B if x.cu_seqlens is None else room - x.sequences + 1  # Each sequence may end in a short one.

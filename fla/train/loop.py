@@ -168,7 +168,9 @@ class Trainer:
         if self.config.compile:
             torch._dynamo.maybe_mark_dynamic(offsets, 0)
         with self.processes.autocast():
-            return model(input_ids=ids, shift_labels=targets, cu_seqlens=offsets, use_cache=False).loss
+            # Outside training the model would return every logit.
+            kept = int(not model.training)
+            return model(ids, shift_labels=targets, cu_seqlens=offsets, use_cache=False, logits_to_keep=kept).loss
 
     @torch.no_grad()
     def _evaluate(self) -> float:

@@ -79,6 +79,7 @@ def build_model_config(
     if settings.get("hidden_ratio") is not None and settings.get("intermediate_size") is not None:
         raise ValueError("model.hidden_ratio has no effect beside model.intermediate_size; set one of them to null")
 
+    settings.setdefault("fuse_linear_cross_entropy", True)
     if saved is not None:
         for key, value in section.items():
             if key not in _FREE_KEYS and value != (own := getattr(saved, key, None)):

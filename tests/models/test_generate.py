@@ -5,6 +5,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import CompileConfig, DynamicCache, PreTrainedTokenizerFast, StaticCache, pipeline
 
+from fla.models import generation
 from fla.models.utils import Cache
 from tests.layers.common import assert_agree
 from tests.models.common import greedy_by_full_passes, pad, tiny_model, tokens
@@ -71,7 +72,6 @@ def test_static_cache_is_reused_after_a_reset(model, device):
 
 
 def test_static_cache_compiles_whole(model, device, fresh_compiler):
-    """On a GPU these are transformers' defaults, which replay CUDA graphs."""
     backend = {} if device.type == "cuda" else {"backend": "eager", "mode": None}
     config = CompileConfig(fullgraph=True, **backend)
     config._compile_all_devices = True
@@ -81,6 +81,57 @@ def test_static_cache_compiles_whole(model, device, fresh_compiler):
     compiled = model.generate(ids, cache_implementation="static", compile_config=config, **options)
     assert torch.equal(compiled, model.generate(ids, **options))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padded", [False, True])
+def test_static_cache_replays_a_cuda_graph(model, device, padded, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    reserved = []
+    for seed in range(4):
+        ids, mask = pad([tokens(device, 1, 16, seed)[0], tokens(device, 1, 9 if padded else 16)[0]], 16, "left")
+        options = {"attention_mask": mask, "max_new_tokens": 12, "output_logits": True} | WITH_CACHE
+        graphed, plain = model.generate(ids, cache_implementation="static", **options), model.generate(ids, **options)
+        assert torch.equal(graphed.sequences, plain.sequences) and graphed.past_key_values.get_seq_length() == 27
+        assert_agree(torch.stack(graphed.logits), torch.stack(plain.logits))
+        reserved.append(torch.cuda.memory_reserved())
+    assert len(replays) == 4 * 11 and reserved[-1] == reserved[-2]
+
+
+@pytest.mark.gpu
+def test_a_graph_skips_no_hook_and_loses_no_hidden_state(model, device):
+    ids, calls = tokens(device, 2, 12), []
+    options = {"max_new_tokens": 5, "output_hidden_states": True} | WITH_CACHE
+    static, plain = model.generate(ids, cache_implementation="static", **options), model.generate(ids, **options)
+    assert_agree(static.hidden_states[2][-1], plain.hidden_states[2][-1])
+    model.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        assert torch.equal(model.generate(ids, max_new_tokens=5, cache_implementation="static"), plain.sequences)
+    assert len(calls) == 5
+
+
+def test_a_pure_model_reads_a_long_prompt_in_pieces(model, device, monkeypatch):
+    ids, lengths = tokens(device, 2, 150), []
+    expected = model.generate(ids, max_new_tokens=2)
+    monkeypatch.setattr(generation, "TOKENS_AT_ONCE", 128)
+    model.model.embeddings.register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
+    assert torch.equal(model.generate(ids, max_new_tokens=2), expected)
+    assert lengths == ([150, 1] if model.config.attn else [64, 64, 22, 1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["kda", "gdn"])
+def test_a_million_tokens(name, device):
+    model, peaks = tiny_model(name, device), []
+    for length in (2**17, 2**20):
+        ids = tokens(device, 1, length)
+        torch.cuda.reset_peak_memory_stats()
+        logits = model.generate(ids, max_new_tokens=2, output_logits=True, **WITH_CACHE).logits[0]
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] - peaks[0] < 4 * ids.nbytes  # The ids, and generate's copies of them
+    with torch.no_grad():
+        assert_agree(logits, model(ids, logits_to_keep=1).logits[:, 0])
 
 
 @pytest.mark.gpu

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +7,7 @@ import torch.nn.functional as F
 from fla.modules import FusedRMSNormGated, GatedMLP, RMSNorm
 from fla.modules.l2norm import l2norm
 from tests.layers.common import assert_agree, rms_norm
+from tests.modules.test_convolution import assert_same_with_gradients
 
 dtypes = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3), (torch.float16, 5e-4)]
@@ -18,9 +21,9 @@ def draw(device, dtype):
 
 
 @dtypes
-def test_rms_norm(device, dtype, tolerance):
+def test_rms_norm(device, impl, dtype, tolerance):
     x, residual, _ = draw(device, dtype)
-    norm = RMSNorm(48, bias=True, eps=1e4, device=device, dtype=dtype)
+    norm = RMSNorm(48, bias=True, eps=1e4, device=device, dtype=dtype, impl=impl)
     assert (norm.weight == 1).all() and (norm.bias == 0).all()
     for parameter in norm.parameters():
         parameter.data.normal_()
@@ -30,19 +33,81 @@ def test_rms_norm(device, dtype, tolerance):
     assert_agree(y, rms_norm(x.double() + residual, norm.weight, 1e4) + norm.bias, tolerance)
     assert norm(x, prenorm=True)[1].dtype == dtype
     assert norm(x, prenorm=True, residual_in_fp32=True)[1].dtype == torch.float32
-    assert_agree(RMSNorm(48, elementwise_affine=False)(x), rms_norm(x.double(), 1, 1e-5), tolerance)
+    assert_agree(RMSNorm(48, elementwise_affine=False, impl=impl)(x), rms_norm(x.double(), 1, 1e-5), tolerance)
 
 
 @dtypes
 @pytest.mark.parametrize(("activation", "gate"), [("swish", F.silu), ("silu", F.silu), ("sigmoid", torch.sigmoid)])
-def test_gated_norm(device, dtype, tolerance, activation, gate):
+def test_gated_norm(device, impl, dtype, tolerance, activation, gate):
     x, residual, g = draw(device, dtype)
     g = g / 300
-    norm = FusedRMSNormGated(48, activation=activation, device=device)
+    norm = FusedRMSNormGated(48, activation=activation, device=device, impl=impl)
     norm.weight.data.normal_()
     y = norm(x, g, residual)
     assert y.dtype == dtype and list(norm.state_dict()) == ["weight"]
     assert_agree(y, rms_norm(x.double() + residual, norm.weight, 1e-5) * gate(g.double()), tolerance)
+
+
+SHAPES = [(3, 700, 5), (7, 2050), *(pytest.param(x, marks=pytest.mark.gpu) for x in [(70000, 128), (5000, 2048)])]
+
+
+@dtypes
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("form", ["sigmoid", "silu", "float32 residual", "residual", "prenorm"])
+def test_the_kernels_gradients(device, dtype, tolerance, shape, form):
+    torch.manual_seed(0)
+    x, other = (torch.randn(shape[::-1]).to(device, dtype).permute(*reversed(range(len(shape)))) for _ in range(2))
+    x, other = x.requires_grad_(), (other.float() if form == "float32 residual" else other).requires_grad_()
+    gated = form in ("sigmoid", "silu")
+    options = {"activation": form} if gated else {"bias": True}
+    norm = (FusedRMSNormGated if gated else RMSNorm)(shape[-1], **options, device=device, impl="fused")
+    for parameter in norm.parameters():
+        parameter.data.normal_()
+    if gated:
+        actual = [norm(x, other)]
+        expected = [rms_norm(x.double(), norm.weight, 1e-5) * getattr(F, form)(other.double())]
+    else:
+        actual = norm(x, None if form == "prenorm" else other, prenorm=True)
+        total = x.double() + (0 if form == "prenorm" else other)
+        expected = [rms_norm(total, norm.weight, 1e-5) + norm.bias, total]
+    inputs = [x, *norm.parameters()] + [other] * (form != "prenorm")
+    assert_same_with_gradients(actual, expected, inputs, max(tolerance, 1e-5))
+
+
+def test_only_the_sum_is_used(device):
+    x = torch.ones(3, 8, device=device, requires_grad=True)
+    RMSNorm(8, device=device, impl="fused")(x, 2 * x, prenorm=True)[1].sum().backward()
+    assert (x.grad == 3).all()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2), (torch.float16, 2e-3)])
+@pytest.mark.parametrize("tokens", [3, 50])
+def test_the_fused_mlp(device, dtype, tolerance, tokens):
+    torch.manual_seed(0)
+    mlp = GatedMLP(300, intermediate_size=100, impl="fused").to(device, dtype)
+    x = torch.randn(2, tokens, 300).to(device, dtype).requires_grad_()
+    gate, up, down = (layer.weight.double().T for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    expected = (F.silu(x.double() @ gate) * (x.double() @ up)) @ down
+    with torch.no_grad():
+        assert_agree(mlp(x), expected, tolerance)
+    assert_same_with_gradients([mlp(x)], [expected], [x, *mlp.parameters()], tolerance)
+
+
+def test_the_backward_uses_the_weights_that_the_forward_was_given(device):
+    mlp, x = GatedMLP(8, intermediate_size=16, impl="fused").to(device), torch.randn(20, 8, device=device)
+    other = copy.deepcopy(mlp)
+    for parameter in other.parameters():
+        parameter.data.normal_()
+    y = torch.func.functional_call(mlp, dict(other.named_parameters()), x)
+    assert_same_with_gradients([y], [other(x)], list(other.parameters()), 1e-6)
+
+
+def test_impl_rules():
+    x = torch.ones(2, 8, device="meta")
+    for module in (RMSNorm(8, impl="fused"), GatedMLP(8, impl="fused")):
+        with pytest.raises(RuntimeError, match="needs tensors on a CUDA GPU"):
+            module.to("meta")(x)
+    assert GatedMLP(8, fuse_swiglu=False, impl="fused").to("meta")(x).shape == x.shape
 
 
 @dtypes

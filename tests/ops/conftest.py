@@ -22,15 +22,15 @@ def pytest_collection_modifyitems(items):
 
 def choose_kernels(language, monkeypatch):
     """Run Gluon wherever it applies, or nowhere."""
-    from fla.ops.kernels import INTERPRETED, chunk, launch
+    from fla.ops.kernels import INTERPRETED, chunk, configs
 
     if language == "gluon" and INTERPRETED:
         from tests.ops import gluon_stand_in
 
         monkeypatch.setattr(chunk, "load_hopper", gluon_stand_in.load_hopper)
-    elif not INTERPRETED and not (launch.gluon_allowed() and torch.cuda.get_device_capability() == (9, 0)):
+    elif not INTERPRETED and not (configs.gluon_allowed() and torch.cuda.get_device_capability() == (9, 0)):
         pytest.skip("only Hopper with Triton 3.6 has a choice of kernels")
-    monkeypatch.setattr(launch, "GLUON", language == "gluon")
+    monkeypatch.setattr(configs, "GLUON", language == "gluon")
 
 
 @pytest.fixture(autouse=True)

@@ -20,8 +20,9 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
+from fla import KDAConfig, KDAForCausalLM
 from fla.ops import kernels
-from fla.ops.kernels import launch
+from fla.ops.kernels import configs
 from tests.ops.cases import RULES, draw, op, results
 
 SHARED_KIB = {80: 163, 90: 227, 100: 227, 120: 99}
@@ -42,7 +43,7 @@ def compiling_for(card):
     with (
         mock.patch.object(jit, "driver", driver),
         mock.patch.object(jit.JITFunction, "run", compile_only),
-        mock.patch.object(launch, "card_of", return_value=card),
+        mock.patch.object(configs, "card_of", return_value=card),
         mock.patch.object(kernels, "INTERPRETED", True),
     ):
         yield compiled
@@ -56,10 +57,20 @@ def registers_and_spills(kernel):
     return re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
 
 
+def run_modules(dtype):
+    """A block with its loss, packed and cached, and then a step of decoding."""
+    sizes = {"hidden_size": 1024, "num_heads": 8, "num_hidden_layers": 1, "use_l2warp": True}
+    model, ids = KDAForCausalLM(KDAConfig(**sizes, impl="fused")).to(dtype), torch.ones(1, 20, dtype=torch.long)
+    output = model(ids, labels=ids, cu_seqlens=torch.tensor([0, 20]), use_cache=True)
+    output.loss.backward()
+    with torch.no_grad():
+        model(ids[:, :1], past_key_values=model(ids).past_key_values)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("card", type=int, choices=SHARED_KIB)
-    parser.add_argument("rules", nargs="+", choices=RULES)
+    parser.add_argument("rules", nargs="+", choices=[*RULES, "modules"])
     parser.add_argument("--K", type=int, default=128)
     parser.add_argument("--V", type=int, default=128)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32", "tf32"])
@@ -68,9 +79,11 @@ def main():
     args = parser.parse_args()
     torch.set_float32_matmul_precision("high" if args.dtype == "tf32" else "highest")
     dtype = torch.float32 if args.dtype == "tf32" else getattr(torch, args.dtype)
-    card = launch.Card(args.card, 10**6 if args.narrow else 1, SHARED_KIB[args.card] * 1024)
+    card = configs.Card(args.card, 10**6 if args.narrow else 1, SHARED_KIB[args.card] * 1024)
     with compiling_for(card) as compiled:
-        for rule in args.rules:
+        if "modules" in args.rules:
+            run_modules(dtype)
+        for rule in filter(RULES.__contains__, args.rules):
             x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=True, offsets=[0, 130])
             results(op(rule, impl="fused", chunk_size=args.chunk_size, split_size=64), x)
             op(rule, "fused_recurrent", impl="fused")(**x)
@@ -78,7 +91,7 @@ def main():
     for kernel in compiled.values():
         meta, (registers, spills) = kernel.metadata, registers_and_spills(kernel)
         print(
-            f"{meta.name:20}{meta.num_warps} warps {registers:>4} regs {spills:>5} B spilled {meta.shared:>7} B shared"
+            f"{meta.name:24}{meta.num_warps} warps {registers:>4} regs {spills:>5} B spilled {meta.shared:>7} B shared"
         )
         if meta.shared > card.shared_memory or (getattr(meta, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
             too_large.append(meta.name)

@@ -160,15 +160,15 @@ def test_kernel_limits(form, size, message):
 
 
 def test_small_cards_refuse_the_largest_float32_keys(monkeypatch):
-    launch = backend.load_kernels().launch
-    monkeypatch.setattr(launch, "card_of", lambda device: launch.Card(120, 170, 99 * 1024))
+    configs = backend.load_kernels().configs
+    monkeypatch.setattr(configs, "card_of", lambda device: configs.Card(120, 170, 99 * 1024))
     with pytest.raises(ValueError, match="K up to 128 with this card's 99 KiB"):
         op("gdn", impl="fused")(**draw("gdn", T=5, K=256, dtype=torch.float32))
 
 
 def test_old_cards_are_refused(monkeypatch):
-    launch = backend.load_kernels().launch
-    monkeypatch.setattr(launch, "card_of", lambda device: launch.Card(75, 40, 64 * 1024))
+    configs = backend.load_kernels().configs
+    monkeypatch.setattr(configs, "card_of", lambda device: configs.Card(75, 40, 64 * 1024))
     with pytest.raises(RuntimeError, match="sm_80 or newer, got sm_75"):
         op("gdn", impl="fused")(**draw("gdn", T=5))
 
@@ -234,11 +234,11 @@ def test_the_default_follows_the_device():
     assert backend.resolve_impl(None, torch.device("cuda")) is ops.Impl.FUSED
 
 
-@pytest.mark.parametrize("impl", ["fused", "reference"])
-def test_tangents_are_refused_and_not_dropped(impl):
+@pytest.mark.parametrize(("form", "impl"), [("chunk", "fused"), ("chunk", "reference"), ("fused_recurrent", "fused")])
+def test_tangents_are_refused_and_not_dropped(form, impl):
     x = draw("gdn", T=5)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        op("gdn", impl=impl)(**x | {"v": torch.autograd.forward_ad.make_dual(x["v"], x["v"])})
+        op("gdn", form, impl=impl)(**x | {"v": torch.autograd.forward_ad.make_dual(x["v"], x["v"])})
 
 
 def test_fused_never_falls_back(monkeypatch):

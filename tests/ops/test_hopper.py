@@ -9,7 +9,7 @@ import torch
 from tests.ops.cases import LAYOUTS, RULES, assert_close, assert_matches, assert_same_bits, draw, op, results
 from tests.ops.conftest import choose_kernels
 
-launch = pytest.importorskip("fla.ops.kernels.launch")
+configs = pytest.importorskip("fla.ops.kernels.configs")
 every_rule = pytest.mark.parametrize("rule", RULES)
 ON_A_GPU = [pytest.mark.gpu]
 
@@ -86,19 +86,19 @@ def test_saved_tensors_may_come_back_unaligned(rule, monkeypatch):
     ],
 )
 def test_what_chooses_gluon(change, capability, chosen, monkeypatch):
-    monkeypatch.setattr(launch, "GLUON", True)
+    monkeypatch.setattr(configs, "GLUON", True)
     sizes = {"dtype": torch.bfloat16, "C": 64, "K": 128, "V": 128} | change
-    assert launch.uses_gluon(launch.Card(capability, 132, 227 * 1024), **sizes) == chosen
+    assert configs.uses_gluon(configs.Card(capability, 132, 227 * 1024), **sizes) == chosen
 
 
 @pytest.mark.parametrize(
     ("version", "setting", "allowed"), [("3.6.0", "1", True), ("3.6.0", "0", False), ("3.7.1", "1", False)]
 )
 def test_what_allows_gluon(version, setting, allowed, monkeypatch):
-    monkeypatch.setattr(launch.triton, "__version__", version)
+    monkeypatch.setattr(configs.triton, "__version__", version)
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("FLA_GLUON", setting)
-    assert launch.gluon_allowed() == allowed
+    assert configs.gluon_allowed() == allowed
     monkeypatch.setenv("FLA_GLUON", "off")
     with pytest.raises(ValueError, match="FLA_GLUON must be 0 or 1"):
-        launch.gluon_allowed()
+        configs.gluon_allowed()

@@ -6,14 +6,13 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
 from tests.ops.cases import RULES, SHARES, assert_close, assert_same_bits, draw, expected, op, results
 
-launch = pytest.importorskip("fla.ops.kernels.launch")
+configs = pytest.importorskip("fla.ops.kernels.configs")
 every_rule = pytest.mark.parametrize("rule", RULES)
 DTYPES = ("bfloat16", "float16", "float32", "tf32")
 
@@ -48,6 +47,14 @@ def test_every_configuration_fits(card, dtype, K, V):
     assert_fits(card, RULES, K, V, dtype)
 
 
+@needs_no_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [80, 90, 100, 120])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_modules_fit(card, dtype):
+    assert_fits(card, ["modules"], 128, 128, dtype)
+
+
 def configurations():
     """Every tile of keys with every configuration of the scans, in each chunk size and each width of dtype."""
     shapes = [(64, 128), (128, 64), (256, 192)]
@@ -73,12 +80,12 @@ PRETENCES = {
 @every_rule
 @pytest.mark.parametrize(("dtype", "chunk_size", "K", "V", "pretence"), list(configurations()))
 def test_every_configuration_matches(rule, dtype, chunk_size, K, V, pretence, monkeypatch, request):
-    real = launch.card_of(torch.device("cuda"))
+    real = configs.card_of(torch.device("cuda"))
     card = real._replace(**PRETENCES[pretence])
-    refused = K > 128 and "32" in dtype and card.shared_memory < launch.LARGE_SHARED_MEMORY
+    refused = K > 128 and "32" in dtype and card.shared_memory < configs.LARGE_SHARED_MEMORY
     if refused or card.shared_memory > real.shared_memory:
         pytest.skip("this card has too little shared memory")
-    monkeypatch.setattr(launch, "card_of", lambda device: card)
+    monkeypatch.setattr(configs, "card_of", lambda device: card)
     if dtype == "tf32":
         request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
         torch.set_float32_matmul_precision("high")
@@ -89,22 +96,6 @@ def test_every_configuration_matches(rule, dtype, chunk_size, K, V, pretence, mo
     x["g"][:, 64:] /= 30
     got = results(op(rule, chunk_size=chunk_size, split_size=64), x)
     assert_close(got, expected(x), 1 if dtype == "tf32" else SHARES[x["q"].dtype])
-
-
-def test_a_repeated_call_reuses_its_variants():
-    from fla.ops.kernels.launcher import Launcher
-
-    kernel, buffer = mock.MagicMock(arg_names=["x", "BLOCK"]), torch.zeros(64)
-    search = kernel.__getitem__.return_value
-    run = search.return_value.__getitem__.return_value
-    kinds = [buffer[:8], buffer[1:9], buffer[:16:2], buffer[:9], buffer[:8].int(), None]
-    for count, x in enumerate(kinds, 1):
-        Launcher(kernel, [x])(kernel, 3, x, BLOCK=8, num_warps=4)
-        assert (search.call_count, run.call_count) == (count, 0)
-    again = buffer[8:16]
-    Launcher(kernel, [again])(kernel, 3, again, BLOCK=8, num_warps=4)
-    assert search.call_count == len(kinds)
-    assert run.call_args.args[0] is again and run.call_args.args[1:] == (8,)
 
 
 def compiled_kernels():

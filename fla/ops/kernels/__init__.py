@@ -1,10 +1,10 @@
-"""The ops as Triton kernels. Only this package imports Triton."""
+"""The ops as Triton kernels."""
 
 import triton
 
 from fla.ops.kernels.chunk import chunk_backward, chunk_forward
+from fla.ops.kernels.configs import scans_at_once
 from fla.ops.kernels.cumsum import gate_backward, gate_forward
-from fla.ops.kernels.launch import scan_rows
 from fla.ops.kernels.saved import new_saved
 from fla.ops.kernels.step import step
 
@@ -15,7 +15,7 @@ __all__ = [
     "gate_backward",
     "gate_forward",
     "new_saved",
-    "scan_rows",
+    "scans_at_once",
     "step",
 ]
 

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fla.ops import inputs
-from fla.ops.kernels.tiles import Rows, Span, contiguous, inside, like, load_scalars, load_tile, ones_like
+from fla.ops.kernels.tiles import Rows, Span, contiguous, inside, load_scalars, load_tile, ones_like
 
 LOG2E, MIN_LOG2_DECAY = tl.constexpr(inputs.LOG2E), tl.constexpr(inputs.MIN_LOG2_DECAY)
 MAX_A_LOG, NORM_EPS = tl.constexpr(inputs.MAX_A_LOG), tl.constexpr(inputs.NORM_EPS)
@@ -32,17 +31,6 @@ class Inputs(NamedTuple):
 
 def gate_of(x: inputs.Tensors | inputs.GateTensors, options: inputs.Options | inputs.GateOptions) -> Gate:
     return Gate(contiguous(x.A_log), contiguous(x.dt_bias), options.lower_bound)
-
-
-def parameter_grads(x: inputs.Tensors | inputs.GateTensors, sums: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of A_log and dt_bias, from the kernels' partial sums [slots,HV,2,D or parts]."""
-    if sums is None:
-        return None, None
-    dA_log, ddt_bias = sums.sum(0 if sums.shape[3] == x.g.shape[3] else (0, 3), keepdim=True)[0].unbind(1)
-    return (
-        None if x.A_log is None else dA_log.sum(1).to(x.A_log.dtype),
-        None if x.dt_bias is None else like(x.dt_bias).copy_(ddt_bias),
-    )
 
 
 @triton.jit

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate
 from fla.ops.kernels.compiler import kernel
+from fla.ops.kernels.configs import LEVEL_BLOCK
 from fla.ops.kernels.decays import gap_to_anchor, level_factors, level_operand, level_pairs, sum_gates, summable
 from fla.ops.kernels.grads import InputGrads, Scanned, chunk_score_grads, diagonal_of, times_state
-from fla.ops.kernels.launch import LEVEL_BLOCK
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import (
     Span,

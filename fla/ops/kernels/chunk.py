@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from fla.ops.inputs import Options, Tensors, new_state, span_slots
-from fla.ops.kernels import launch
-from fla.ops.kernels.activations import Inputs, gate_of, parameter_grads
+from fla.ops.kernels import configs
+from fla.ops.kernels.activations import Inputs, gate_of
 from fla.ops.kernels.channel_grads import ScoreGrads, channel_grads, score_grads
 from fla.ops.kernels.combine import combine
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.head_grads import head_grads
-from fla.ops.kernels.launcher import Launcher
 from fla.ops.kernels.packing import span_tables, zero_tails
 from fla.ops.kernels.prepare import Prepared, channel_prepare, head_prepare
 from fla.ops.kernels.saved import Saved, new_saved, restore
 from fla.ops.kernels.scan import ScanResults, scan, scan_back
-from fla.ops.kernels.sums import sum_parts
+from fla.ops.kernels.sums import parameter_grads, sum_parts
 from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, contiguous, like, rows, states
+from fla.ops.replay import Operands, launch, replay
 
 
 @functools.cache
@@ -32,13 +32,11 @@ def load_hopper() -> Any:
 class Call:
     """One forward or backward call: its inputs as the kernels take them, and a method for each launch."""
 
-    def __init__(self, x: Tensors, options: Options, saved: Saved, *others: Tensor | None) -> None:
-        """`others` are the further tensors that the methods will be given, unless the caller allocates them."""
+    def __init__(self, x: Tensors, options: Options, saved: Saved) -> None:
         self.x, self.options, self.saved, device = x, options, saved, x.q.device
-        self.spec, self.card = spec, card = launch.spec_of(x, options), launch.card_of(device)
-        launch.check_fits(spec, card)
-        self.hopper: Any = load_hopper() if launch.uses_gluon(card, x.q.dtype, spec.C, spec.K, spec.V) else None
-        self.launch = Launcher((options, spec, device, card, self.hopper), (*x, *others))
+        self.spec, self.card = spec, card = configs.spec_of(x, options), configs.card_of(device)
+        configs.check_fits(spec, card)
+        self.hopper: Any = load_hopper() if configs.uses_gluon(card, x.q.dtype, spec.C, spec.K, spec.V) else None
         self.T, self.slots = x.q.shape[1], span_slots(x.q, x.cu_seqlens, spec.C)
         self.size = options.split_size or self.T + 1
         self.segments = span_slots(x.q, x.cu_seqlens, self.size) if options.split_size else x.sequences
@@ -64,7 +62,7 @@ class Call:
 
     def per_chunk(self, kernel: Any, *args: Any, parts: int = 1, **config: int) -> None:
         programs = self.slots * self.spec.heads * parts
-        self.launch(kernel, programs, self.inputs, *args, self.chunk_table, self.T, self.spec, **config)
+        launch(kernel, programs, self.inputs, *args, self.chunk_table, self.T, self.spec, **config)
 
     def per_segment(self, kernel: Any, *args: Any, extra_rows: int = 0) -> None:
         spec, lanes = self.spec, self.segments * self.spec.heads
@@ -72,13 +70,13 @@ class Call:
             kernel = self.hopper.scan if kernel is scan else self.hopper.scan_back
             config, blocks = {}, (spec.V + extra_rows) // self.hopper.SIDE.value
         else:
-            config = launch.scan_config(spec, self.card, lanes)
+            config = configs.scan_config(spec, self.card, lanes)
             blocks = cdiv(spec.V, config["BV"]) + cdiv(extra_rows, config["BV"])
         args = self.inputs, self.prepared, *args, self.segment_table, self.T, self.size, spec
-        self.launch(kernel, lanes * blocks, *args, **config)
+        launch(kernel, lanes * blocks, *args, **config)
 
     def prepare(self, scores: bool) -> None:
-        config = launch.gluon_prepare_config(self.spec) if self.hopper else {}
+        config = configs.gluon_prepare_config(self.spec) if self.hopper else {}
         if self.spec.per_channel:
             queries, keys, writes = (rows(self.new_keys()) for _ in range(3))
             self.prepared = Prepared(queries, keys, writes, *self.saved[:6])
@@ -88,8 +86,8 @@ class Call:
             self.per_chunk(self.hopper.head_prepare if self.hopper else head_prepare, self.prepared, **config)
 
     def combine(self, shifts: Tensor, start: States | None, starts: Tensor, end: States | None, back: bool) -> None:
-        N, config = self.x.sequences, launch.combine_config(self.spec, self.card)
-        self.launch(
+        N, config = self.x.sequences, configs.combine_config(self.spec, self.card)
+        launch(
             combine,
             N * self.spec.heads * cdiv(self.spec.V, config["BV"]),
             self.saved.transitions,
@@ -135,18 +133,23 @@ class Call:
         self.per_segment(scan_back, do, start, ScanResults(end, rows(dv), state_grads))
         return state_grads
 
+    def drop_prepared(self) -> None:
+        """Let go of what only the scans read: Qg, Kg, Wd, the scores and the inverse."""
+        self.saved = self.saved._replace(scores=None, inverse=None)
+        self.prepared = Prepared(self.inputs.q, self.inputs.k, self.inputs.k, *self.saved[:6])
+
     def score_grads(self, y: Scanned) -> ScoreGrads:
-        vectors = like(self.x.q, self.slots, self.spec.heads, 3, self.spec.C, dtype=torch.float32)
-        out = ScoreGrads(like(self.saved.scores), like(self.saved.scores), vectors)
+        q, shape, C = self.x.q, (self.slots, self.spec.heads), self.spec.C
+        out = ScoreGrads(like(q, *shape, C, C), like(q, *shape, C, C), like(q, *shape, 3, C, dtype=torch.float32))
         self.per_chunk(score_grads, y, out)
         return out
 
     def grads(self, y: Scanned) -> list[Tensor | None]:
         """The gradients of q, k, v, g, beta, A_log and dt_bias."""
-        x, spec, config = self.x, self.spec, launch.grads_config(self.spec)
-        self.prepared = Prepared(self.inputs.q, self.inputs.k, self.inputs.k, *self.saved[:6])  # Free Qg, Kg and Wd.
+        x, spec, config = self.x, self.spec, configs.grads_config(self.spec)
         gluon = self.hopper and spec.V <= 128  # They hold a chunk's values in one tile of shared memory.
         parts = spec.level_blocks if gluon else cdiv(spec.K, config["BK"]) if spec.per_channel else 1
+        self.drop_prepared()
         dq, dk, sums = self.new_keys(), self.new_keys(), None
         dg = like(x.g) if spec.per_channel else new_parts(x.g, parts)
         dbeta = None if x.beta is None else new_parts(x.beta, parts)
@@ -162,7 +165,7 @@ class Call:
         else:
             self.per_chunk(head_grads, self.prepared, y, out, **config)
         zero_tails(x.cu_seqlens, dq, dk, y.dv.data, dg, dbeta)
-        return [*sum_parts((dq, dk, y.dv.data, dg, dbeta), x[:5], self.launch), *parameter_grads(x, sums)]
+        return [*sum_parts((dq, dk, y.dv.data, dg, dbeta), x[:5]), *parameter_grads(x, sums)]
 
 
 def new_parts(x: Tensor, parts: int) -> Tensor:
@@ -170,38 +173,45 @@ def new_parts(x: Tensor, parts: int) -> Tensor:
     return like(x) if parts == 1 else like(x, *x.shape[:3], parts, dtype=torch.float32)
 
 
-def chunk_forward(x: Tensors, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None, Saved]:
-    """o, the final state, the [slots,HV,V,K] states entering the chunks, and what the backward needs."""
+def settings_of(x: Tensors, options: Options) -> tuple:
+    """All that chooses the kernels, besides the tensors."""
+    return options, configs.card_of(x.q.device), configs.GLUON, configs.splits_tf32(x.q.dtype)
+
+
+def forward(settings: tuple, operands: Operands) -> Sequence[Tensor | None]:
+    x, options = Tensors(*operands), settings[0]
     call = Call(x, options, new_saved(x, options))
     o, final_state = like(x.v), new_state(x, options) if options.output_final_state else None
     chunk_states = call.new_chunk_states().zero_() if options.output_states else None
     call.prepare(scores=True)
     call.scan(final_state, o, chunk_states)
     zero_tails(x.cu_seqlens, o)
-    return o, final_state, chunk_states, call.saved
+    return o, final_state, chunk_states, *call.saved
 
 
-def chunk_backward(
-    x: Tensors,
-    options: Options,
-    o: Tensor | None,
-    saved: Sequence[Tensor | None],
-    do: Tensor,
-    final_grad: Tensor | None,
-) -> list[Tensor | None]:
-    """The gradients of x's first eight fields."""
-    call = Call(x, options, restore(saved), o, do, final_grad)
+def backward(settings: tuple, operands: Operands) -> Sequence[Tensor | None]:
+    count, options = len(Tensors._fields), settings[0]
+    x, (o, do, final_grad) = Tensors(*operands[:count]), operands[count : count + 3]
+    call = Call(x, options, restore(operands[count + 3 :]))
+    operands.clear()
     output_grad, dv = call.rows(do), like(x.v)
     initial_grad = None if x.initial_state is None else like(x.initial_state)
     call.prepare(scores=False)
     chunk_states, errors = call.scan_again()
     state_grads = call.scan_back(output_grad, final_grad, initial_grad, dv)
-    y = Scanned(
-        call.rows(o) if o is not None and options.l2norm else None,
-        output_grad,
-        rows(dv),
-        errors,
-        chunk_states,
-        state_grads,
-    )
-    return [*call.grads(y), initial_grad]
+    output = call.rows(o) if o is not None and options.l2norm else None
+    return [*call.grads(Scanned(output, output_grad, rows(dv), errors, chunk_states, state_grads)), initial_grad]
+
+
+def chunk_forward(x: Tensors, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None, list[Tensor | None]]:
+    """o, the final state, the [slots,HV,V,K] states entering the chunks, and what the backward needs."""
+    o, final_state, chunk_states, *saved = replay(forward, settings_of(x, options), list(x))
+    return o, final_state, chunk_states, saved
+
+
+def chunk_backward(
+    x: Tensors, options: Options, o: Tensor | None, saved: Operands, do: Tensor, final_grad: Tensor | None
+) -> Sequence[Tensor | None]:
+    """The gradients of x's first eight fields. It empties `saved`, to free what it can before its largest step."""
+    saved[:0] = *x, o, do, final_grad
+    return replay(backward, settings_of(x, options), saved)

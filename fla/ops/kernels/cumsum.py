@@ -8,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.ops.inputs import GateOptions, GateTensors, span_slots
-from fla.ops.kernels import launch
-from fla.ops.kernels.activations import Gate, activate_gate, gate_of, load_parameters, parameter_grads
+from fla.ops.kernels import configs
+from fla.ops.kernels.activations import Gate, activate_gate, gate_of, load_parameters
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import span_tables, zero_tails
+from fla.ops.kernels.sums import parameter_grads
 from fla.ops.kernels.tiles import Rows, like, load_tile, locate_chunk, rows, store_tile
 
 
@@ -69,7 +70,7 @@ def run(x: GateTensors, options: GateOptions, out: Tensor, dy: Tensor | None = N
         options.scale,
         span_tables(x.g, x.cu_seqlens, size, T + 1)[0],
         T,
-        launch.make_spec(C=size, heads=1, K=D, gate=options.gate),
+        configs.make_spec(C=size, heads=1, K=D, gate=options.gate),
         BD=block,
         CUMSUM=options.chunk_size > 0,
         REVERSE=options.reverse != (dy is not None),

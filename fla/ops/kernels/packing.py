@@ -8,6 +8,7 @@ from torch import Tensor
 from fla.ops.inputs import span_slots
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.tiles import cdiv, constant
+from fla.ops.replay import launch
 
 CHECKED = {"debug": True, "sanitize_overflow": False}  # Triton compiles device_assert only in debug mode.
 BLOCK = tl.constexpr(1024)
@@ -67,9 +68,8 @@ def span_tables(
     counts = [span_slots(tokens, cu_seqlens, size) for size in (chunk_size, segment_size)]
     chunks, segments = (cu_seqlens.new_empty((count, 3), dtype=torch.int32) for count in counts)
     N, T = len(cu_seqlens) - 1, tokens.shape[1]
-    span_tables_kernel[(cdiv(max(counts), 128),)](
-        chunks, counts[0], chunk_size, segments, counts[1], segment_size, cu_seqlens.contiguous(), N, T, **CHECKED
-    )
+    tables = chunks, counts[0], chunk_size, segments, counts[1], segment_size
+    launch(span_tables_kernel, cdiv(max(counts), 128), *tables, cu_seqlens.contiguous(), N, T, **CHECKED)
     return chunks, segments
 
 
@@ -89,8 +89,8 @@ def zero_tails_kernel(tensors: "tuple", widths: "tuple", cu_seqlens: tl.tensor, 
 
 
 def zero_tails(cu_seqlens: Tensor | None, *tensors: Tensor | None) -> None:
-    """Zero contiguous [1,T,H,D] tensors past the last offset, where no other kernel writes."""
+    """Zero contiguous [1,T,...] tensors past the last offset, where no other kernel writes."""
     if cu_seqlens is not None:
         given = tuple(x for x in tensors if x is not None)
-        widths = tuple(constant(x.shape[2] * x.shape[3]) for x in given)
-        zero_tails_kernel[(256,)](given, widths, cu_seqlens.contiguous(), len(cu_seqlens) - 1, given[0].shape[1])
+        widths = tuple(constant(x.shape[2:].numel()) for x in given)
+        launch(zero_tails_kernel, 256, given, widths, cu_seqlens.contiguous(), len(cu_seqlens) - 1, given[0].shape[1])

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate, inverse_norm
 from fla.ops.kernels.compiler import kernel
+from fla.ops.kernels.configs import LEVEL_BLOCK
 from fla.ops.kernels.decays import (
     close_rows,
     gap_to_anchor,
@@ -21,7 +22,6 @@ from fla.ops.kernels.decays import (
     sum_gates,
     summable,
 )
-from fla.ops.kernels.launch import LEVEL_BLOCK
 from fla.ops.kernels.tiles import (
     Rows,
     Span,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.inputs import Options, Tensors, span_slots
-from fla.ops.kernels import launch
+from fla.ops.kernels import configs
 from fla.ops.kernels.tiles import contiguous
 
 
@@ -33,7 +33,7 @@ def new_saved(x: Tensors, options: Options) -> Saved:
     """Also the op's fake, so sizes may be symbolic."""
     (_, _, HV, V), K, C = x.v.shape, int(x.k.shape[3]), int(options.chunk_size)
     delta, per_channel, new, wide = x.beta is not None, x.g.shape[3] > 1, x.q.new_empty, torch.float32
-    spec, slots = launch.make_spec(C, 0, K), span_slots(x.q, x.cu_seqlens, C)
+    spec, slots = configs.make_spec(C, 0, K), span_slots(x.q, x.cu_seqlens, C)
     transitions = starts = None
     if options.split_size:
         segments, side = span_slots(x.q, x.cu_seqlens, options.split_size), K if delta else 1

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.ops.inputs import Options, Tensors, new_state
-from fla.ops.kernels import launch
+from fla.ops.kernels import configs
 from fla.ops.kernels.activations import (
     Inputs,
     activate_beta,
@@ -30,6 +30,7 @@ from fla.ops.kernels.tiles import (
     state_mask,
     states,
 )
+from fla.ops.replay import Operands, launch, replay
 
 
 @triton.jit
@@ -100,21 +101,21 @@ def any_rows(x: Tensor, heads: int) -> Rows:
     return Rows(x, batch, token, head, channel, constant(x.shape[3]), constant(heads // x.shape[2]))
 
 
-def step(
-    x: Tensors, options: Options, slots: Tensor | None = None, inplace: bool = False
-) -> tuple[Tensor, Tensor | None]:
-    """o and the final state. With slots, initial_state is a pool that they index."""
-    spec, N, o = launch.spec_of(x, options, recurrent=True), x.sequences, like(x.v)
+def run(settings: tuple[Options, bool], operands: Operands) -> tuple[Tensor, Tensor | None]:
+    x, slots, (options, inplace) = Tensors(*operands[:-1]), operands[-1], settings
+    spec, N, o = configs.spec_of(x, options, recurrent=True), x.sequences, like(x.v)
     final_state = new_state(x, options) if options.output_final_state and not inplace else None
     q, k, v, g, output = (any_rows(y, spec.heads) for y in (x.q, x.k, x.v, x.g, o))
     inputs = Inputs(
         q, k, v, g, None if x.beta is None else any_rows(x.beta, spec.heads), gate_of(x, options), options.scale
     )
     start, end = (states(state, options.state_v_first) for state in (x.initial_state, final_state))
-    config = launch.step_config(spec) | ({} if slots is None and x.cu_seqlens is None else CHECKED)
+    config = configs.step_config(spec) | ({} if slots is None and x.cu_seqlens is None else CHECKED)
     programs = (N if x.cu_seqlens is None else max(N, 1)) * spec.heads * cdiv(spec.V, config["BV"])
     pool_size = 0 if x.initial_state is None else len(x.initial_state)
-    step_kernel[(programs,)](
+    launch(
+        step_kernel,
+        programs,
         inputs,
         output,
         start,
@@ -128,6 +129,14 @@ def step(
         INPLACE=inplace,
         **config,
     )
+    return o, final_state
+
+
+def step(
+    x: Tensors, options: Options, slots: Tensor | None = None, inplace: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """o and the final state. With slots, initial_state is a pool that they index."""
+    o, final_state = replay(run, (options, inplace), [*x, slots])
     if inplace and x.initial_state is not None:
         torch.autograd.graph.increment_version(x.initial_state)
         return o, x.initial_state

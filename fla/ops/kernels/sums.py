@@ -1,4 +1,4 @@
-"""Add up the parts of gradients to which several programs contribute, all in one launch."""
+"""Add up the parts of gradients to which several programs contribute."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla.ops.inputs import GateTensors, Tensors
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.tiles import cdiv, constant, like
+from fla.ops.replay import launch
 
 BLOCK = tl.constexpr(2048)
 
@@ -38,7 +40,7 @@ def sum_parts_kernel(sums: "tuple", tokens: int) -> None:
         add_parts(sums[index], tokens)
 
 
-def sum_parts(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None], launch: Any) -> list[Tensor | None]:
+def sum_parts(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Each gradient in its input's shape. A larger one has a part for each value head or block of channels."""
     totals, sums = list(grads), []
     for index, (grad, x) in enumerate(zip(grads, inputs, strict=True)):
@@ -50,3 +52,42 @@ def sum_parts(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None], l
     if sums:
         launch(sum_parts_kernel, cdiv(max(s.total.numel() for s in sums), BLOCK.value), (*sums, constant(0)), B * T)
     return totals
+
+
+@kernel("slots")
+def parameter_grads_kernel(
+    sums: tl.tensor,
+    dA_log: tl.tensor,
+    ddt_bias: tl.tensor,
+    slots: int,
+    heads: tl.constexpr,
+    D: tl.constexpr,
+    BD: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+) -> None:
+    """Two programs take a head: one for A_log, and one for dt_bias."""
+    head, slot = tl.program_id(0) // 2, tl.arange(0, 8 * BLOCK // BD)[:, None]
+    overall = tl.full([], 0.0, tl.float32)
+    for first in range(0, D, BD):
+        d, totals = first + tl.arange(0, BD), tl.full([slot.numel, BD], 0.0, tl.float32)
+        for start in range(0, slots, slot.numel):
+            at = ((start + slot).to(tl.int64) * (2 * heads) + tl.program_id(0)) * D + d[None, :]
+            totals += tl.load(sums + at, (start + slot < slots) & (d[None, :] < D), 0.0)
+        total = tl.sum(totals, 0)
+        overall += tl.sum(total, 0)
+        if ddt_bias is not None and PER_CHANNEL:
+            tl.store(ddt_bias + head * D + d, total, (d < D) & (tl.program_id(0) % 2 == 1))
+    if dA_log is not None:
+        tl.store(dA_log + head, overall, tl.program_id(0) % 2 == 0)
+    if ddt_bias is not None and not PER_CHANNEL:
+        tl.store(ddt_bias + head, overall, tl.program_id(0) % 2 == 1)
+
+
+def parameter_grads(x: Tensors | GateTensors, sums: Tensor | None) -> list[Tensor | None]:
+    """The gradients of A_log and dt_bias, from the kernels' partial sums [slots,HV,2,D or parts]."""
+    if sums is None:
+        return [None, None]
+    (slots, heads, _, D), grads = sums.shape, [None if y is None else like(y) for y in (x.A_log, x.dt_bias)]
+    config = {"BD": min(256, triton.next_power_of_2(D)), "PER_CHANNEL": x.g.shape[3] > 1, "num_warps": 16}
+    launch(parameter_grads_kernel, 2 * heads, sums, *grads, slots, heads, D, **config)
+    return grads

@@ -84,9 +84,12 @@ def tile(size: int) -> int:
     return max(64, triton.next_power_of_2(size))
 
 
+def splits_tf32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
 def spec_of(x: Tensors, options: Options, recurrent: bool = False) -> Spec:
     exact = recurrent or x.q.dtype == torch.float32
-    split_tf32 = x.q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     return make_spec(
         C=options.chunk_size,
         heads=x.v.shape[2],
@@ -99,7 +102,7 @@ def spec_of(x: Tensors, options: Options, recurrent: bool = False) -> Spec:
         beta_range=options.beta_range,
         softplus="fast" if options.fastmath else "exact" if exact else "close",
         operand=OPERANDS[x.q.dtype],
-        precision="tf32x3" if split_tf32 else "tf32",
+        precision="tf32x3" if splits_tf32(x.q.dtype) else "tf32",
     )
 
 
@@ -108,9 +111,11 @@ def uses_gluon(card: Card, dtype: torch.dtype, C: int, K: int, V: int) -> bool:
     return GLUON and card.capability == 90 and dtype == torch.bfloat16 and C == 64 and K in (64, 128) and V % 64 == 0
 
 
-def scan_rows(device: torch.device, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> int:
-    """The most values that one program scans."""
-    return 16 if dtype == torch.float32 else 64 if delta and uses_gluon(card_of(device), dtype, C, K, V) else 128
+def scans_at_once(device: torch.device, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> int:
+    """How many heads the card scans with one program on each multiprocessor."""
+    card = card_of(device)
+    rows = 16 if dtype == torch.float32 else 64 if delta and uses_gluon(card, dtype, C, K, V) else 128
+    return card.multiprocessors // cdiv(V, rows)
 
 
 def check_fits(spec: Spec, card: Card) -> None:

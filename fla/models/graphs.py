@@ -1,0 +1,69 @@
+"""Replay a decoding step as a CUDA graph."""
+
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fla.modules.plain import has_global_hooks, has_hooks
+
+# The streams and graphs of finished calls, for each GPU. Torch does not soon free a graph's pool of memory, nor cuBLAS
+# a stream's workspace, so a new capture takes over an old one's.
+RETIRED: dict[torch.device, list[tuple[Any, Any]]] = defaultdict(list)
+
+
+class GraphedStep:
+    """The model's call for one `generate`, whose static cache has been filled by the prompt.
+
+    The first step is captured. Each copies its tensors to that step's, and gets the same output with new values.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.device = model, model.device
+        self.graph: Any = None
+
+    def __call__(self, **inputs: Any) -> Any:
+        if inputs.get("output_hidden_states") or inputs.get("output_attentions"):
+            return self.model(**inputs)  # `generate` keeps those of every step.
+        with torch.cuda.device(self.device):
+            if self.graph is None:
+                self.capture(inputs)
+            for name, buffer in self.buffers.items():
+                buffer.copy_(inputs[name])
+            self.graph.replay()
+        return self.output
+
+    def capture(self, inputs: dict[str, Any]) -> None:
+        self.buffers = {name: torch.empty_like(x) for name, x in inputs.items() if isinstance(x, Tensor)}
+        graph, retired = torch.cuda.CUDAGraph(), RETIRED[self.device]
+        stream, old = retired.pop() if retired else (torch.cuda.Stream(), None)
+        # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
+        with torch.cuda.stream(stream):
+            # Relaxed, because a kernel's first launch loads it.
+            graph.capture_begin(pool=old and old.pool(), capture_error_mode="relaxed")
+            try:
+                self.output = self.model(**inputs | self.buffers)
+            finally:
+                graph.capture_end()
+        self.graph = graph
+        weakref.finalize(self, retired.append, (stream, graph))
+
+
+def obstacle(model: Any) -> str | None:
+    """Why a graph would not do what the model's calls do."""
+    if model.config.impl == "reference":
+        return "impl='reference' reads values on the host"
+    if has_global_hooks() or any(map(has_hooks, model.modules())):
+        return "a graph would skip the model's hooks, which include those of a device_map over several devices"
+    return None
+
+
+def graphed(model: nn.Module) -> Callable:
+    if reason := obstacle(model):
+        warnings.warn(f"generate runs without a CUDA graph: {reason}", stacklevel=2)
+        return model.__call__
+    return GraphedStep(model)

@@ -1,0 +1,26 @@
+"""The modules as Triton kernels.
+
+Each function takes its options and a list of tensors, as `fla.ops.replay` asks. A backward's list is the forward's and
+then the results' gradients, and it returns a gradient or None for each of the forward's tensors.
+"""
+
+from fla.modules.kernels.convolution import convolve_backward, convolve_forward
+from fla.modules.kernels.loss import cross_entropy_backward, cross_entropy_forward, linear_cross_entropy
+from fla.modules.kernels.norm import norm_backward, norm_forward
+from fla.modules.kernels.projection import project_backward, project_few, project_forward
+from fla.modules.kernels.swiglu import swiglu_backward, swiglu_forward
+
+__all__ = [
+    "convolve_backward",
+    "convolve_forward",
+    "cross_entropy_backward",
+    "cross_entropy_forward",
+    "linear_cross_entropy",
+    "norm_backward",
+    "norm_forward",
+    "project_backward",
+    "project_few",
+    "project_forward",
+    "swiglu_backward",
+    "swiglu_forward",
+]

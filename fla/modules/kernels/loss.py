@@ -1,0 +1,95 @@
+"""Cross entropy, with a program for each token."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla.modules.kernels.common import gather
+from fla.ops.kernels.compiler import kernel
+from fla.ops.kernels.packing import CHECKED
+from fla.ops.kernels.tiles import like
+from fla.ops.replay import Operands, launch
+
+
+@kernel()
+def cross_entropy_kernel(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    l2warp: tl.tensor,
+    losses: tl.tensor,
+    dlosses: tl.tensor,
+    dlogits: tl.tensor,
+    IGNORED: tl.constexpr,
+    V: tl.constexpr,
+    BV: tl.constexpr,
+) -> None:
+    """Writes `losses`, `dlogits` or both. `dlogits` may be `logits`; without `dlosses` it is the sum's gradient."""
+    token = tl.program_id(0)
+    row, target = token.to(tl.int64) * V, tl.load(targets + token)
+    counts = (target >= 0) & (target < V)
+    tl.device_assert(counts | (target == IGNORED), "labels must be -100 or below the vocabulary's size")
+    top, best, total = tl.full([], -3e38, tl.float32), tl.full([], 0, tl.int32), tl.full([], 0.0, tl.float32)
+    for start in range(0, V, BV):
+        v = start + tl.arange(0, BV)
+        z = tl.load(logits + row + v, v < V, float("-inf")).to(tl.float32)
+        higher = tl.maximum(top, tl.max(z, 0))
+        if l2warp is not None:
+            best = tl.where(higher > top, tl.min(tl.where(z == higher, v, V), 0), best)
+        top, total = higher, total * tl.exp(top - higher) + tl.sum(tl.exp(z - higher), 0)
+    if losses is not None:
+        chosen = tl.load(logits + row + target, counts, 0.0).to(tl.float32)
+        tl.store(losses + token, tl.where(counts, top - chosen + tl.log(total), 0.0))
+    if dlogits is not None:
+        tl.debug_barrier()
+        scale = 1.0 if dlosses is None else tl.load(dlosses + token)
+        for start in range(0, V, BV):
+            v = start + tl.arange(0, BV)
+            z = tl.load(logits + row + v, v < V, float("-inf")).to(tl.float32)
+            grad = tl.where(counts, tl.exp(z - top) * (1 / total) - (v == target).to(tl.float32), 0.0)
+            if l2warp is not None:
+                grad += tl.where(v == best, tl.load(l2warp) * top, 0.0)
+            tl.store(dlogits + row + v, grad * scale, v < V)
+
+
+def run(ignored: int, logits: Tensor, *tensors: Tensor | None) -> None:
+    tokens, V = logits.shape
+    BV = min(triton.next_power_of_2(V), 8192)
+    launch(cross_entropy_kernel, tokens, logits, *tensors, ignored, V, BV, num_warps=max(BV // 512, 1), **CHECKED)
+
+
+def cross_entropy_forward(ignored: int, operands: Operands) -> list[Tensor]:
+    logits, targets, l2warp = gather(operands)
+    run(ignored, logits, targets, l2warp, losses := like(targets, dtype=torch.float32), None, None)
+    return [losses]
+
+
+def cross_entropy_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
+    logits, targets, l2warp, dlosses = gather(operands)
+    run(settings[0], logits, targets, l2warp, None, dlosses, dlogits := like(logits))
+    return [dlogits, None, None]
+
+
+def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """total + a @ b in float32, in place. On a GPU, tensor cores take 16-bit factors as they are."""
+    wide: dict[str, Any] = {"out_dtype": torch.float32} if a.is_cuda and a.dtype != torch.float32 else {}
+    a, b = (a, b) if wide else (a.float(), b.float())
+    return torch.mm(a, b, **wide) if total is None else torch.addmm(total, a, b, **wide, out=total)
+
+
+def linear_cross_entropy(settings: tuple[int, int, bool, bool], operands: Operands) -> list[Tensor | None]:
+    """The summed loss of `hidden @ weight.T`, and the gradients that are wanted, from `size` tokens' logits at once."""
+    (hidden, weight, targets, l2warp), (ignored, size, *wanted) = gather(operands), settings
+    weight, losses, dweight = weight.to(hidden.dtype), like(targets, dtype=torch.float32), None
+    dhidden, buffer = like(hidden) if wanted[0] else None, like(hidden, min(size, len(hidden)), len(weight))
+    for start in range(0, max(len(hidden), 1), size):
+        rows = slice(start, start + size)
+        logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden) - start])
+        run(ignored, logits, targets[rows], l2warp, losses[rows], None, logits if any(wanted) else None)
+        if dhidden is not None:
+            torch.mm(logits, weight, out=dhidden[rows])
+        if wanted[1]:
+            dweight = add_product(dweight, logits.T, hidden[rows])
+    return [losses.sum(), dhidden, dweight]

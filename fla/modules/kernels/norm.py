@@ -1,0 +1,133 @@
+"""s = x + residual;  y = (s / sqrt(mean(s²) + eps) * weight + bias) * act(gate). A tile holds whole rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla.modules.kernels.common import activate, gather
+from fla.ops.kernels.compiler import kernel
+from fla.ops.kernels.configs import card_of
+from fla.ops.kernels.tiles import cdiv, like
+from fla.ops.replay import Operands, launch
+
+MAX_WIDTH = 32768
+TILE = 2048
+PROGRAMS = 8  # Of the backward, for each multiprocessor. Each adds up a part of the weight's gradient.
+
+
+@triton.jit
+def locate_rows(tile: tl.tensor, rows: int, D: tl.constexpr, R: tl.constexpr, BD: tl.constexpr) -> tuple:
+    row, d = tile.to(tl.int64) * R + tl.arange(0, R)[:, None], tl.arange(0, BD)[None, :]
+    return row * D + d, (row < rows) & (d < D)
+
+
+@triton.jit
+def load_wide(x: tl.tensor, at: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
+    if x is None:
+        return ABSENT
+    else:
+        return tl.load(x + at, mask, 0.0).to(tl.float32)
+
+
+@kernel("rows")
+def norm_kernel(
+    inputs: "tuple",
+    y: tl.tensor,
+    total: tl.tensor,
+    rows: int,
+    eps: float,
+    ACTIVATION: tl.constexpr,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    """`inputs` are x, residual, gate, weight and bias."""
+    at, mask = locate_rows(tl.program_id(0), rows, D, R, BD)
+    d = tl.arange(0, BD)[None, :]
+    s = load_wide(inputs[0], at, mask, 0.0) + load_wide(inputs[1], at, mask, 0.0)
+    gate = load_wide(inputs[2], at, mask, 0.0)
+    weight, bias = load_wide(inputs[3], d, d < D, 1.0), load_wide(inputs[4], d, d < D, 0.0)
+    out = s * tl.rsqrt(tl.sum(s * s, 1) / D + eps)[:, None] * weight + bias
+    if inputs[2] is not None:
+        out *= activate(gate, ACTIVATION)[0]
+    tl.store(y + at, out, mask)
+    if total is not None:
+        tl.store(total + at, s, mask)
+
+
+@kernel("rows")
+def norm_back_kernel(
+    inputs: "tuple",
+    dy: tl.tensor,
+    dtotal: tl.tensor,
+    grads: "tuple",
+    rows: int,
+    eps: float,
+    ACTIVATION: tl.constexpr,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    """`grads` has a place for each of the inputs. Those of weight and bias take a row from each program."""
+    d = tl.arange(0, BD)[None, :]
+    weight = load_wide(inputs[3], d, d < D, 1.0)
+    dweight, dbias = tl.full([R, BD], 0.0, tl.float32), tl.full([R, BD], 0.0, tl.float32)
+    for tile in range(tl.program_id(0), tl.cdiv(rows, R), tl.num_programs(0)):
+        at, mask = locate_rows(tl.cast(tile, tl.int32), rows, D, R, BD)
+        s = load_wide(inputs[0], at, mask, 0.0) + load_wide(inputs[1], at, mask, 0.0)
+        gate, grad = load_wide(inputs[2], at, mask, 0.0), load_wide(dy, at, mask, 0.0)
+        through = load_wide(dtotal, at, mask, 0.0)
+        scale = tl.rsqrt(tl.sum(s * s, 1) / D + eps)[:, None]
+        unit = tl.where(mask, s * scale, 0.0)
+        if inputs[2] is not None:
+            factor, slope = activate(gate, ACTIVATION)
+            tl.store(grads[2] + at, grad * unit * weight * slope, mask)
+            grad *= factor
+        dweight, dbias, grad = dweight + grad * unit, dbias + grad, grad * weight
+        ds = (grad - unit * (tl.sum(grad * unit, 1) / D)[:, None]) * scale + through
+        tl.store(grads[0] + at, ds, mask)
+        if grads[1] is not None:
+            tl.store(grads[1] + at, ds, mask)
+    if grads[3] is not None:
+        tl.store(grads[3] + tl.program_id(0) * D + d, tl.sum(dweight, 0)[None, :], d < D)
+    if grads[4] is not None:
+        tl.store(grads[4] + tl.program_id(0) * D + d, tl.sum(dbias, 0)[None, :], d < D)
+
+
+def config_of(inputs: Sequence[Any], options: Any) -> dict[str, Any]:
+    D = inputs[0].shape[-1]
+    if any(p is not None and p.shape != (D,) for p in inputs[3:]):
+        raise ValueError(f"the norm's parameters must be [{D}], got {[p.shape for p in inputs[3:] if p is not None]}")
+    if D > MAX_WIDTH:
+        raise ValueError(f"the norm's kernel takes a hidden_size up to {MAX_WIDTH}, got {D}; use impl='reference'")
+    BD = triton.next_power_of_2(D)
+    return {"ACTIVATION": options.gate, "D": D, "R": cdiv(TILE, BD), "BD": BD, "num_warps": min(max(BD // 512, 4), 16)}
+
+
+def norm_forward(options: Any, operands: Operands) -> list[Tensor | None]:
+    x, residual, *_ = inputs = tuple(gather(operands))
+    config, rows = config_of(inputs, options), x.numel() // x.shape[-1]
+    unchanged = residual is None and options.total_dtype == x.dtype
+    y = like(x, dtype=options.dtype)
+    total = None if unchanged or options.total_dtype is None else like(x, dtype=options.total_dtype)
+    launch(norm_kernel, cdiv(rows, config["R"]), inputs, y, total, rows, options.eps, **config)
+    return [y, operands[0] if unchanged else total]
+
+
+def norm_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
+    *inputs, dy, dtotal = gather(operands)
+    (x, residual, gate, *parameters), options = inputs, settings[0]
+    config, rows = config_of(inputs, options), x.numel() // x.shape[-1]
+    programs = min(cdiv(rows, config["R"]), PROGRAMS * card_of(x.device).multiprocessors)
+    dx, dgate = like(x), None if gate is None else like(gate)
+    shared = residual is not None and residual.dtype == x.dtype
+    dresidual = None if residual is None or shared else like(residual)
+    parts = [None if p is None else like(p, programs, len(p), dtype=torch.float32) for p in parameters]
+    grads = dx, dresidual, dgate, *parts
+    launch(norm_back_kernel, programs, tuple(inputs), dy, dtotal, grads, rows, options.eps, **config)
+    sums = [None if part is None else part.sum(0).to(p.dtype) for part, p in zip(parts, parameters, strict=True)]
+    return [dx, dx if shared else dresidual, dgate, *sums]

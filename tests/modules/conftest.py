@@ -1,0 +1,1 @@
+from tests.ops.conftest import poisoned_memory  # noqa: F401
