@@ -16,6 +16,7 @@ from fla.layers.utils import pack_rows, packed_offsets, real_tokens
 from fla.modules import ShortConvolution
 from fla.modules.backend import IMPLS, recompute_inputs
 from fla.modules.convolve import Branch, ConvolveOptions, convolve
+from fla.modules.norms import normalize_and_project
 from fla.modules.plain import has_hooks, is_plain, replayed
 from fla.modules.projection import project
 from fla.ops import Impl
@@ -229,8 +230,7 @@ class DeltaLayer(nn.Module):
         return Tokens(*ys[:5]), None if self.g_proj is None else ys[5]
 
     def _read_out(self, o: Tensor, gate: Tensor | None) -> Tensor:
-        o = self.o_norm(o) if gate is None else self.o_norm(o, gate.reshape(o.shape))
-        return project(o.flatten(2), [self.o_proj], self.impl, recompute=o.requires_grad and is_plain(self.o_norm))[0]
+        return normalize_and_project(self.o_norm, o, None if gate is None else gate.reshape(o.shape), self.o_proj)
 
     def _mix(
         self, tokens: Tokens, decay: dict[str, Tensor], layout: Layout, entry: State | None

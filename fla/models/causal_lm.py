@@ -1,5 +1,6 @@
 """The decoder with its language-modelling head and loss."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from fla.layers.utils import packed_offsets, real_tokens
 from fla.models.config import DeltaConfig
 from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, document_offsets
 from fla.models.generation import DeltaGenerationMixin
+from fla.models.graphs import graphed
 from fla.modules.loss import IGNORED, cross_entropy, linear_cross_entropy, next_token_targets
 
 L2WARP = 1e-4
@@ -101,6 +103,12 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
         fields: dict[str, Any] = {"loss": loss, "logits": logits, CACHE_KEY: cache}
         output = CausalLMOutputWithPast(**fields, hidden_states=decoded.hidden_states, attentions=decoded.attentions)
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+    def get_compiled_call(self, compile_config: Any) -> Callable:
+        """The step that `generate` uses with a static cache. A `compile_config` asks for `torch.compile`."""
+        if compile_config is None and self.device.type == "cuda":
+            return graphed(self)
+        return super().get_compiled_call(compile_config)
 
     def _loss(self, hidden: Tensor, logits: Tensor | None, targets: Tensor, count: int | Tensor | None) -> Tensor:
         if count is None:

@@ -1,6 +1,5 @@
 """Where `generate` has to know about the recurrent layers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,7 +8,6 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin
 
 from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
-from fla.models.graphs import graphed
 from fla.models.utils import Cache
 from fla.utils import check_sizes
 
@@ -46,12 +44,6 @@ class DeltaGenerationMixin(GenerationMixin):
 
     def _get_static_cache_init_shape(self) -> None:
         """No one head shape fits all layers, so each allocates its buffers in the first forward."""
-
-    def get_compiled_call(self: Any, compile_config: Any) -> Callable:
-        """The step that `generate` uses with a static cache. A `compile_config` asks for `torch.compile`."""
-        if compile_config is None and self.device.type == "cuda":
-            return graphed(self)
-        return super().get_compiled_call(compile_config)  # type: ignore[misc]
 
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, **kwargs: Any) -> Tensor | None:

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fla.modules.backend import fused, run, runs_kernels
-from fla.modules.plain import is_plain
-from fla.modules.projection import are_alike
+from fla.modules.projection import is_bare_linear
 from fla.ops.inputs import Impl
 from fla.ops.library import once_differentiable
 from fla.utils import autocast_once, widened
@@ -65,9 +64,7 @@ class LinearCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        # With an axis, dloss is not rounded to a 16-bit gradient's dtype before the product.
-        grads = [x if x is None else torch.mul(x, dloss[None], out=torch.empty_like(x, dtype=to)) for x, to in pairs]
-        return None, *grads, None, None
+        return None, *(x if x is None else run("rescale", dtype, x, dloss)[0] for x, dtype in pairs), None, None
 
 
 def linear_cross_entropy(
@@ -84,7 +81,7 @@ def linear_cross_entropy(
     """
     tokens = 1 << (max(1, LOGITS_AT_ONCE // vocab_size).bit_length() - 1)  # A power of two, to fill the products' tiles
     hidden = autocast_once(hidden)
-    if runs_kernels(impl, hidden) and is_plain(head) and are_alike(hidden, [head]) and head.bias is None:
+    if runs_kernels(impl, hidden) and is_bare_linear(head, hidden):
         wanted = (torch.is_grad_enabled() and x.requires_grad for x in (hidden, head.weight))
         labels = flat_targets(targets, l2warp, hidden)
         return LinearCrossEntropy.apply((IGNORED, tokens, *wanted), hidden.flatten(0, -2), head.weight, *labels)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fla.modules.backend import IMPLS, fused, runs_kernels
 from fla.modules.plain import plain, replayed
-from fla.modules.projection import project
+from fla.modules.projection import is_bare_linear, project
 from fla.ops.inputs import Impl
 from fla.utils import autocast_once, check_choice, check_positive, check_sizes
 
@@ -23,14 +23,6 @@ def mlp_width(hidden_size: int, hidden_ratio: float | None, intermediate_size: i
         intermediate_size = 256 * math.ceil(int(hidden_size * ratio * 2 / 3) / 256)
     check_sizes(intermediate_size=intermediate_size)
     return intermediate_size
-
-
-def swiglu(gate: Tensor, up: Tensor, impl: Impl | str | None = None) -> Tensor:
-    if not runs_kernels(impl, gate):
-        return F.silu(gate) * up
-    if gate.shape != up.shape:
-        raise ValueError(f"gate_proj and up_proj must give one shape, got {tuple(gate.shape)} and {tuple(up.shape)}")
-    return fused("swiglu", None, gate, up)[0]
 
 
 @plain("impl")
@@ -61,9 +53,14 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
         x = autocast_once(x)
+        return replayed(self, lambda: [self._mix(x)], None, x)[0]
 
-        def mix() -> list[Tensor]:
-            gate, up = project(x, [self.gate_proj, self.up_proj], self.impl)
-            return project(swiglu(gate, up, self.impl), [self.down_proj], self.impl, recompute=True)
-
-        return replayed(self, mix, None, x)[0]
+    def _mix(self, x: Tensor) -> Tensor:
+        gate, up = project(x, [self.gate_proj, self.up_proj], self.impl)
+        if not runs_kernels(self.impl, gate):
+            return self.down_proj(F.silu(gate) * up)
+        if gate.shape != up.shape:
+            raise ValueError(f"gate_proj and up_proj must give one shape, got {gate.shape} and {up.shape}")
+        if is_bare_linear(self.down_proj, up):
+            return fused("then_linear", ("swiglu", None, -1), gate, up, self.down_proj.weight)[0]
+        return self.down_proj(fused("swiglu", None, gate, up)[0])

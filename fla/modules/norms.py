@@ -9,6 +9,7 @@ from torch.types import Device
 
 from fla.modules.backend import IMPLS, fused, runs_kernels
 from fla.modules.plain import is_plain, plain
+from fla.modules.projection import is_bare_linear
 from fla.ops.inputs import Impl
 from fla.utils import autocast_dtype, check_choice, widened
 
@@ -130,6 +131,15 @@ class FusedRMSNormGated(BaseRMSNorm):
         residual_in_fp32: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         return self._normalize(x, g, residual, prenorm, residual_in_fp32)
+
+
+def normalize_and_project(norm: nn.Module, x: Tensor, gate: Tensor | None, linear: Any) -> Tensor:
+    """`linear(norm(x, gate).flatten(2))` for heads `[B, T, H, D]`. If both are plain, the norm's result is not kept."""
+    if isinstance(norm, BaseRMSNorm) and runs_kernels(norm.impl, x) and is_plain(norm):  # noqa: SIM102
+        if (gate is None) == (norm.activation is None) and is_bare_linear(linear, x.flatten(2)):
+            options = NormOptions(float(norm.eps), norm.activation, x.dtype, None)
+            return fused("then_linear", ("norm", options, 2), x, None, gate, norm.weight, norm.bias, linear.weight)[0]
+    return linear((norm(x) if gate is None else norm(x, gate)).flatten(2))
 
 
 def add_and_normalize(norm: nn.Module, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:

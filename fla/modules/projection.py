@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.modules.backend import fused, recompute_inputs, run, runs_kernels
+from fla.modules.backend import fused, run, runs_kernels
 from fla.modules.plain import is_plain
 from fla.ops.inputs import Impl
 
@@ -23,8 +23,13 @@ def are_alike(x: Tensor, layers: Sequence[Any]) -> bool:
     return dtypes == {x.dtype}
 
 
-def project(x: Tensor, modules: Sequence[nn.Module], impl: Impl | str | None, recompute: bool = False) -> list[Tensor]:
-    """`module(x)` for each. With `recompute`, the backward forms x again if a kernel gave it."""
+def is_bare_linear(layer: Any, x: Tensor) -> bool:
+    """Whether a product with its weight is all that the layer would do to x."""
+    return is_plain(layer) and are_alike(x, [layer]) and layer.bias is None
+
+
+def project(x: Tensor, modules: Sequence[nn.Module], impl: Impl | str | None) -> list[Tensor]:
+    """`module(x)` for each."""
     if not (runs_kernels(impl, x) and is_plain(*modules)):
         return [module(x) for module in modules]
     # A low-rank projection is a pair of layers.
@@ -36,10 +41,8 @@ def project(x: Tensor, modules: Sequence[nn.Module], impl: Impl | str | None, re
     if training and not any(weight.requires_grad for weight in weights):
         return [module(x) for module in modules]  # Frozen layers keep no input.
 
-    few = not training and x.shape[:-1].numel() <= FEW_TOKENS and len(modules) > 1
+    few = not training and x.shape[:-1].numel() <= FEW_TOKENS
     ys = list(fused("project", few, x, *weights))
-    if recompute:
-        recompute_inputs(ys[0], 1)
     inputs, second = [ys[i] for i in pairs], [pair[1] for pair in pairs.values()]
     if few and pairs and are_alike(inputs[0], second):
         outputs = run("project_few", None, *inputs, *(m.weight for m in second), *(m.bias for m in second))

@@ -45,6 +45,10 @@ def layout_of(x: Tensor) -> tuple:
     return x.shape, x.stride(), x.storage_offset()
 
 
+def is_view(x: Tensor, base: Tensor) -> bool:
+    return x.untyped_storage() is base.untyped_storage()
+
+
 class Recorder(TorchDispatchMode):
     """Writes a line for each torch op and each launch. A view needs none: it is an offset into its variable."""
 
@@ -97,7 +101,7 @@ class Recorder(TorchDispatchMode):
         if layout_of(x) == variable.layout:
             return f"t{number}"
         start = f"t{number}.storage_offset() + {self.constant(offset)}"
-        return f"t{number}.as_strided(*{self.constant(layout_of(x)[:2])}, {start}).detach()"
+        return f"t{number}.as_strided(*{self.constant(layout_of(x)[:2])}, {start})"
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs := kwargs or {}))
@@ -109,7 +113,7 @@ class Recorder(TorchDispatchMode):
             self.write(f"{self.define(tensors)} = empty(*{size}, dtype={dtype}, device={device}),")
         elif op._schema.is_mutable or not tensors:
             self.write(self.call(op, args, kwargs))
-        elif args and isinstance(args[0], Tensor) and all(torch._C._is_alias_of(x, args[0]) for x in tensors):
+        elif args and isinstance(args[0], Tensor) and all(is_view(x, args[0]) for x in tensors):
             for x in tensors:
                 self.variables[x] = self.variables.get(args[0])
         else:
@@ -132,7 +136,9 @@ class Recorder(TorchDispatchMode):
 
     def finish(self, results: Sequence[Any]) -> Callable | None:
         """The function frees each tensor after its last use."""
-        self.write(f"return {self.source(results)}")
+        # A view that was made without gradients could not be changed in place with them.
+        sources = [f"{x}.detach()" if "as_strided" in x else x for x in map(self.source, results)]
+        self.write(f"return [{', '.join(sources)}]")
         for number, line in sorted(self.last_use.items()):
             self.lines[line] += f"; del t{number}"
         return functools.partial(compile_body("\n ".join(self.lines)), self.constants) if self.complete else None
@@ -163,7 +169,7 @@ def replay(function: Callable[[Any, Operands], Sequence[Any]], settings: Hashabl
     """
     if THREAD.recorder or (stream := stream_of(operands[0])) is None:
         return function(settings, operands)
-    kinds = [x if x is None else (x.dtype, x.shape, x.stride(), x.data_ptr() % 16, x.device) for x in operands]
+    kinds = [x if x is None else (x.dtype, x.shape, x.stride(), x.data_ptr() % 16, x.get_device()) for x in operands]
     plan = plan_of((function.__code__, settings, *kinds))
     if plan.run:
         return plan.run(operands, stream)

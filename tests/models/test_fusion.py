@@ -46,17 +46,15 @@ def test_cheap_results_are_not_kept(device, monkeypatch):
 
     def watch(name, options, *tensors):
         results = run(name, options, *tensors)
-        gated = name == "norm_forward" and options.gate
-        made.setdefault("gated_norm" if gated else name, []).append(weakref.ref(results[0].untyped_storage()))
+        made.setdefault(name, weakref.ref(results[0].untyped_storage()))
         return results
 
     monkeypatch.setattr(backend, "run", watch)
     ids = tokens(device, 1, 9)
     loss = both("kda", device)[0].train()(ids, labels=ids).loss
     gc.collect()
-    kept = {name for name, results in made.items() if results[0]() is not None}
-    assert loss.requires_grad and made.keys() - kept >= {"convolve_forward", "gated_norm", "swiglu_forward"}
-    assert "project_forward" in kept
+    assert loss.requires_grad and made["project_forward"]() is not None
+    assert made["convolve_forward"]() is None and "swiglu_forward" not in made
 
 
 def test_every_hook_runs_once_and_is_heeded(device, replays):
@@ -171,4 +169,4 @@ def test_fuse_keys_choose_the_twins(device, monkeypatch):
     names, run, ids = [], backend.run, tokens(device, 1, 3)
     monkeypatch.setattr(backend, "run", lambda name, *args: names.append(name) or run(name, *args))
     both("gdn", device, fuse_norm=False, fuse_swiglu=False, fuse_cross_entropy=False)[0](ids, labels=ids)
-    assert names == ["project_forward", "convolve_forward", "norm_forward", "project_forward"]
+    assert names == ["project_forward", "convolve_forward", "then_linear_forward"]

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import CompileConfig, DynamicCache, PreTrainedTokenizerFast, StaticCache, pipeline
 
 from fla.models import generation
+from fla.models.graphs import GraphedStep
 from fla.models.utils import Cache
 from tests.layers.common import assert_agree
 from tests.models.common import greedy_by_full_passes, pad, tiny_model, tokens
@@ -81,6 +82,13 @@ def test_static_cache_compiles_whole(model, device, fresh_compiler):
     compiled = model.generate(ids, cache_implementation="static", compile_config=config, **options)
     assert torch.equal(compiled, model.generate(ids, **options))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs == 1
+
+
+def test_a_gpu_gets_a_graph_unless_asked_to_compile(monkeypatch):
+    model = tiny_model("kda", "cpu")
+    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
+    assert isinstance(model.get_compiled_call(None), GraphedStep)
+    assert not isinstance(model.get_compiled_call(CompileConfig()), GraphedStep)
 
 
 @pytest.mark.gpu

@@ -36,6 +36,7 @@ def test_cross_entropy(device, impl, dtype, tolerance, words, l2warp):
     logits[2, : words // 2] = -torch.inf
     logits[3] += 100
     logits[range(6), -1] += 4 * torch.arange(6, device=device) + 0.3
+    targets[4] = logits[4].argmax()
     logits.requires_grad_()
     actual = loss.cross_entropy(logits, targets, l2warp, impl)
     assert_same_loss(actual, exact(logits.double(), targets, l2warp), [logits], tolerance)

@@ -5,7 +5,8 @@ then the results' gradients, and it returns a gradient or None for each of the f
 """
 
 from fla.modules.kernels.convolution import convolve_backward, convolve_forward
-from fla.modules.kernels.loss import cross_entropy_backward, cross_entropy_forward, linear_cross_entropy
+from fla.modules.kernels.linear import then_linear_backward, then_linear_forward
+from fla.modules.kernels.loss import cross_entropy_backward, cross_entropy_forward, linear_cross_entropy, rescale
 from fla.modules.kernels.norm import norm_backward, norm_forward
 from fla.modules.kernels.projection import project_backward, project_few, project_forward
 from fla.modules.kernels.swiglu import swiglu_backward, swiglu_forward
@@ -21,6 +22,9 @@ __all__ = [
     "project_backward",
     "project_few",
     "project_forward",
+    "rescale",
     "swiglu_backward",
     "swiglu_forward",
+    "then_linear_backward",
+    "then_linear_forward",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from fla.ops.kernels.activations import LOG2E
 from fla.ops.kernels.tiles import contiguous
 from fla.ops.replay import Operands
 
@@ -41,7 +42,7 @@ def pick(pointers: "tuple", branch: tl.tensor) -> tl.tensor:
 @triton.jit
 def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple:
     """The sigmoid or the silu of x, and its derivative."""
-    sigmoid = tl.sigmoid(x)
+    sigmoid = 1 / (1 + tl.exp2(-LOG2E * x))
     if KIND == "sigmoid":
         return sigmoid, sigmoid * (1 - sigmoid)
     else:

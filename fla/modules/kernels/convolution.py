@@ -4,6 +4,10 @@ It keeps the last W inputs in registers, so each is loaded once. Positions count
 sequence's own start lie in its state.
 """
 
+# Triton builds a tuple only by adding to it, and needs a constant condition in an `if` of its own.
+# mypy: disable-error-code="assignment, misc"
+# ruff: noqa: RUF005, SIM102
+
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +18,14 @@ from torch import Tensor
 from fla.modules.kernels.common import activate, gather, locate_block, pick
 from fla.ops.inputs import span_slots
 from fla.ops.kernels.compiler import kernel
+from fla.ops.kernels.configs import card_of
 from fla.ops.kernels.packing import sequence_bounds, span_tables, zero_tails
 from fla.ops.kernels.tiles import cdiv, like
 from fla.ops.replay import Operands, launch
 
-MAX_TAPS = 32  # No more than a span, so that only a sequence's first span touches its state
-FORWARD = {"BD": 1024, "AHEAD": 8, "num_warps": 4}  # AHEAD tokens are loaded at once.
-BACKWARD = {"BD": 512, "AHEAD": 8, "num_warps": 4}
-SPANS = {"forward": 32, "backward": 128}
+SPAN = 32  # The shortest. No filter is longer, so only a sequence's first span touches its state.
+CONFIG = {"BD": 512, "AHEAD": 8}  # AHEAD tokens are loaded at once.
+ONE_TOKEN = {"BD": 128, "AHEAD": 1}
 
 
 class Walk(NamedTuple):
@@ -74,7 +78,7 @@ def load_window(x: tl.tensor, states: "tuple", s: Walk, end: tl.tensor, W: tl.co
         if states is not None:
             old = tl.load(state_at(states, s, W) + (W + p), (s.d < s.width) & s.opens & (p < 0), 0.0)
             row += old.to(x.dtype.element_ty).to(tl.float32)
-        window += (row,)  # type: ignore[assignment]
+        window += (row,)
     return window
 
 
@@ -82,7 +86,7 @@ def load_window(x: tl.tensor, states: "tuple", s: Walk, end: tl.tensor, W: tl.co
 def load_rows(x: tl.tensor, s: Walk, start: tl.tensor, end: tl.tensor, AHEAD: tl.constexpr) -> tuple:
     rows = ()
     for u in tl.static_range(AHEAD):
-        rows += (tl.load(x + (start + u) * s.width, (s.d < s.width) & (start + u < end), 0.0),)  # type: ignore[assignment]
+        rows += (tl.load(x + (start + u) * s.width, (s.d < s.width) & (start + u < end), 0.0),)
     return rows
 
 
@@ -90,7 +94,7 @@ def load_rows(x: tl.tensor, s: Walk, start: tl.tensor, end: tl.tensor, AHEAD: tl
 def load_filter(weights: "tuple", biases: "tuple", s: Walk, W: tl.constexpr) -> tuple:
     taps, bias = (), tl.full(s.d.shape, 0.0, tl.float32)
     for j in tl.static_range(W):
-        taps += (tl.load(pick(weights, s.branch) + s.d * W + j, s.d < s.width, 0.0).to(tl.float32),)  # type: ignore[assignment]
+        taps += (tl.load(pick(weights, s.branch) + s.d * W + j, s.d < s.width, 0.0).to(tl.float32),)
     if biases is not None:
         bias = tl.load(pick(biases, s.branch) + s.d, s.d < s.width, 0.0).to(tl.float32)
     return taps, bias
@@ -135,10 +139,10 @@ def convolve_kernel(
     for start in range(0, s.length, AHEAD):
         rows = load_rows(x, s, start, s.length, AHEAD)
         for u in tl.static_range(AHEAD):
-            window = window[1:] + (rows[u].to(tl.float32),)  # noqa: RUF005
+            window = window[1:] + (rows[u].to(tl.float32),)
             out = apply_filter(window, taps, bias, SILU)[0]
             tl.store(y + (start + u) * s.width, out, (s.d < s.width) & (start + u < s.length))
-    if finals is not None:  # noqa: SIM102
+    if finals is not None:
         if s.opens:
             last, live = load_window(x, states, s, s.left, W), s.d < s.width
             if slots is not None:
@@ -191,20 +195,20 @@ def convolve_back_kernel(
     window, live, zero = load_window(x, states, s, s.left * 0, W), s.d < s.width, tl.full([BD], 0.0, tl.float32)
     pending, dtaps, dbias = (), (), zero  # pending[j] is the gradient so far of window[j].
     for _ in tl.static_range(W):
-        pending, dtaps = pending + (zero,), dtaps + (zero,)  # type: ignore[assignment]  # noqa: RUF005
+        pending, dtaps = pending + (zero,), dtaps + (zero,)
     if dstates is not None:
         tl.store(state_at(dstates, s, W), zero + final_grad(dfinals, s, s.left * 0 - W, W), live & s.opens)
     end = tl.minimum(s.length + W - 1, s.left)
     for start in range(0, s.length + W - 1, AHEAD):
         rows, grads = load_rows(x, s, start, end, AHEAD), load_rows(dy, s, start, end, AHEAD)
         for u in tl.static_range(AHEAD):
-            window = window[1:] + (rows[u].to(tl.float32),)  # noqa: RUF005
+            window = window[1:] + (rows[u].to(tl.float32),)
             grad = grads[u].to(tl.float32) * apply_filter(window, taps, bias, SILU)[1]
-            own, shifted = tl.where(start + u < s.length, grad, 0.0), pending[1:] + (zero,)  # noqa: RUF005
+            own, shifted = tl.where(start + u < s.length, grad, 0.0), pending[1:] + (zero,)
             new_pending, new_dtaps = (), ()
             for j in tl.static_range(W):
-                new_pending += (shifted[j] + taps[j] * grad,)  # type: ignore[assignment]
-                new_dtaps += (dtaps[j] + window[j] * own,)  # type: ignore[assignment]
+                new_pending += (shifted[j] + taps[j] * grad,)
+                new_dtaps += (dtaps[j] + window[j] * own,)
             pending, dtaps, dbias, p = new_pending, new_dtaps, dbias + own, start + u - W + 1
             whole = pending[0] + final_grad(dfinals, s, p, W)
             tl.store(dx + p * s.width, whole, live & (p >= 0) & (p < s.length))
@@ -226,8 +230,8 @@ def groups(tensors: list[Any], count: int) -> list[Any]:
 def plan(xs: tuple, weight: Tensor, cu_seqlens: Tensor | None, size: int, config: dict) -> tuple[int, int, tuple]:
     """The number of spans and of programs, and the kernels' arguments from `table` to `W`."""
     (B, T, _), W, widths = xs[0].shape, weight.shape[-1], tuple(x.shape[2] for x in xs)
-    if W > MAX_TAPS:
-        raise ValueError(f"the convolution's kernel takes a width up to {MAX_TAPS}, got {W}; use impl='reference'")
+    if W > SPAN:
+        raise ValueError(f"the convolution's kernel takes a width up to {SPAN}, got {W}; use impl='reference'")
     N, spans = B if cu_seqlens is None else len(cu_seqlens) - 1, span_slots(xs[0], cu_seqlens, size)
     spans, table = max(spans, N), span_tables(xs[0], cu_seqlens, size, T + 1)[0]
     programs = spans * sum(cdiv(width, config["BD"]) for width in widths)
@@ -237,11 +241,12 @@ def plan(xs: tuple, weight: Tensor, cu_seqlens: Tensor | None, size: int, config
 def convolve_forward(options: Any, operands: Operands) -> list[Tensor]:
     *tensors, cu_seqlens, slots = gather(operands)
     xs, weights, biases, states = groups(tensors, count := len(tensors) // 4)
-    _, programs, walk = plan(xs, weights[0], cu_seqlens, SPANS["forward"], FORWARD)
+    config = ONE_TOKEN if xs[0].shape[1] == 1 else CONFIG
+    _, programs, walk = plan(xs, weights[0], cu_seqlens, SPAN, config)
     ys, finals = tuple(map(like, xs)), states if options.inplace else None
     if options.output_final_state and not options.inplace:
         finals = tuple(like(x, walk[2], x.shape[2], walk[-1]) for x in xs)
-    launch(convolve_kernel, programs, xs, weights, biases, states, ys, finals, slots, *walk, options.silu, **FORWARD)
+    launch(convolve_kernel, programs, xs, weights, biases, states, ys, finals, slots, *walk, options.silu, **config)
     zero_tails(cu_seqlens, *ys)
     if not options.inplace:
         return [*ys, *(finals or ())]
@@ -255,8 +260,10 @@ def convolve_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
     options, tensors = settings[0], gather(operands)
     count = (len(tensors) - 2) // (5 + options.output_final_state)
     (xs, weights, biases, states), cu_seqlens = groups(tensors[: 4 * count], count), tensors[4 * count]
-    size = SPANS["backward" if xs[0].shape[:2].numel() >= 8192 else "forward"]  # Longer spans, if they fill the card
-    spans, programs, walk = plan(xs, weights[0], cu_seqlens, size, BACKWARD)
+    size, elements = 8 * SPAN, sum(x.numel() for x in xs)
+    while size > SPAN and elements < 8 * card_of(xs[0].device).multiprocessors * size * CONFIG["BD"]:
+        size //= 2  # Longer spans repeat less work, as long as there are enough to fill the card.
+    spans, programs, walk = plan(xs, weights[0], cu_seqlens, size, CONFIG)
     (_, _, N, _, _, widths, W), grads = walk, tensors[4 * count + 2 :]
     dys = tuple(torch.zeros_like(x) if dy is None else dy for x, dy in zip(xs, grads, strict=False))
     dfinals = None
@@ -266,7 +273,7 @@ def convolve_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
     dxs, dstates = tuple(map(like, xs)), states and tuple(map(like, states))
     sums = like(xs[0], spans, count, W + (biases is not None), max(widths), dtype=torch.float32)
     args = xs, weights, biases, states, dys, dfinals, dxs, dstates, sums, *walk, options.silu
-    launch(convolve_back_kernel, programs, *args, WIDEST=max(widths), **BACKWARD)
+    launch(convolve_back_kernel, programs, *args, WIDEST=max(widths), **CONFIG)
     zero_tails(cu_seqlens, *dxs)
     totals, nothing = sums.sum(0), [None] * count
     dweights = [like(w).copy_(totals[i, :W, : len(w)].T.reshape(w.shape)) for i, w in enumerate(weights)]

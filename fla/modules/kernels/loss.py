@@ -8,10 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.modules.kernels.common import gather
+from fla.ops.kernels.activations import LOG2E
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import CHECKED
-from fla.ops.kernels.tiles import like
+from fla.ops.kernels.tiles import cdiv, like
 from fla.ops.replay import Operands, launch
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """Half the instructions of `tl.exp`, which also serves subnormal results."""
+    return tl.exp2(x * LOG2E)
 
 
 @kernel()
@@ -31,27 +38,45 @@ def cross_entropy_kernel(
     row, target = token.to(tl.int64) * V, tl.load(targets + token)
     counts = (target >= 0) & (target < V)
     tl.device_assert(counts | (target == IGNORED), "labels must be -100 or below the vocabulary's size")
-    top, best, total = tl.full([], -3e38, tl.float32), tl.full([], 0, tl.int32), tl.full([], 0.0, tl.float32)
+    chosen = tl.load(logits + row + target, counts, 0.0).to(tl.float32)
+    top, best, total = tl.full([], -1e38, tl.float32), tl.full([], 0, tl.int32), tl.full([], 0.0, tl.float32)
     for start in range(0, V, BV):
         v = start + tl.arange(0, BV)
         z = tl.load(logits + row + v, v < V, float("-inf")).to(tl.float32)
         higher = tl.maximum(top, tl.max(z, 0))
         if l2warp is not None:
             best = tl.where(higher > top, tl.min(tl.where(z == higher, v, V), 0), best)
-        top, total = higher, total * tl.exp(top - higher) + tl.sum(tl.exp(z - higher), 0)
+        top, total = higher, total * exp(top - higher) + tl.sum(exp(z - higher), 0)
     if losses is not None:
-        chosen = tl.load(logits + row + target, counts, 0.0).to(tl.float32)
         tl.store(losses + token, tl.where(counts, top - chosen + tl.log(total), 0.0))
     if dlogits is not None:
         tl.debug_barrier()
         scale = 1.0 if dlosses is None else tl.load(dlosses + token)
+        share = tl.where(counts, scale / total, 0.0)
         for start in range(0, V, BV):
             v = start + tl.arange(0, BV)
-            z = tl.load(logits + row + v, v < V, float("-inf")).to(tl.float32)
-            grad = tl.where(counts, tl.exp(z - top) * (1 / total) - (v == target).to(tl.float32), 0.0)
-            if l2warp is not None:
-                grad += tl.where(v == best, tl.load(l2warp) * top, 0.0)
-            tl.store(dlogits + row + v, grad * scale, v < V)
+            z = tl.load(logits + row + v, v < V).to(tl.float32)
+            tl.store(dlogits + row + v, exp(z - top) * share, v < V)
+        tl.debug_barrier()  # The target and the top logit have further terms.
+        at_target = exp(chosen - top) * share - scale
+        if l2warp is not None:
+            warp = tl.load(l2warp) * top * scale
+            tl.store(dlogits + row + best, share + warp, best != target)
+            at_target += tl.where(best == target, warp, 0.0)
+        tl.store(dlogits + row + target, at_target, counts)
+
+
+@kernel()
+def rescale_kernel(x: tl.tensor, factor: tl.tensor, y: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < size).to(tl.float32) * tl.load(factor), at < size)
+
+
+def rescale(dtype: torch.dtype, operands: Operands) -> list[Tensor]:
+    """x times a float32 scalar. Torch takes three times as long over mixed dtypes."""
+    x, factor = gather(operands)
+    launch(rescale_kernel, cdiv(x.numel(), 2048), x, factor, y := like(x, dtype=dtype), x.numel(), 2048)
+    return [y]
 
 
 def run(ignored: int, logits: Tensor, *tensors: Tensor | None) -> None:

@@ -15,7 +15,7 @@ from fla.ops.kernels.tiles import cdiv, like
 from fla.ops.replay import Operands, launch
 
 MAX_WIDTH = 32768
-TILE = 2048
+TILE = 1024
 PROGRAMS = 8  # Of the backward, for each multiprocessor. Each adds up a part of the weight's gradient.
 
 
@@ -62,6 +62,7 @@ def norm_kernel(
 @kernel("rows")
 def norm_back_kernel(
     inputs: "tuple",
+    y: tl.tensor,
     dy: tl.tensor,
     dtotal: tl.tensor,
     grads: "tuple",
@@ -72,9 +73,12 @@ def norm_back_kernel(
     R: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
-    """`grads` has a place for each of the inputs. Those of weight and bias take a row from each program."""
+    """`grads` has a place for each of the inputs. Those of weight and bias take a row from each program.
+
+    It writes y again if given a place for it, which may be dy.
+    """
     d = tl.arange(0, BD)[None, :]
-    weight = load_wide(inputs[3], d, d < D, 1.0)
+    weight, bias = load_wide(inputs[3], d, d < D, 1.0), load_wide(inputs[4], d, d < D, 0.0)
     dweight, dbias = tl.full([R, BD], 0.0, tl.float32), tl.full([R, BD], 0.0, tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(rows, R), tl.num_programs(0)):
         at, mask = locate_rows(tl.cast(tile, tl.int32), rows, D, R, BD)
@@ -83,15 +87,19 @@ def norm_back_kernel(
         through = load_wide(dtotal, at, mask, 0.0)
         scale = tl.rsqrt(tl.sum(s * s, 1) / D + eps)[:, None]
         unit = tl.where(mask, s * scale, 0.0)
+        out = unit * weight + bias
         if inputs[2] is not None:
             factor, slope = activate(gate, ACTIVATION)
-            tl.store(grads[2] + at, grad * unit * weight * slope, mask)
-            grad *= factor
+            tl.store(grads[2] + at, grad * out * slope, mask)
+            grad, out = grad * factor, out * factor
         dweight, dbias, grad = dweight + grad * unit, dbias + grad, grad * weight
         ds = (grad - unit * (tl.sum(grad * unit, 1) / D)[:, None]) * scale + through
         tl.store(grads[0] + at, ds, mask)
         if grads[1] is not None:
             tl.store(grads[1] + at, ds, mask)
+        if y is not None:
+            tl.debug_barrier()
+            tl.store(y + at, out, mask)
     if grads[3] is not None:
         tl.store(grads[3] + tl.program_id(0) * D + d, tl.sum(dweight, 0)[None, :], d < D)
     if grads[4] is not None:
@@ -118,7 +126,7 @@ def norm_forward(options: Any, operands: Operands) -> list[Tensor | None]:
     return [y, operands[0] if unchanged else total]
 
 
-def norm_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
+def norm_backward(settings: Any, operands: Operands, y: Tensor | None = None) -> list[Tensor | None]:
     *inputs, dy, dtotal = gather(operands)
     (x, residual, gate, *parameters), options = inputs, settings[0]
     config, rows = config_of(inputs, options), x.numel() // x.shape[-1]
@@ -128,6 +136,6 @@ def norm_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
     dresidual = None if residual is None or shared else like(residual)
     parts = [None if p is None else like(p, programs, len(p), dtype=torch.float32) for p in parameters]
     grads = dx, dresidual, dgate, *parts
-    launch(norm_back_kernel, programs, tuple(inputs), dy, dtotal, grads, rows, options.eps, **config)
+    launch(norm_back_kernel, programs, tuple(inputs), y, dy, dtotal, grads, rows, options.eps, **config)
     sums = [None if part is None else part.sum(0).to(p.dtype) for part, p in zip(parts, parameters, strict=True)]
     return [dx, dx if shared else dresidual, dgate, *sums]

@@ -14,7 +14,7 @@ from fla.ops.kernels.tiles import cdiv, like
 from fla.ops.replay import Operands, launch
 
 FEW = tl.constexpr(16)  # The tokens of one tile
-CONFIG = {"BN": 16, "num_warps": 4, "num_stages": 4}
+CONFIG = {"BN": 32, "num_stages": 3}
 
 
 @kernel("tokens")
@@ -66,7 +66,7 @@ def bundle(weights: list[Tensor], dtype: torch.dtype) -> list[tuple[list[int], T
     if len(narrow) < 2 or sum(len(weights[i]) for i in narrow) % 8:
         narrow = []
     alone = [([i], weight.to(dtype)) for i, weight in enumerate(weights) if i not in narrow]
-    return [*alone, (narrow, torch.cat([weights[i] for i in narrow]).to(dtype))] if narrow else alone
+    return [(narrow, torch.cat([weights[i] for i in narrow]).to(dtype)), *alone] if narrow else alone
 
 
 def project_forward(for_decoding: bool, operands: Operands) -> list[Tensor]:

@@ -14,26 +14,31 @@ BLOCK = tl.constexpr(2048)
 
 
 @kernel()
-def swiglu_kernel(gate: tl.tensor, up: tl.tensor, dy: tl.tensor, out: tl.tensor, dgate: tl.tensor, size: int) -> None:
-    """Writes y or, given its gradient, up's and gate's."""
+def swiglu_kernel(
+    gate: tl.tensor, up: tl.tensor, y: tl.tensor, dy: tl.tensor, dgate: tl.tensor, dup: tl.tensor, size: int
+) -> None:
+    """Writes y, the gradients or both. y may be dy."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     silu, slope = activate(tl.load(gate + at, at < size).to(tl.float32), "silu")
     factor = tl.load(up + at, at < size).to(tl.float32)
     if dy is not None:
         grad = tl.load(dy + at, at < size).to(tl.float32)
         tl.store(dgate + at, grad * factor * slope, at < size)
-        factor = grad
-    tl.store(out + at, silu * factor, at < size)
+        tl.store(dup + at, grad * silu, at < size)
+    if y is not None:
+        if dy is not None:
+            tl.debug_barrier()
+        tl.store(y + at, silu * factor, at < size)
 
 
 def swiglu_forward(_: None, operands: Operands) -> list[Tensor]:
     gate, up = gather(operands)
-    launch(swiglu_kernel, cdiv(up.numel(), BLOCK.value), gate, up, None, y := like(up), None, up.numel())
+    launch(swiglu_kernel, cdiv(up.numel(), BLOCK.value), gate, up, y := like(up), None, None, None, up.numel())
     return [y]
 
 
-def swiglu_backward(_: Any, operands: Operands) -> list[Tensor]:
+def swiglu_backward(_: Any, operands: Operands, y: Tensor | None = None) -> list[Tensor]:
     gate, up, dy = gather(operands)
     dgate, dup = like(gate), like(up)
-    launch(swiglu_kernel, cdiv(up.numel(), BLOCK.value), gate, up, dy, dup, dgate, up.numel())
+    launch(swiglu_kernel, cdiv(up.numel(), BLOCK.value), gate, up, y, dy, dgate, dup, up.numel())
     return [dgate, dup]
