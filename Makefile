@@ -34,8 +34,10 @@ test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6
 	$(PYTHON) -m pip install --quiet --upgrade transformers
 	$(PYTEST) $(ARGS)
 	$(PYTEST) tests/ops --kernels $(OTHER_KERNELS) $(ARGS)
-	PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) $(PYTEST) $(USES_TRANSFORMERS) $(ARGS)
-	PYTHONPATH=$(abspath $(VENV)/with/triton-3.6) $(PYTEST) tests/ops $(ARGS)
+	@# The newer huggingface_hub announces a pytest plugin that the older one lacks.
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) \
+		$(PYTEST) -p xdist $(USES_TRANSFORMERS) $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/with/triton-3.6) $(PYTEST) tests/ops tests/modules $(ARGS)
 else
 test-all:
 	@echo "Testing only the versions of transformers and Triton that $(PYTHON) has."

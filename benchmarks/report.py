@@ -17,7 +17,7 @@ The model has {VOCABULARY:,} words, and its step includes the loss."""
 GENERATION_NOTE = f"""\
 Wall milliseconds for a prompt of {PROMPT.tokens} tokens and {NEW_TOKENS} greedy ones after it, \
 in a KDA model of {GENERATING_LAYERS} layers and {PROMPT.heads} heads.
-With a static cache, transformers compiles the decoding step into a CUDA graph; the compilation is not timed.
+With a static cache ours replays a CUDA graph, and each call's time includes capturing it.
 The peer has no static cache, so its figure is the plain one in both rows. Its kernels are not tuned here."""
 PRETRAINING_NOTE = """\
 Forward, backward, clipping and fused AdamW by wall time, with float32 weights under bf16 autocast and no torch.compile.

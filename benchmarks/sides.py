@@ -17,18 +17,15 @@ class Side(NamedTuple):
     env: dict[str, str] | None = None
     options: dict[str, Any] | None = None
     precompiled: bool = True
-    warms_up: bool = False  # Runs its cases once at its start, while the others compile
 
 
 OPS = ("kda", "kdastrong", "kdabound", "gdn", "gla", "decode")
 SHARED = (*OPS, "kdalayer", "gdnlayer", "model", "generate", "sweep:kda", "sweep:gdn")
 SIDES = {
     "peer": Side("Peer", SHARED, env={"TRITON_STORE_BINARY_ONLY": "1"}),
-    "ours": Side("Ours", (*SHARED, "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
+    "ours": Side("Ours", (*SHARED, "graphed", "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
     "no-gluon": Side("Without Gluon", OPS, env={"FLA_GLUON": "0"}),
     "fastmath": Side("`fastmath=True`", ("kda:train",), options={"fastmath": True}),
-    # torch.compile is slow, and part of its work is lost with the process.
-    "graphed": Side("Ours", ("graphed",), precompiled=False, warms_up=True),
     "sdpa": Side("PyTorch", ("pretrain:llama", "sweep:sdpa"), precompiled=False),
 }
 

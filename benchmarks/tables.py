@@ -70,7 +70,7 @@ def generation_table(results: dict[str, Any]) -> Table:
     lines = [["`generate`", "Peer", "Ours"]]
     for key, own in cases_in(results, "generation").items():
         peers = results["cases"].get(CASES[key].versus or key, {})
-        found = {"peer": peers.get("peer"), "ours": own.get("ours") or own.get("graphed")}
+        found = {"peer": peers.get("peer"), "ours": own.get("ours")}
         rows = {side: row for side, row in found.items() if row}
         times = {side: row["wall_ms"] for side, row in rows.items() if "wall_ms" in row}
         lines.append([CASES[key].label, *time_cells(rows, times, ["peer", "ours"])])

@@ -55,10 +55,7 @@ class Worker:
                 importlib.import_module(module)
             except Exception:  # Only the cases that need it are to fail.
                 traceback.print_exc()
-        self.warm: dict[str, Call] = {}
-        if SIDES[settings.side].warms_up:
-            self.warm = {name: self.run_once(name) for name in settings.cases}
-        elif settings.task == "measure":
+        if settings.task == "measure":
             measure.trace(lambda: None)  # The profiler takes seconds to start, which the sides can spend together.
         gc.freeze()  # Or the collection after each case would walk all of transformers.
 
@@ -69,14 +66,13 @@ class Worker:
         torch.manual_seed(0)
         return case.draw(case.shape, **options)
 
-    def run_once(self, name: str) -> Call:
+    def run_once(self, name: str) -> None:
         call, passes = self.draw(name), CASES[name].passes
         if passes:
             for run in measure.passes_of(call, "step" in passes).values():
                 run()
         else:
             call.function(**call.inputs)
-        return call
 
     def case(self, name: str) -> dict[str, Any]:
         case = CASES[name]
@@ -86,8 +82,9 @@ class Worker:
             if tuned_on != name:
                 self.run_once(tuned_on)
         if self.settings.task == "measure":
-            return measure.measure(case, self.warm.pop(name) if name in self.warm else self.draw(name))
-        self.run_once(name)
+            return measure.measure(case, self.draw(name))
+        if not case.versus:  # Such a case has the other's kernels.
+            self.run_once(name)
         return {}
 
     def answer(self, request: str) -> dict[str, Any]:

@@ -16,6 +16,10 @@ from fla.modules.plain import has_global_hooks, has_hooks
 RETIRED: dict[torch.device, list[tuple[Any, Any]]] = defaultdict(list)
 
 
+def warn(reason: str) -> None:
+    warnings.warn(f"generate runs without a CUDA graph: {reason}", stacklevel=2)
+
+
 class GraphedStep:
     """The model's call for one `generate`, whose static cache has been filled by the prompt.
 
@@ -28,7 +32,8 @@ class GraphedStep:
 
     def __call__(self, **inputs: Any) -> Any:
         if inputs.get("output_hidden_states") or inputs.get("output_attentions"):
-            return self.model(**inputs)  # `generate` keeps those of every step.
+            warn("it would overwrite the earlier steps' hidden states and attentions")
+            return self.model(**inputs)
         with torch.cuda.device(self.device):
             if self.graph is None:
                 self.capture(inputs)
@@ -64,6 +69,6 @@ def obstacle(model: Any) -> str | None:
 
 def graphed(model: nn.Module) -> Callable:
     if reason := obstacle(model):
-        warnings.warn(f"generate runs without a CUDA graph: {reason}", stacklevel=2)
+        warn(reason)
         return model.__call__
     return GraphedStep(model)

@@ -44,7 +44,7 @@ def test_layers_generation_and_pretraining_have_tables_of_their_own():
             "kdalayer:train": {"peer": row(6), "ours": {"error": "fault"}},
             "model:train": {"peer": slow_loss, "ours": row(2)},
             "generate:short": {"peer": {"wall_ms": 800}, "ours": {"wall_ms": 400}},
-            "graphed:short": {"graphed": {"wall_ms": 80}},
+            "graphed:short": {"ours": {"wall_ms": 80}},
             "pretrain:kda:4096": {"ours": {"parameters": 4.056e8, "wall_ms": 500, "peak_gb": 41.23}},
             "pretrain:gdn:4096": {"ours": {"error": "fault"}},
             "pretrain:llama:32768": {"sdpa": {"parameters": 4e8, "out_of_memory": True}},
@@ -65,7 +65,7 @@ def test_every_case_has_a_side_and_the_peer_generates_once():
     plan = make_plan(["*"], list(SIDES))
     assert {case for own in plan.values() for case in own} == set(cases.CASES)
     assert {cases.CASES[case].group for case in plan["no-gluon"]} == {"ops"}
-    assert make_plan(["graphed"], ["peer", "graphed"]) == {"peer": ["generate:short"], "graphed": ["graphed:short"]}
+    assert make_plan(["graphed"], ["peer", "ours"])["peer"] == ["generate:short"]
 
 
 def test_wall_time_is_the_median_round_over_its_calls(monkeypatch):

@@ -1,4 +1,3 @@
-import gc
 from unittest.mock import Mock
 
 import pytest
@@ -65,14 +64,3 @@ def test_the_pretrained_models_are_of_one_size(monkeypatch):
 def test_running_out_of_memory_is_a_result():
     call = Call(Mock(side_effect=torch.OutOfMemoryError), {}, {"weight": torch.ones(3)})
     assert measure.measure(cases.CASES["pretrain:kda:4096"], call) == {"parameters": 3, "out_of_memory": True}
-
-
-def test_the_graphed_model_is_built_and_run_at_the_start_and_then_reused(monkeypatch):
-    pytest.importorskip("triton")
-    draw = Mock(return_value=Call(generate := Mock(), {}))
-    monkeypatch.setitem(cases.CASES, "graphed:short", cases.CASES["graphed:short"]._replace(draw=draw))
-    for owner, name in ((worker, "import_ops"), (torch.cuda, "get_device_name"), (gc, "freeze")):
-        monkeypatch.setattr(owner, name, Mock())
-    started = worker.Worker(worker.Settings("graphed", "measure", ["graphed:short"], "", "", "", 1))
-    assert generate.call_count == 1
-    assert "wall_ms" in started.answer("graphed:short") and draw.call_count == 1

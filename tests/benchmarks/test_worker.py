@@ -69,7 +69,7 @@ def test_a_failing_case_does_not_stop_the_rest(tmp_path):
 
 def test_the_ops_compile_apart_from_what_needs_transformers(tmp_path):
     start = Mock(return_value=Mock(facts=dict, ask=lambda request: {"errors": []}))
-    plan = {"ours": ["kda:train", "model:train"], "graphed": ["graphed:short"]}
+    plan = {"ours": ["kda:train", "model:train"], "sdpa": ["pretrain:llama:4096"]}
     run(plan, "measure", start, tmp_path / "results.json")
     compilers = [call.args for call in start.call_args_list if call.args[1] == "compile"]
     assert compilers == [("ours", "compile", ["kda:train"]), ("ours", "compile", ["model:train"])]
