@@ -1,7 +1,7 @@
 """A recurrent layer's place in a transformers cache."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -47,6 +47,13 @@ class RecurrentCacheLayer(CacheLayerMixin):
         self.state: State | None = None
         self.seen: int | Tensor = 0
         self.history: list[Recorded] = []
+
+    def __copy__(self) -> Self:
+        """A copy gets states of its own, since a step overwrites them."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), history=list(self.history), seen=self.seen + 0)
+        twin.state = None if self.state is None else self.state.map(torch.clone)
+        return twin
 
     @property
     def is_compileable(self) -> bool:  # type: ignore[override]

@@ -189,7 +189,7 @@ class DeltaLayer(nn.Module):
             return [self._read_out(o, gate), *(() if state is None or inplace else state.tensors())]
 
         states = () if entry is None else entry.tensors()
-        y, *new = replayed(self, run, layout[2:], x, real, cu_seqlens, *states)
+        y, *new = replayed(self, run, (layout.keep_state, inplace), x, real, cu_seqlens, *states)
         if memory is not None:
             memory.advance(State(new[0], tuple(new[1:])) if new else None, x.shape[1], None)
         return y, None, cache

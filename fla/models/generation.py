@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
@@ -20,6 +21,18 @@ def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask:
     `generate` may have dropped a mask of ones, noting its length.
     """
     return getattr(generation_config, "_mask_length", prompt_length) if mask is None else mask.shape[1]
+
+
+def default_chunk_size(model: Any, batch: int, length: int) -> int:
+    """A prompt stays whole where a piece saves nothing, or where something counts on one forward for it."""
+    wrapped = "prepare_inputs_for_generation" in vars(model)  # By PEFT's prompt tuning
+    size = max(TOKENS_AT_ONCE // batch, 64)
+    return length if length <= size or model.config.attn or wrapped or is_sharded(model) else size
+
+
+def is_sharded(model: Any) -> bool:
+    """Every rank then has to make the same number of forwards."""
+    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
 
 
 class DeltaGenerationMixin(GenerationMixin):
@@ -77,10 +90,14 @@ class DeltaGenerationMixin(GenerationMixin):
         if cache is None:
             return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc]
         if chunk_size is None:
-            whole = self.config.attn or model_kwargs.get("output_hidden_states") or generation_config.is_assistant
-            chunk_size = length if whole else max(TOKENS_AT_ONCE // len(input_ids), 64)
+            whole = model_kwargs.get("output_hidden_states") or generation_config.is_assistant
+            chunk_size = length if whole else default_chunk_size(self, len(input_ids), length)
         check_sizes(prefill_chunk_size=chunk_size)
-        if mask is not None and not generation_config.is_assistant and mask.all():
+        longest = total + generation_config.max_length - input_ids.shape[1] - 1
+        if cache.is_compileable and longest > cache.get_max_length():
+            if mask is None:  # Its length tells the host when the cache is full.
+                mask = model_kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), total)
+        elif mask is not None and not generation_config.is_assistant and mask.all():
             mask = model_kwargs["attention_mask"] = None  # Every step would read it, for nothing.
 
         logits = None
@@ -91,6 +108,8 @@ class DeltaGenerationMixin(GenerationMixin):
             inputs = self.prepare_inputs_for_generation(
                 input_ids[:, start:end], is_first_iteration=is_first_iteration, **model_kwargs | chunk
             )
+            if start > first and inputs.get("input_ids") is not None and inputs["input_ids"].shape[1] < end - start:
+                raise ValueError("prepare_inputs_for_generation dropped part of a piece: leave prefill_chunk_size out")
             outputs = self(**inputs, return_dict=True)
             if logits is not None and mask_so_far is not None:
                 # A row that is all padding here keeps the logits of its last real token.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fla.models.decoder import CACHE_KEY
 from fla.modules.plain import has_global_hooks, has_hooks
 
 # The streams and graphs of finished calls, for each GPU. Torch does not soon free a graph's pool of memory, nor cuBLAS
@@ -34,9 +35,18 @@ class GraphedStep:
         if inputs.get("output_hidden_states") or inputs.get("output_attentions"):
             warn("it would overwrite the earlier steps' hidden states and attentions")
             return self.model(**inputs)
+        if getattr(inputs.get(CACHE_KEY), "offloading", False):
+            warn("the cache is offloaded")
+            return self.model(**inputs)
         with torch.cuda.device(self.device):
             if self.graph is None:
-                self.capture(inputs)
+                try:
+                    self.capture(inputs)
+                except RuntimeError as error:
+                    error.add_note(
+                        "This step was being captured as a CUDA graph; disable_compile=True runs it as it is."
+                    )
+                    raise
             for name, buffer in self.buffers.items():
                 buffer.copy_(inputs[name])
             self.graph.replay()

@@ -36,8 +36,12 @@ def runs_kernels(impl: Impl | str | None, x: Tensor) -> bool:
 
 
 def run(name: str, options: Hashable, *tensors: Tensor | None) -> Sequence[Any]:
-    """Call a function of `fla.modules.kernels`."""
-    with torch.cuda.device(tensors[0].get_device()):  # type: ignore[union-attr]
+    """Call a function of `fla.modules.kernels`, which chooses its own dtypes."""
+    x: Any = tensors[0]
+    if torch.is_autocast_enabled(device := "cuda" if x.is_cuda else "cpu"):
+        with torch.autocast(device, enabled=False):
+            return run(name, options, *tensors)
+    with torch.cuda.device(x.get_device()):
         return replay(getattr(load_kernels(), name), options, list(tensors))
 
 

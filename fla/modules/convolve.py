@@ -9,7 +9,7 @@ from torch import Tensor
 from fla.modules.backend import fused, is_fused, run, runs_kernels
 from fla.modules.convolution_twin import convolve_one
 from fla.ops.checks import check_offsets
-from fla.ops.dispatch import is_eager
+from fla.ops.dispatch import is_eager, is_transformed
 from fla.ops.inputs import Impl, read_offsets
 from fla.ops.library import present
 
@@ -68,7 +68,7 @@ def convolve(
         if options.inplace:
             torch.autograd.graph.increment_version(present(given))
         return list(results[:count]), given if options.inplace else list(results[count:])
-    if is_fused(impl, x):  # A compiler makes slow work of the twin.
+    if is_fused(impl, x) and not is_transformed():  # A compiler makes slow work of the twin.
         blanks = [x.new_empty(0) if y is None else y for y in (*tensors, cu_seqlens)]
         results = traced(blanks, options.silu, options.output_final_state or options.inplace)
         ys, finals = results[:count], results[count:]

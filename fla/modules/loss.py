@@ -15,6 +15,7 @@ from fla.utils import autocast_once, widened
 
 IGNORED = -100
 LOGITS_AT_ONCE = 2**27
+FLOAT16_SCALE = 256  # Keeps small probabilities from underflowing before a loss scaler is heard
 
 
 def next_token_targets(labels: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -54,8 +55,8 @@ class LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, settings: tuple, hidden: Tensor, weight: Tensor, *labels: Tensor | None) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            loss, *grads = run("linear_cross_entropy", settings, hidden, weight, *labels)
+        ctx.scale = FLOAT16_SCALE if hidden.dtype == torch.float16 else 1
+        loss, *grads = run("linear_cross_entropy", (*settings, ctx.scale), hidden, weight, *labels)
         ctx.dtypes = hidden.dtype, weight.dtype
         ctx.save_for_backward(*grads)
         return loss
@@ -63,7 +64,7 @@ class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        pairs, dloss = zip(ctx.saved_tensors, ctx.dtypes, strict=True), dloss / ctx.scale
         return None, *(x if x is None else run("rescale", dtype, x, dloss)[0] for x, dtype in pairs), None, None
 
 

@@ -21,6 +21,7 @@ class NormOptions(NamedTuple):
     gate: str | None  # Its activation
     dtype: torch.dtype
     total_dtype: torch.dtype | None  # None: s is not returned
+    shares_x: bool = False  # Whether x itself may stand for s, where they are equal
 
 
 def reference(options: NormOptions, x: Tensor, *others: Tensor | None) -> tuple[Tensor, Any]:
@@ -32,7 +33,7 @@ def reference(options: NormOptions, x: Tensor, *others: Tensor | None) -> tuple[
         y = y + bias
     if gate is not None:
         y = y * (torch.sigmoid if options.gate == "sigmoid" else F.silu)(widened(gate))
-    return y.to(options.dtype), options.total_dtype and total.to(options.total_dtype)
+    return y.to(options.dtype), options.total_dtype and total.to(options.total_dtype, copy=total is x)
 
 
 class BaseRMSNorm(nn.Module):
@@ -63,7 +64,7 @@ class BaseRMSNorm(nn.Module):
         residual: Tensor | None,
         prenorm: bool,
         residual_in_fp32: bool = False,
-        dtype: torch.dtype | None = None,
+        in_block: bool = False,
     ) -> Any:
         weight, bias = self.weight, self.bias
         if x.shape[-1:] != (self.hidden_size,):
@@ -72,7 +73,8 @@ class BaseRMSNorm(nn.Module):
             if other is not None and other.shape != x.shape:
                 raise ValueError(f"{name} must have x's shape {tuple(x.shape)}, got {tuple(other.shape)}")
         total_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
-        options = NormOptions(float(self.eps), self.activation, dtype or x.dtype, total_dtype if prenorm else None)
+        dtype = autocast_dtype(x) if in_block else x.dtype
+        options = NormOptions(float(self.eps), self.activation, dtype, total_dtype if prenorm else None, in_block)
         if runs_kernels(self.impl, x):
             y, total = fused("norm", options, x, residual, gate, weight, bias)
         else:
@@ -148,6 +150,6 @@ def add_and_normalize(norm: nn.Module, x: Tensor, residual: Tensor | None = None
     A plain norm does it in one pass with autocast's cast, and its backward adds up the two results' gradients.
     """
     if isinstance(norm, RMSNorm) and runs_kernels(norm.impl, x) and is_plain(norm):
-        return norm._normalize(x, None, residual, prenorm=True, dtype=autocast_dtype(x))
+        return norm._normalize(x, None, residual, prenorm=True, in_block=True)
     total = x if residual is None else residual + x
     return norm(total), total

@@ -43,10 +43,12 @@ def describe(module: Any, settings: list[Hashable], parameters: list[Any]) -> bo
     """Add the settings and parameters of a module and of all within it. Returns whether those within are plain."""
     if (read := SETTINGS.get(type(module))) is None:
         return False
-    settings.append(read(module))
+    settings += read(module), *module._parameters, *module._modules
     parameters += module._parameters.values()
     for child in module._modules.values():
-        if child is not None and (has_hooks(child) or not describe(child, settings, parameters)):
+        if child is None:
+            settings.append(None)
+        elif has_hooks(child) or not describe(child, settings, parameters):
             return False
     return True
 

@@ -179,9 +179,17 @@ gate.register_autograd(gate_grads, setup_context=save_gate)
 
 
 def once_differentiable(backward: Callable) -> Callable:
-    """Torch's decorator has work to do only under `create_graph=True`, so other calls skip it."""
-    guarded = torch.autograd.function.once_differentiable(backward)
-    return lambda *args: (guarded if torch.is_grad_enabled() else backward)(*args)
+    """Torch's decorator would pass off a gradient as a constant whenever the incoming one is."""
+
+    def guarded(*args: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "create_graph=True asks for a second derivative, which only the naive_recurrent ops and the modules "
+                "with impl='reference' have"
+            )
+        return backward(*args)
+
+    return guarded
 
 
 class EagerChunk(torch.autograd.Function):

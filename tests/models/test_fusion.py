@@ -170,3 +170,31 @@ def test_fuse_keys_choose_the_twins(device, monkeypatch):
     monkeypatch.setattr(backend, "run", lambda name, *args: names.append(name) or run(name, *args))
     both("gdn", device, fuse_norm=False, fuse_swiglu=False, fuse_cross_entropy=False)[0](ids, labels=ids)
     assert names == ["project_forward", "convolve_forward", "then_linear_forward"]
+
+
+@torch.no_grad()
+def test_a_replay_tells_submodules_apart_by_name(device, replays):
+    (fused, reference), ids = both("kda", device), tokens(device, 1, 1)
+    for _ in range(3):
+        fused(ids)
+    for model in (fused, reference):
+        mlp = model.model.layers[0].mlp
+        mlp._modules = {name: mlp._modules[name] for name in ("up_proj", "gate_proj", "down_proj")}
+    assert_agree(fused(ids).logits, reference(ids).logits)
+
+
+def test_a_backward_ignores_the_autocast_around_it(device):
+    model, ids = both("kda", device, fuse_linear_cross_entropy=True)[0].train(), tokens(device, 1, 9)
+    mlp, x = model.model.layers[0].mlp, model.model.embeddings(ids)
+    expected, loss = gradients(mlp, mlp(x.detach()).sum()), mlp(x.detach()).sum()
+    with torch.autocast(device.type, torch.bfloat16):
+        found = gradients(mlp, loss)
+    assert all(torch.equal(found[name], expected[name]) for name in expected)
+
+
+@torch.no_grad()
+def test_a_copied_cache_layer_has_its_own_states(device):
+    model, ids = tiny_model("kda", device), tokens(device, 1, 6)
+    cache, fork = model(ids[:, :5]).past_key_values, Cache()
+    fork.layers = [copy.copy(layer) for layer in cache.layers]
+    assert torch.equal(*(model(ids[:, 5:], past_key_values=x).logits for x in (cache, fork)))

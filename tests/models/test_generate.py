@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import CompileConfig, DynamicCache, PreTrainedTokenizerFast, StaticCache, pipeline
 
@@ -232,3 +233,31 @@ def test_text_generation_pipeline(model, device, tmp_path):
     for prompt, (result,) in zip(prompts, results, strict=True):
         expected = greedy_by_full_passes(model, torch.tensor([tokenizer.encode(prompt)], device=device), 5)
         assert result["generated_text"].split() == tokenizer.decode(expected[0, -5:], skip_special_tokens=True).split()
+
+
+def test_prompt_tuning_loses_no_token(device, monkeypatch):
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, num_attention_heads=2)
+    model, ids = get_peft_model(tiny_model("kda", device), config).eval(), tokens(device, 1, 150)
+    options = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 1, "output_logits": True}
+    monkeypatch.setattr(generation, "TOKENS_AT_ONCE", 64)
+    with torch.no_grad():
+        assert_agree(model.generate(**options, **WITH_CACHE).logits[0], model(ids).logits[:, -1])
+    with pytest.raises(ValueError, match="leave prefill_chunk_size out"):
+        model.generate(**options, prefill_chunk_size=64)
+
+
+def test_sharded_weights_take_a_prompt_whole(device, monkeypatch):
+    model, lengths = tiny_model("kda", device), []
+    monkeypatch.setattr(generation, "TOKENS_AT_ONCE", 64)
+    monkeypatch.setattr(generation, "is_fsdp_managed_module", lambda module: module is model.model.layers[0])
+    model.model.embeddings.register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
+    model.generate(tokens(device, 1, 150), max_new_tokens=2)
+    assert lengths == [150, 1]
+
+
+def test_a_full_static_cache_is_named(model, device):
+    ids = tokens(device, 1, 12)
+    fitting = model.generate(ids, max_new_tokens=4, past_key_values=StaticCache(model.config, 15))
+    assert torch.equal(fitting, model.generate(ids, max_new_tokens=4))
+    with pytest.raises(ValueError, match="16 tokens exceed the static cache"):
+        model.generate(ids, max_new_tokens=5, past_key_values=StaticCache(model.config, 15))

@@ -173,3 +173,10 @@ def test_bad_input_is_refused():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_forward_mode_is_refused(device, impl):
+    x, tangent = (y.detach() for y in draw(device, (2, 9, 8), (2, 9, 8)))
+    module = ShortConvolution(8, 4, activation=None, impl=impl).to(device)
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.jvp(lambda x: module(x)[0], (x,), (tangent,))

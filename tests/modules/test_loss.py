@@ -68,3 +68,12 @@ def test_real_sizes_never_hold_the_logits(device):
     assert torch.cuda.max_memory_allocated() - before < 20000 * 32000
     expected = exact(hidden.float() @ head.weight.float().T, targets, None)
     assert_same_loss(actual, expected, [hidden, head.weight], 8e-3)
+
+
+def test_float16_keeps_small_probabilities(device):
+    head = torch.nn.Linear(16, 100, bias=False).to(device, torch.float16)
+    head.weight.data[1:], head.weight.data[0] = 0, 1.1
+    hidden, targets = torch.ones(4, 16).to(head.weight), torch.zeros(4, dtype=torch.long, device=device)
+    actual = loss.linear_cross_entropy(head, hidden, targets, 100, None, "fused")
+    expected = exact(hidden.double() @ head.weight.double().T, targets, None)
+    assert_agree(*(torch.autograd.grad(x * 2**16, head.weight)[0][1:] for x in (actual, expected)), 0.02)

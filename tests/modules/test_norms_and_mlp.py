@@ -135,3 +135,15 @@ def test_bad_input_is_refused():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_the_returned_sum_is_a_tensor_of_its_own(device, impl):
+    x = torch.ones(2, 48, device=device)
+    RMSNorm(48, device=device, impl=impl)(x, prenorm=True)[1].add_(1)
+    assert (x == 1).all()
+
+
+def test_the_kernels_refuse_a_second_derivative(device):
+    x = torch.randn(2, 48, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match="impl='reference'"):
+        torch.autograd.grad(RMSNorm(48, device=device, impl="fused")(x).sum(), x, create_graph=True)

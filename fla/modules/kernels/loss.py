@@ -104,15 +104,16 @@ def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, **wide) if total is None else torch.addmm(total, a, b, **wide, out=total)
 
 
-def linear_cross_entropy(settings: tuple[int, int, bool, bool], operands: Operands) -> list[Tensor | None]:
-    """The summed loss of `hidden @ weight.T`, and the gradients that are wanted, from `size` tokens' logits at once."""
-    (hidden, weight, targets, l2warp), (ignored, size, *wanted) = gather(operands), settings
+def linear_cross_entropy(settings: tuple[int, int, bool, bool, int], operands: Operands) -> list[Tensor | None]:
+    """The summed loss of `hidden @ weight.T`, and `scale` times the wanted gradients, `size` tokens at a time."""
+    (hidden, weight, targets, l2warp), (ignored, size, *wanted, scale) = gather(operands), settings
     weight, losses, dweight = weight.to(hidden.dtype), like(targets, dtype=torch.float32), None
     dhidden, buffer = like(hidden) if wanted[0] else None, like(hidden, min(size, len(hidden)), len(weight))
+    dlosses = None if scale == 1 else torch.full_like(losses[:size], scale)
     for start in range(0, max(len(hidden), 1), size):
         rows = slice(start, start + size)
         logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden) - start])
-        run(ignored, logits, targets[rows], l2warp, losses[rows], None, logits if any(wanted) else None)
+        run(ignored, logits, targets[rows], l2warp, losses[rows], dlosses, logits if any(wanted) else None)
         if dhidden is not None:
             torch.mm(logits, weight, out=dhidden[rows])
         if wanted[1]:

@@ -119,7 +119,7 @@ def config_of(inputs: Sequence[Any], options: Any) -> dict[str, Any]:
 def norm_forward(options: Any, operands: Operands) -> list[Tensor | None]:
     x, residual, *_ = inputs = tuple(gather(operands))
     config, rows = config_of(inputs, options), x.numel() // x.shape[-1]
-    unchanged = residual is None and options.total_dtype == x.dtype
+    unchanged = options.shares_x and residual is None and options.total_dtype == x.dtype
     y = like(x, dtype=options.dtype)
     total = None if unchanged or options.total_dtype is None else like(x, dtype=options.total_dtype)
     launch(norm_kernel, cdiv(rows, config["R"]), inputs, y, total, rows, options.eps, **config)

@@ -9,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.modules.kernels.common import gather, locate_block, pick
+from fla.modules.projection import FEW_TOKENS
 from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.tiles import cdiv, like
 from fla.ops.replay import Operands, launch
 
-FEW = tl.constexpr(16)  # The tokens of one tile
+FEW = tl.constexpr(FEW_TOKENS)  # The tokens of one tile
 CONFIG = {"BN": 32, "num_stages": 3}
 
 
