@@ -18,6 +18,7 @@ from fla.layers.utils import packed_offsets, real_tokens
 from fla.models.config import DeltaConfig, is_ours
 from fla.models.utils import Cache
 from fla.modules import GatedMLP, RMSNorm
+from fla.modules.embedding import embed
 from fla.modules.norms import add_and_normalize
 
 # The name that this release of transformers gives the cache, in outputs and inside `generate`.
@@ -130,7 +131,7 @@ class DeltaModel(DeltaPreTrainedModel):
             output_hidden_states = self.config.output_hidden_states
         cache = self._choose_cache(kwargs.pop("cache", None) if past_key_values is None else past_key_values, use_cache)
 
-        hidden = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
+        hidden = embed(self.embeddings, input_ids, self.config.impl) if inputs_embeds is None else inputs_embeds
         shape = hidden.shape
         kwargs["cu_seqlens"] = document_offsets(hidden, attention_mask, kwargs)
         if kwargs["cu_seqlens"] is not None:

@@ -17,7 +17,7 @@ from fla.ops.replay import replay
 Kind = TypeVar("Kind", bound=type)
 
 # For each type that can be plain, all that its result depends on besides tensors
-SETTINGS: dict[type, Callable[[Any], Hashable]] = {nn.Linear: type, nn.Sequential: len}
+SETTINGS: dict[type, Callable[[Any], Hashable]] = {nn.Embedding: type, nn.Linear: type, nn.Sequential: len}
 
 
 def plain(*attributes: str) -> Callable[[Kind], Kind]:

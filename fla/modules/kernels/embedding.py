@@ -1,0 +1,50 @@
+"""An embedding's gradient. A program adds up one word's tokens in their order, so the result repeats bit for bit."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton.language as tl
+from torch import Tensor
+
+from fla.modules.kernels.common import gather
+from fla.ops.kernels.compiler import kernel
+from fla.ops.kernels.tiles import cdiv, like
+from fla.ops.replay import Operands, launch
+
+CONFIG = {"BT": 8, "BD": 512, "num_warps": 2}
+
+
+@kernel("padding")
+def embed_back_kernel(
+    dy: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    dweight: tl.tensor,
+    padding: int,
+    D: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    """`order` lists the tokens word by word, and `offsets` says where each word's begin."""
+    word, block = tl.program_id(0) // tl.cdiv(D, BD), tl.program_id(0) % tl.cdiv(D, BD)
+    d, total = block * BD + tl.arange(0, BD), tl.full([BD], 0.0, tl.float32)
+    end = tl.where(word == padding, 0, tl.load(offsets + word + 1))
+    for start in range(tl.load(offsets + word), end, BT):
+        t = start + tl.arange(0, BT)[:, None]
+        rows = tl.load(dy + tl.load(order + t, t < end, 0) * D + d[None, :], (t < end) & (d[None, :] < D), 0.0)
+        total += tl.sum(rows.to(tl.float32), 0)
+    tl.store(dweight + word.to(tl.int64) * D + d, total, d < D)
+
+
+def embed_forward(_: int, operands: Operands) -> list[Tensor]:
+    return [F.embedding(operands[1], operands[0])]
+
+
+def embed_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
+    (words, D), (ids, dy) = operands[0].shape, gather(operands[1:])
+    ids, order = ids.flatten().int().sort(stable=True)
+    offsets = torch.searchsorted(ids, torch.arange(words + 1, dtype=ids.dtype, device=ids.device), out_int32=True)
+    dweight = like(dy, words, D)
+    launch(embed_back_kernel, words * cdiv(D, CONFIG["BD"]), dy, order, offsets, dweight, settings[0], D, **CONFIG)
+    return [dweight, None]
