@@ -10,7 +10,7 @@ from fla.ops.dispatch import needs_grad
 from fla.ops.inputs import Impl
 
 
-def embed(module: Any, ids: Tensor, impl: Impl | str | None) -> Tensor:
+def embed(module: Any, ids: Any, impl: Impl | str | None) -> Tensor:
     """`module(ids)`. A plain embedding's backward is one kernel, which needs no partial sums in memory."""
     if type(module) is nn.Embedding and needs_grad([module.weight]) and is_plain(module):
         has_options = module.max_norm is not None or module.scale_grad_by_freq or module.sparse
