@@ -68,7 +68,9 @@ def convolve(
         if options.inplace:
             torch.autograd.graph.increment_version(present(given))
         return list(results[:count]), given if options.inplace else list(results[count:])
-    if is_fused(impl, x) and not is_transformed():  # A compiler makes slow work of the twin.
+    if is_transformed():
+        raise RuntimeError("the short convolution has no forward-mode derivative and takes no torch.func transform")
+    if is_fused(impl, x):  # A compiler makes slow work of the twin.
         blanks = [x.new_empty(0) if y is None else y for y in (*tensors, cu_seqlens)]
         results = traced(blanks, options.silu, options.output_final_state or options.inplace)
         ys, finals = results[:count], results[count:]

@@ -169,7 +169,7 @@ def test_fuse_keys_choose_the_twins(device, monkeypatch):
     names, run, ids = [], backend.run, tokens(device, 1, 3)
     monkeypatch.setattr(backend, "run", lambda name, *args: names.append(name) or run(name, *args))
     both("gdn", device, fuse_norm=False, fuse_swiglu=False, fuse_cross_entropy=False)[0](ids, labels=ids)
-    assert names == ["embed_forward", "project_forward", "convolve_forward", "then_linear_forward"]
+    assert names == ["project_forward", "convolve_forward", "then_linear_forward"]
 
 
 @torch.no_grad()

@@ -178,5 +178,5 @@ def test_bad_input_is_refused():
 def test_forward_mode_is_refused(device, impl):
     x, tangent = (y.detach() for y in draw(device, (2, 9, 8), (2, 9, 8)))
     module = ShortConvolution(8, 4, activation=None, impl=impl).to(device)
-    with pytest.raises(RuntimeError, match="functorch transforms"):
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
         torch.func.jvp(lambda x: module(x)[0], (x,), (tangent,))

@@ -5,7 +5,7 @@ then the results' gradients, and it returns a gradient or None for each of the f
 """
 
 from fla.modules.kernels.convolution import convolve_backward, convolve_forward
-from fla.modules.kernels.embedding import embed_backward, embed_forward
+from fla.modules.kernels.embedding import embed_backward
 from fla.modules.kernels.linear import then_linear_backward, then_linear_forward
 from fla.modules.kernels.loss import cross_entropy_backward, cross_entropy_forward, linear_cross_entropy, rescale
 from fla.modules.kernels.norm import norm_backward, norm_forward
@@ -18,7 +18,6 @@ __all__ = [
     "cross_entropy_backward",
     "cross_entropy_forward",
     "embed_backward",
-    "embed_forward",
     "linear_cross_entropy",
     "norm_backward",
     "norm_forward",

@@ -1,9 +1,6 @@
 """An embedding's gradient. A program adds up one word's tokens in their order, so the result repeats bit for bit."""
 
-from typing import Any
-
 import torch
-import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
@@ -37,14 +34,10 @@ def embed_back_kernel(
     tl.store(dweight + word.to(tl.int64) * D + d, total, d < D)
 
 
-def embed_forward(_: int, operands: Operands) -> list[Tensor]:
-    return [F.embedding(operands[1], operands[0])]
-
-
-def embed_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
-    (words, D), (ids, dy) = operands[0].shape, gather(operands[1:])
+def embed_backward(settings: tuple[int, int], operands: Operands) -> list[Tensor]:
+    (words, padding), (dy, ids), D = settings, gather(operands), operands[0].shape[-1]
     ids, order = ids.flatten().int().sort(stable=True)
     offsets = torch.searchsorted(ids, torch.arange(words + 1, dtype=ids.dtype, device=ids.device), out_int32=True)
     dweight = like(dy, words, D)
-    launch(embed_back_kernel, words * cdiv(D, CONFIG["BD"]), dy, order, offsets, dweight, settings[0], D, **CONFIG)
-    return [dweight, None]
+    launch(embed_back_kernel, words * cdiv(D, CONFIG["BD"]), dy, order, offsets, dweight, padding, D, **CONFIG)
+    return [dweight]
