@@ -184,8 +184,8 @@ def once_differentiable(backward: Callable) -> Callable:
     def guarded(*args: Any) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "create_graph=True asks for a second derivative, which layers and models lack. Only the naive_recurrent "
-                "ops have one, and fla.modules with impl='reference'"
+                "create_graph=True asks for a second derivative, which layers and models lack. Only the "
+                "naive_recurrent ops have one, and fla.modules with impl='reference'"
             )
         return backward(*args)
 
