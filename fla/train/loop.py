@@ -169,8 +169,8 @@ class Trainer:
             torch._dynamo.maybe_mark_dynamic(offsets, 0)
         with self.processes.autocast():
             # Outside training the model would return every logit.
-            kept = int(not model.training)
-            return model(ids, shift_labels=targets, cu_seqlens=offsets, use_cache=False, logits_to_keep=kept).loss
+            options = {"use_cache": False, "logits_to_keep": int(not model.training)}
+            return model(input_ids=ids, shift_labels=targets, cu_seqlens=offsets, **options).loss
 
     @torch.no_grad()
     def _evaluate(self) -> float:
