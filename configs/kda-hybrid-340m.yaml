@@ -14,7 +14,7 @@ model:
 steps: 1000
 seq_len: 2048
 batch_size: 8
-micro_batch_size: 4
+micro_batch_size: 8
 learning_rate: 5e-4
 eval_tokens: 131072
 save_every: 500
