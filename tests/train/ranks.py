@@ -27,7 +27,8 @@ RUNS = {
         gradient_checkpointing=True,
         eval_every=2,
     ),
-    "bf16": small_config(HYBRID, steps=3, precision="bf16"),
+    # Unclipped: FSDP adds up the norm in another order, and bf16 would magnify that last bit in the weights.
+    "bf16": small_config(HYBRID, steps=3, precision="bf16", max_grad_norm=None),
 }
 MOVED = small_config(steps=9, warmup_steps=2, output="moved")
 
