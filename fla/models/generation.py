@@ -23,16 +23,16 @@ def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask:
     return getattr(generation_config, "_mask_length", prompt_length) if mask is None else mask.shape[1]
 
 
-def default_chunk_size(model: Any, batch: int, length: int) -> int:
-    """A prompt stays whole where a piece saves nothing, or where something counts on one forward for it."""
-    wrapped = "prepare_inputs_for_generation" in vars(model)  # By PEFT's prompt tuning
-    size = max(TOKENS_AT_ONCE // batch, 64)
-    return length if length <= size or model.config.attn or wrapped or is_sharded(model) else size
-
-
-def is_sharded(model: Any) -> bool:
-    """Every rank then has to make the same number of forwards."""
-    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
+def stays_whole(model: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> bool:
+    """Whether pieces of a prompt would save nothing, or something counts on one forward for it."""
+    return bool(
+        model.config.attn
+        or model_kwargs.get("output_hidden_states")
+        or generation_config.is_assistant
+        or "prepare_inputs_for_generation" in vars(model)  # Replaced by PEFT's prompt tuning
+        or is_deepspeed_zero3_enabled()  # With sharded weights, every rank has to make the same number of forwards.
+        or any(map(is_fsdp_managed_module, model.modules()))
+    )
 
 
 class DeltaGenerationMixin(GenerationMixin):
@@ -90,8 +90,9 @@ class DeltaGenerationMixin(GenerationMixin):
         if cache is None:
             return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc]
         if chunk_size is None:
-            whole = model_kwargs.get("output_hidden_states") or generation_config.is_assistant
-            chunk_size = length if whole else default_chunk_size(self, len(input_ids), length)
+            chunk_size = max(TOKENS_AT_ONCE // len(input_ids), 64)
+            if length > chunk_size and stays_whole(self, generation_config, model_kwargs):
+                chunk_size = length
         check_sizes(prefill_chunk_size=chunk_size)
         longest = total + generation_config.max_length - input_ids.shape[1] - 1
         if cache.is_compileable and longest > cache.get_max_length():

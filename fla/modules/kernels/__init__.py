@@ -1,7 +1,8 @@
 """The modules as Triton kernels.
 
-Each function takes its options and a list of tensors, as `fla.ops.replay` asks. A backward's list is the forward's and
-then the results' gradients, and it returns a gradient or None for each of the forward's tensors.
+Each function takes its options and a list of tensors, as `fla.ops.replay` asks. Where there is a forward, its
+backward's list is the forward's and then the results' gradients, and it returns a gradient or None for each of the
+forward's tensors.
 """
 
 from fla.modules.kernels.convolution import convolve_backward, convolve_forward
