@@ -1,5 +1,6 @@
 """Replay a decoding step as a CUDA graph."""
 
+import contextlib
 import warnings
 import weakref
 from collections import defaultdict
@@ -19,6 +20,20 @@ RETIRED: dict[torch.device, list[tuple[Any, Any]]] = defaultdict(list)
 
 def warn(reason: str) -> None:
     warnings.warn(f"generate runs without a CUDA graph: {reason}", stacklevel=2)
+
+
+def end_capture(graph: Any, pool: Any) -> None:
+    """If the capture failed, torch leaves its allocator and generator capturing: no later call could free or sample."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with contextlib.suppress(RuntimeError):  # Raised if the allocator has stopped already.
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        trivial = torch.cuda.CUDAGraph()  # Only a capture that succeeds releases the generator.
+        trivial.capture_begin(capture_error_mode="relaxed")
+        torch.zeros(1, device="cuda")
+        trivial.capture_end()
+        raise
 
 
 class GraphedStep:
@@ -56,14 +71,15 @@ class GraphedStep:
         self.buffers = {name: torch.empty_like(x) for name, x in inputs.items() if isinstance(x, Tensor)}
         graph, retired = torch.cuda.CUDAGraph(), RETIRED[self.device]
         stream, old = retired.pop() if retired else (torch.cuda.Stream(), None)
+        pool = old.pool() if old else torch.cuda.graph_pool_handle()
         # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
         with torch.cuda.stream(stream):
             # Relaxed, because a kernel's first launch loads it.
-            graph.capture_begin(pool=old and old.pool(), capture_error_mode="relaxed")
+            graph.capture_begin(pool=pool, capture_error_mode="relaxed")
             try:
                 self.output = self.model(**inputs | self.buffers)
             finally:
-                graph.capture_end()
+                end_capture(graph, pool)
         self.graph = graph
         weakref.finalize(self, retired.append, (stream, graph))
 

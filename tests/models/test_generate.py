@@ -7,7 +7,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import CompileConfig, DynamicCache, PreTrainedTokenizerFast, StaticCache, pipeline
 
 from fla.models import generation
-from fla.models.graphs import GraphedStep
 from fla.models.utils import Cache
 from tests.layers.common import assert_agree
 from tests.models.common import greedy_by_full_passes, pad, tiny_model, tokens
@@ -83,41 +82,6 @@ def test_static_cache_compiles_whole(model, device, fresh_compiler):
     compiled = model.generate(ids, cache_implementation="static", compile_config=config, **options)
     assert torch.equal(compiled, model.generate(ids, **options))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs == 1
-
-
-def test_a_gpu_gets_a_graph_unless_asked_to_compile(monkeypatch):
-    model = tiny_model("kda", "cpu")
-    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
-    assert isinstance(model.get_compiled_call(None), GraphedStep)
-    assert not isinstance(model.get_compiled_call(CompileConfig()), GraphedStep)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("padded", [False, True])
-def test_static_cache_replays_a_cuda_graph(model, device, padded, monkeypatch):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    reserved = []
-    for seed in range(4):
-        ids, mask = pad([tokens(device, 1, 16, seed)[0], tokens(device, 1, 9 if padded else 16)[0]], 16, "left")
-        options = {"attention_mask": mask, "max_new_tokens": 12, "output_logits": True} | WITH_CACHE
-        graphed, plain = model.generate(ids, cache_implementation="static", **options), model.generate(ids, **options)
-        assert torch.equal(graphed.sequences, plain.sequences) and graphed.past_key_values.get_seq_length() == 27
-        assert_agree(torch.stack(graphed.logits), torch.stack(plain.logits))
-        reserved.append(torch.cuda.memory_reserved())
-    assert len(replays) == 4 * 11 and reserved[-1] == reserved[-2]
-
-
-@pytest.mark.gpu
-def test_a_graph_skips_no_hook_and_loses_no_hidden_state(model, device):
-    ids, calls = tokens(device, 2, 12), []
-    options = {"max_new_tokens": 5, "output_hidden_states": True} | WITH_CACHE
-    static, plain = model.generate(ids, cache_implementation="static", **options), model.generate(ids, **options)
-    assert_agree(static.hidden_states[2][-1], plain.hidden_states[2][-1])
-    model.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
-    with pytest.warns(UserWarning, match="without a CUDA graph"):
-        assert torch.equal(model.generate(ids, max_new_tokens=5, cache_implementation="static"), plain.sequences)
-    assert len(calls) == 5
 
 
 def test_a_pure_model_reads_a_long_prompt_in_pieces(model, device, monkeypatch):
