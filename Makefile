@@ -16,6 +16,9 @@ OTHER_KERNELS := triton
 else
 PINS := "torch==2.13.0"
 OTHER_KERNELS := gluon
+# The releases that the tests compile for, offline: the oldest and the newest, and in test-all those between.
+TRITONS := $(if $(SETUP),$(VENV)/with/triton-3.6 $(VENV)/with/triton-3.9)
+ALL_TRITONS := $(TRITONS) $(if $(SETUP),$(VENV)/with/triton-3.7 $(VENV)/with/triton-3.8)
 endif
 
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
@@ -26,13 +29,13 @@ USES_TRANSFORMERS := tests/modules tests/layers tests/models tests/train tests/e
 train: $(SETUP)
 	$(PYTHON) -m fla.train $(ARGS)
 
-test: $(SETUP)
-	$(PYTEST) -m "not slow" $(ARGS)
+test: $(SETUP) $(TRITONS)
+	$(PYTEST) -m "not slow" $(TRITONS:%=--triton=%) $(ARGS)
 
 ifdef SETUP
-test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6
+test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_TRITONS)
 	$(PYTHON) -m pip install --quiet --upgrade transformers
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(ALL_TRITONS:%=--triton=%) $(ARGS)
 	$(PYTEST) tests/ops --kernels $(OTHER_KERNELS) $(ARGS)
 	@# The newer huggingface_hub announces a pytest plugin that the older one lacks.
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) \

@@ -10,7 +10,7 @@ from fla.models import (
     KDAModel,
 )
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 __all__ = [
     "GatedDeltaNet",

@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", choices=["gluon", "triton"], help="what tests/ops runs where there is a choice")
+    parser.addoption("--triton", action="append", metavar="FOLDER", help="a release for the offline compiles to use")
 
 
 def pytest_runtest_setup(item):

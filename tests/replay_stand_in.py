@@ -1,7 +1,6 @@
 """Gives Triton's interpreter what a replay needs of a compiled kernel: a launch that takes addresses."""
 
 import ctypes
-import types
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -23,6 +22,13 @@ def describe(x):
     return lambda at: torch.frombuffer((ctypes.c_char * size).from_address(at), dtype=dtype).as_strided(shape, strides)
 
 
+class Variant:
+    function = packed_metadata = None
+
+    def __init__(self, run):
+        self.run = run
+
+
 def install(monkeypatch):
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -36,7 +42,7 @@ def install(monkeypatch):
         def launch(x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, *args):
             interpret(kernel, *rebuild(args), grid=(x, y, z), warmup=False)
 
-        return types.SimpleNamespace(run=launch, function=None, packed_metadata=None)
+        return Variant(launch)
 
     monkeypatch.setattr(InterpretedFunction, "run", run)
     monkeypatch.setattr(replay, "stream_of", lambda x: 0)

@@ -10,9 +10,11 @@ from fla.ops.gated_delta_rule import (
 from fla.ops.inputs import Impl
 from fla.ops.kda import chunk_kda, fused_chunk_kda, fused_recurrent_kda
 from fla.ops.simple_gla import chunk_simple_gla, fused_chunk_simple_gla, fused_recurrent_simple_gla
+from fla.ops.which import KernelChoice, which_kernels
 
 __all__ = [
     "Impl",
+    "KernelChoice",
     "chunk_gated_delta_rule",
     "chunk_gdn",
     "chunk_kda",
@@ -24,4 +26,5 @@ __all__ = [
     "fused_recurrent_gdn",
     "fused_recurrent_kda",
     "fused_recurrent_simple_gla",
+    "which_kernels",
 ]

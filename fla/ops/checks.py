@@ -146,14 +146,19 @@ def common_dtype(x: Tensors) -> torch.dtype:
     return torch.get_autocast_dtype(device) if autocast else dtype
 
 
-def check_kernel_limits(x: Tensors) -> None:
-    K, V = x.k.shape[3], x.v.shape[3]
+def check_chunk_size(size: object) -> int:
+    if not isinstance(size, numbers.Integral) or size not in (16, 32, 64):
+        raise ValueError(f"chunk_size must be 16, 32 or 64, got {size!r}")
+    return int(size)
+
+
+def check_kernel_limits(dtype: torch.dtype, K: int, V: int) -> None:
     advice = "impl='reference' has no such limit"
     if K > MAX_KEY_SIZE:
         raise ValueError(f"the kernels take a key size K up to {MAX_KEY_SIZE}, got {K}; {advice}")
     if V > MAX_VALUE_SIZE:
         raise ValueError(f"the kernels take a value size V up to {MAX_VALUE_SIZE}, got {V}; {advice}")
-    if x.q.dtype == torch.float64:
+    if dtype == torch.float64:
         raise ValueError(f"the kernels take q, k and v in float32, bfloat16 or float16, got float64; {advice}")
 
 
@@ -198,7 +203,7 @@ def check_inputs(
     q, k, v = (y if y.dtype == dtype else y.to(dtype) for y in (x.q, x.k, x.v))
     x = Tensors(q, k, v, g, beta, A_log, dt_bias, x.initial_state, x.cu_seqlens, x.cu_seqlens_cpu)
     if impl == Impl.FUSED:
-        check_kernel_limits(x)
+        check_kernel_limits(dtype, K, V)
     return x, Options(
         impl=impl.value,
         scale=K**-0.5 if common.scale is None else check_number("scale", common.scale),

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from fla.ops import library
 from fla.ops.backend import backend, resolve_impl
-from fla.ops.checks import INTEGERS, Activations, Common, check_inputs, check_tensor
+from fla.ops.checks import INTEGERS, Activations, Common, check_chunk_size, check_inputs, check_tensor
 from fla.ops.inputs import Impl, Options, Tensors, working_dtype
 from fla.ops.replay import THREAD
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
@@ -60,9 +60,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def chunk_options(x: Tensors, options: Options, chunks: Chunks) -> Options:
-    size, split_size = 64 if chunks.chunk_size is None else chunks.chunk_size, chunks.split_size
-    if not isinstance(size, Integral) or size not in (16, 32, 64):
-        raise ValueError(f"chunk_size must be 16, 32 or 64, got {size!r}")
+    size, split_size = 64 if chunks.chunk_size is None else check_chunk_size(chunks.chunk_size), chunks.split_size
     if split_size is not None and (not isinstance(split_size, Integral) or split_size < 0 or split_size % size):
         raise ValueError(f"split_size must be None, 0 or a positive multiple of chunk_size {size}, got {split_size!r}")
     if chunks.fastmath and options.impl == Impl.REFERENCE:
@@ -72,8 +70,8 @@ def chunk_options(x: Tensors, options: Options, chunks: Chunks) -> Options:
             "return_intermediate_states=True has no backward, but an input requires a gradient: use torch.no_grad()"
         )
     return options._replace(
-        chunk_size=int(size),
-        split_size=choose_split_size(x, int(size), split_size) if options.impl == Impl.FUSED else 0,
+        chunk_size=size,
+        split_size=choose_split_size(x, size, split_size) if options.impl == Impl.FUSED else 0,
         fastmath=bool(chunks.fastmath),
         output_states=bool(chunks.return_intermediate_states),
     )

@@ -129,6 +129,7 @@ class Recorder(TorchDispatchMode):
         if variant is None:  # The interpreter compiles nothing.
             self.complete = False
             return
+        self.constants.append(variant)  # From Triton 3.8 on, freeing it unloads the function.
         run, grid = self.constant(variant.run), self.constant(programs)
         function, metadata = self.constant(variant.function), self.constant(variant.packed_metadata)
         arguments = "".join(f", {self.source(x, address=True)}" for x in args)
@@ -188,6 +189,7 @@ def replay(function: Callable[[Any, Operands], Sequence[Any]], settings: Hashabl
 
 def launch(kernel: Any, programs: int, *args: Any, **config: Any) -> None:
     """Launch a Triton kernel. `config` has its remaining arguments, which are constants, and the compiler's options."""
-    variant = kernel[(programs,)](*args, **config)
+    variant = kernel[(programs,)](*args, **config, enable_fp_fusion=True)  # Off by default from Triton 3.10 on
+    kernel.used_global_vals = {}  # They never change, and Triton would compare them at every launch.
     if THREAD.recorder:
         THREAD.recorder.launch(variant, programs, [*args, *(config[name] for name in kernel.arg_names[len(args) :])])

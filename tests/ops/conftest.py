@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import filelock
 import pytest
 import torch
@@ -20,17 +25,22 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.slow)
 
 
+def python(*args, **env):
+    command, root = [sys.executable, *map(str, args)], Path(__file__).parents[2]
+    return subprocess.run(command, cwd=root, env=os.environ | env, capture_output=True, text=True)
+
+
 def choose_kernels(language, monkeypatch):
     """Run Gluon wherever it applies, or nowhere."""
-    from fla.ops.kernels import INTERPRETED, chunk, configs
+    from fla.ops.kernels import INTERPRETED, choice
 
     if language == "gluon" and INTERPRETED:
         from tests.ops import gluon_stand_in
 
-        monkeypatch.setattr(chunk, "load_hopper", gluon_stand_in.load_hopper)
-    elif not INTERPRETED and not (configs.gluon_allowed() and torch.cuda.get_device_capability() == (9, 0)):
-        pytest.skip("only Hopper with Triton 3.6 has a choice of kernels")
-    monkeypatch.setattr(configs, "GLUON", language == "gluon")
+        monkeypatch.setattr(choice, "load_hopper", gluon_stand_in.load_hopper)
+    elif not INTERPRETED and (choice.read_switch() or torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("only Hopper has a choice of kernels")
+    monkeypatch.setattr(choice, "gluon_off", None if language == "gluon" else "a test chose the portable kernels")
 
 
 @pytest.fixture(autouse=True)

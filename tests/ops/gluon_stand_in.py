@@ -1,7 +1,7 @@
 """The part of Gluon that the Hopper kernels use, on top of Triton's interpreter.
 
 Layouts mean nothing here, and copies and products end at once. So this checks a kernel's arithmetic and indices, and
-only a GPU checks its layouts and barriers.
+only a GPU checks its layouts and barriers. test_offline.py compiles the kernels against the real Gluon.
 """
 
 import functools
@@ -26,7 +26,7 @@ class Shared:
     def permute(self, order):
         return shared(tl.trans(self.value))
 
-    def _reinterpret(self, dtype, shape, layout):
+    def reinterpret(self, dtype, shape, layout):
         """Only as blocks of columns."""
         blocks, rows, columns = shape
         return shared(tl.permute(tl.reshape(self.value, [rows, blocks, columns]), (1, 0, 2)))
@@ -79,7 +79,7 @@ class Language(types.SimpleNamespace):
 LANGUAGE = Language(
     shared_memory_descriptor=Shared,
     allocate_shared_memory=Shared,
-    thread_barrier=nothing,
+    barrier=nothing,
     arange=lambda start, end, layout: tl.arange(start, end),
     zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
     zeros_like=lambda x: tl.full(x.shape, 0, x.dtype),
@@ -88,7 +88,7 @@ LANGUAGE = Language(
     inline_asm_elementwise=assembly,
 )
 HOPPER = types.SimpleNamespace(
-    async_copy=types.SimpleNamespace(async_copy_global_to_shared=copy, commit_group=nothing, wait_group=nothing),
+    async_copy=types.SimpleNamespace(async_load=copy, commit_group=nothing, wait_group=nothing),
     fence_async_shared=nothing,
     warpgroup_mma=multiply,
     warpgroup_mma_wait=lambda pending, products: products[0] if len(products) == 1 else products,

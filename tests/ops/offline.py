@@ -1,6 +1,6 @@
-"""Compile the kernels for a card without having it, and print what each needs.
+"""Compile the kernels for cards without having them, and print what each needs. Fails if one needs too much.
 
-python -m tests.ops.offline 90 kda --K 128 --V 128 --dtype bfloat16
+python -m tests.ops.offline 80,90 kda --K 128 --V 128 --dtype bfloat16
 """
 
 import argparse
@@ -10,40 +10,50 @@ import re
 import subprocess
 import sys
 import tempfile
+import types
 from unittest import mock
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
+import triton
 from triton import knobs
 from triton.backends.compiler import GPUTarget
-from triton.runtime import jit
 
 from fla import KDAConfig, KDAForCausalLM
 from fla.ops import kernels
-from fla.ops.kernels import configs
+from fla.ops.kernels import compiler, configs
 from tests.ops.cases import RULES, draw, op, results
 
-SHARED_KIB = {80: 163, 90: 227, 100: 227, 120: 99}
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
+MAX_SPILLED = 4096  # Bytes a thread, in a kernel for 16-bit inputs
+
+
+def card_named(capability, multiprocessors=1):
+    return configs.Card(capability, multiprocessors, SHARED_KIB[capability] * 1024)
 
 
 @contextlib.contextmanager
-def compiling_for(card):
-    """Every launch compiles and does not run. Yields the kernels by hash."""
-    compiled, run = {}, jit.JITFunction.run
+def compiling_for(card, cuda=(13, 0)):
+    """Every launch compiles and does not run. Yields the kernels by hash. `cuda` is the driver's version."""
+    compiled, run = {}, triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
-    driver = mock.Mock()
-    driver.active.get_current_target.return_value = GPUTarget("cuda", card.capability, 32)
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: (card.capability, cuda),
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
     with (
-        mock.patch.object(jit, "driver", driver),
-        mock.patch.object(jit.JITFunction, "run", compile_only),
-        mock.patch.object(configs, "card_of", return_value=card),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(compiler, "driver_version", lambda: cuda),
+        mock.patch.object(configs, "card_of", lambda device: card),
         mock.patch.object(kernels, "INTERPRETED", True),
     ):
         yield compiled
@@ -54,7 +64,7 @@ def registers_and_spills(kernel):
         file.write(kernel.asm["cubin"])
         file.flush()
         report = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
 
 
 def run_modules(dtype):
@@ -67,35 +77,41 @@ def run_modules(dtype):
         model(ids[:, :1], past_key_values=model(ids).past_key_values)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("card", type=int, choices=SHARED_KIB)
-    parser.add_argument("rules", nargs="+", choices=[*RULES, "modules"])
-    parser.add_argument("--K", type=int, default=128)
-    parser.add_argument("--V", type=int, default=128)
-    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32", "tf32"])
-    parser.add_argument("--chunk-size", type=int, default=64)
-    parser.add_argument("--narrow", action="store_true", help="the scans' configuration for few sequences")
-    args = parser.parse_args()
-    torch.set_float32_matmul_precision("high" if args.dtype == "tf32" else "highest")
-    dtype = torch.float32 if args.dtype == "tf32" else getattr(torch, args.dtype)
-    card = configs.Card(args.card, 10**6 if args.narrow else 1, SHARED_KIB[args.card] * 1024)
+def problems(card, dtype, args):
     with compiling_for(card) as compiled:
         if "modules" in args.rules:
             run_modules(dtype)
         for rule in filter(RULES.__contains__, args.rules):
             x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=True, offsets=[0, 130])
-            results(op(rule, impl="fused", chunk_size=args.chunk_size, split_size=64), x)
+            results(op(rule, impl="fused", chunk_size=args.chunk_size, split_size=args.split_size), x)
             op(rule, "fused_recurrent", impl="fused")(**x)
-    too_large = []
     for kernel in compiled.values():
-        meta, (registers, spills) = kernel.metadata, registers_and_spills(kernel)
+        meta, (registers, spilled) = kernel.metadata, registers_and_spills(kernel)
+        name = f"sm_{card.capability} {'gluon' if kernel.src.fn.is_gluon() else 'triton'} {meta.name}"
         print(
-            f"{meta.name:24}{meta.num_warps} warps {registers:>4} regs {spills:>5} B spilled {meta.shared:>7} B shared"
+            f"{name:38}{meta.num_warps:>2} warps {registers:>4} regs {spilled:>5} B spilled {meta.shared:>7} B shared"
         )
         if meta.shared > card.shared_memory or (getattr(meta, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
-            too_large.append(meta.name)
-    sys.exit(f"too large for sm_{args.card}: {too_large}" if too_large else 0)
+            yield f"{name} is too large"
+        if dtype.itemsize == 2 and spilled > MAX_SPILLED:
+            yield f"{name} spills more than {MAX_SPILLED} B"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cards", help=f"some of {','.join(map(str, SHARED_KIB))}")
+    parser.add_argument("rules", nargs="+", choices=[*RULES, "modules"])
+    parser.add_argument("--K", type=int, default=128)
+    parser.add_argument("--V", type=int, default=128)
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32", "tf32"])
+    parser.add_argument("--chunk-size", type=int, default=64)
+    parser.add_argument("--split-size", type=int, default=64, help="0 leaves out the kernels that splitting adds")
+    parser.add_argument("--narrow", action="store_true", help="the scans' configuration for few sequences")
+    args = parser.parse_args()
+    torch.set_float32_matmul_precision("high" if args.dtype == "tf32" else "highest")
+    dtype = torch.float32 if args.dtype == "tf32" else getattr(torch, args.dtype)
+    cards = [card_named(int(number), 10**6 if args.narrow else 1) for number in args.cards.split(",")]
+    sys.exit("\n".join(problem for card in cards for problem in problems(card, dtype, args)) or 0)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 from tests.ops.cases import LAYOUTS, RULES, assert_close, assert_matches, assert_same_bits, draw, op, results
 from tests.ops.conftest import choose_kernels
 
-configs = pytest.importorskip("fla.ops.kernels.configs")
+pytest.importorskip("triton")
 every_rule = pytest.mark.parametrize("rule", RULES)
 ON_A_GPU = [pytest.mark.gpu]
 
@@ -70,35 +70,3 @@ def test_saved_tensors_may_come_back_unaligned(rule, monkeypatch):
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, LAYOUTS["unaligned"]):
         got = results(op(rule), x)
     assert_close(got, results(op(rule), x), 0.01)
-
-
-@pytest.mark.parametrize(
-    ("change", "capability", "chosen"),
-    [
-        ({}, 90, True),
-        ({"K": 64, "V": 64}, 90, True),
-        ({}, 100, False),
-        ({"K": 96}, 90, False),
-        ({"V": 192}, 90, True),
-        ({"V": 48}, 90, False),
-        ({"C": 32}, 90, False),
-        ({"dtype": torch.float16}, 90, False),
-    ],
-)
-def test_what_chooses_gluon(change, capability, chosen, monkeypatch):
-    monkeypatch.setattr(configs, "GLUON", True)
-    sizes = {"dtype": torch.bfloat16, "C": 64, "K": 128, "V": 128} | change
-    assert configs.uses_gluon(configs.Card(capability, 132, 227 * 1024), **sizes) == chosen
-
-
-@pytest.mark.parametrize(
-    ("version", "setting", "allowed"), [("3.6.0", "1", True), ("3.6.0", "0", False), ("3.7.1", "1", False)]
-)
-def test_what_allows_gluon(version, setting, allowed, monkeypatch):
-    monkeypatch.setattr(configs.triton, "__version__", version)
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.setenv("FLA_GLUON", setting)
-    assert configs.gluon_allowed() == allowed
-    monkeypatch.setenv("FLA_GLUON", "off")
-    with pytest.raises(ValueError, match="FLA_GLUON must be 0 or 1"):
-        configs.gluon_allowed()

@@ -1,58 +1,18 @@
-"""Launch configurations: that they fit each card, compute the right thing, and do not multiply."""
+"""Launch configurations: that they compute the right thing, and do not multiply."""
 
 import itertools
-import os
-import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.ops.cases import RULES, SHARES, assert_close, assert_same_bits, draw, expected, op, results
+from tests.ops.conftest import python
 
 configs = pytest.importorskip("fla.ops.kernels.configs")
 every_rule = pytest.mark.parametrize("rule", RULES)
 DTYPES = ("bfloat16", "float16", "float32", "tf32")
-
-
-def python(*args, **env):
-    command, root = [sys.executable, *map(str, args)], Path(__file__).parents[2]
-    return subprocess.run(command, cwd=root, env=os.environ | env, capture_output=True, text=True)
-
-
-def assert_fits(card, rules, K, V, dtype, *flags):
-    done = python("-m", "tests.ops.offline", card, *rules, "--K", K, "--V", V, "--dtype", dtype, *flags)
-    if card in (80, 120) and K > 128 and dtype in ("float32", "tf32"):
-        assert "K up to 128" in done.stderr
-    else:
-        assert done.returncode == 0 and "scan_back" in done.stdout, done.stdout + done.stderr[-2000:]
-
-
-needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="compiles on the CPU")
-
-
-@needs_no_gpu
-def test_the_largest_heads_fit_the_smallest_card():
-    assert_fits(120, ["gdn"], 256, 512, "bfloat16")
-
-
-@needs_no_gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("card", [80, 90, 100, 120])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("K", "V"), [(64, 512), (128, 128), (128, 512), (256, 512)])
-def test_every_configuration_fits(card, dtype, K, V):
-    assert_fits(card, RULES, K, V, dtype)
-
-
-@needs_no_gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("card", [80, 90, 100, 120])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_modules_fit(card, dtype):
-    assert_fits(card, ["modules"], 128, 128, dtype)
 
 
 def configurations():

@@ -1,11 +1,12 @@
 """A call that comes for the third time runs what the second one recorded."""
 
+import gc
 import weakref
 
 import pytest
 import torch
 
-from fla.ops.replay import replay
+from fla.ops.replay import Recorder, replay
 from tests.ops.cases import DEVICE, LAYOUTS, RULES, TOKENS, assert_same_bits, draw, op, results
 
 pytest.importorskip("triton")
@@ -32,6 +33,21 @@ def test_a_replay_gives_the_same_bits_on_new_tensors(rule, form, replays):
     assert not replays
     assert_same_bits(results(function, x), first)
     assert len(replays) >= 2
+
+
+def test_a_replay_keeps_its_kernels_loaded(replays, monkeypatch):
+    """From Triton 3.8 on, a compiled kernel unloads its code when it is freed."""
+    from fla.ops.kernels.step import step_kernel
+
+    variants, launch = [], Recorder.launch
+    monkeypatch.setattr(Recorder, "launch", lambda *args: variants.append(weakref.ref(args[1])) or launch(*args))
+    function, x = op("gdn", "fused_recurrent", impl="fused"), draw("gdn", T=1)
+    first, _ = function(**x), function(**x)
+    if DEVICE.type == "cuda":
+        step_kernel.device_caches.clear()
+    gc.collect()
+    assert [variant() is not None for variant in variants] == [True]
+    assert all(map(torch.equal, function(**x), first)) and replays
 
 
 def scaled_sum(factor, operands):

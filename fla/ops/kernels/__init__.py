@@ -2,8 +2,8 @@
 
 import triton
 
+from fla.ops.kernels.choice import obstacles, scans_at_once
 from fla.ops.kernels.chunk import chunk_backward, chunk_forward
-from fla.ops.kernels.configs import scans_at_once
 from fla.ops.kernels.cumsum import gate_backward, gate_forward
 from fla.ops.kernels.saved import new_saved
 from fla.ops.kernels.step import step
@@ -15,6 +15,7 @@ __all__ = [
     "gate_backward",
     "gate_forward",
     "new_saved",
+    "obstacles",
     "scans_at_once",
     "step",
 ]

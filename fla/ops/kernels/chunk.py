@@ -1,7 +1,5 @@
 """Which kernels the chunked ops run, and in what order."""
 
-import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.inputs import Options, Tensors, new_state, span_slots
-from fla.ops.kernels import configs
+from fla.ops.kernels import choice, configs
 from fla.ops.kernels.activations import Inputs, gate_of
 from fla.ops.kernels.channel_grads import ScoreGrads, channel_grads, score_grads
 from fla.ops.kernels.combine import combine
@@ -24,19 +22,14 @@ from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, contiguous, like,
 from fla.ops.replay import Operands, launch, replay
 
 
-@functools.cache
-def load_hopper() -> Any:
-    return importlib.import_module("fla.ops.kernels.hopper")
-
-
 class Call:
     """One forward or backward call: its inputs as the kernels take them, and a method for each launch."""
 
     def __init__(self, x: Tensors, options: Options, saved: Saved) -> None:
         self.x, self.options, self.saved, device = x, options, saved, x.q.device
-        self.spec, self.card = spec, card = configs.spec_of(x, options), configs.card_of(device)
-        configs.check_fits(spec, card)
-        self.hopper: Any = load_hopper() if configs.uses_gluon(card, x.q.dtype, spec.C, spec.K, spec.V) else None
+        self.spec = spec = configs.spec_of(x, options)
+        self.card = configs.card_of(device)
+        self.obstacles = choice.obstacles(device, x.q.dtype, spec.delta, spec.C, spec.K, spec.V)
         self.T, self.slots = x.q.shape[1], span_slots(x.q, x.cu_seqlens, spec.C)
         self.size = options.split_size or self.T + 1
         self.segments = span_slots(x.q, x.cu_seqlens, self.size) if options.split_size else x.sequences
@@ -46,9 +39,13 @@ class Call:
         self.inputs = Inputs(q, k, self.rows(x.v), g, contiguous(x.beta), gate_of(x, options), options.scale)
         self.prepared = Prepared(q, k, k, *saved[:6])
 
+    def gluon(self, stage: str) -> Any:
+        """The Gluon kernels if the stage runs them, and else None. An earlier stage may have switched them off."""
+        return None if self.obstacles[stage] or choice.gluon_off else choice.load_hopper()
+
     def rows(self, x: Tensor) -> Rows:
         """A tensor of the caller's."""
-        return rows(aligned(x) if self.hopper else x, self.spec.heads)
+        return rows(x if all(self.obstacles.values()) else aligned(x), self.spec.heads)
 
     def user_states(self, state: Tensor | None) -> States | None:
         return states(state, self.options.state_v_first)
@@ -66,24 +63,27 @@ class Call:
 
     def per_segment(self, kernel: Any, *args: Any, extra_rows: int = 0) -> None:
         spec, lanes = self.spec, self.segments * self.spec.heads
-        if self.hopper and spec.delta:
-            kernel = self.hopper.scan if kernel is scan else self.hopper.scan_back
-            config, blocks = {}, (spec.V + extra_rows) // self.hopper.SIDE.value
-        else:
-            config = configs.scan_config(spec, self.card, lanes)
-            blocks = cdiv(spec.V, config["BV"]) + cdiv(extra_rows, config["BV"])
         args = self.inputs, self.prepared, *args, self.segment_table, self.T, self.size, spec
-        launch(kernel, lanes * blocks, *args, **config)
+        if hopper := self.gluon("scans"):
+            with choice.trying_gluon():
+                blocks = (spec.V + extra_rows) // hopper.SIDE.value
+                return launch(hopper.scan if kernel is scan else hopper.scan_back, lanes * blocks, *args)
+        config = configs.scan_config(spec, self.card, lanes)
+        launch(kernel, lanes * (cdiv(spec.V, config["BV"]) + cdiv(extra_rows, config["BV"])), *args, **config)
 
     def prepare(self, scores: bool) -> None:
-        config = configs.gluon_prepare_config(self.spec) if self.hopper else {}
-        if self.spec.per_channel:
+        spec, constants = self.spec, {"SCORES": scores} if self.spec.per_channel else {}
+        if spec.per_channel:
             queries, keys, writes = (rows(self.new_keys()) for _ in range(3))
             self.prepared = Prepared(queries, keys, writes, *self.saved[:6])
-            kernel = self.hopper.channel_prepare if self.hopper else channel_prepare
-            self.per_chunk(kernel, self.prepared, SCORES=scores, **config)
-        elif self.spec.delta and scores:
-            self.per_chunk(self.hopper.head_prepare if self.hopper else head_prepare, self.prepared, **config)
+        elif not (spec.delta and scores):
+            return
+        if hopper := self.gluon("prepare"):
+            with choice.trying_gluon():
+                kernel = hopper.channel_prepare if spec.per_channel else hopper.head_prepare
+                return self.per_chunk(kernel, self.prepared, **constants, **configs.gluon_prepare_config(spec))
+        kernel = channel_prepare if spec.per_channel else head_prepare
+        self.per_chunk(kernel, self.prepared, **constants, **configs.ALL_REGISTERS)
 
     def combine(self, shifts: Tensor, start: States | None, starts: Tensor, end: States | None, back: bool) -> None:
         N, config = self.x.sequences, configs.combine_config(self.spec, self.card)
@@ -141,31 +141,42 @@ class Call:
     def score_grads(self, y: Scanned) -> ScoreGrads:
         q, shape, C = self.x.q, (self.slots, self.spec.heads), self.spec.C
         out = ScoreGrads(like(q, *shape, C, C), like(q, *shape, C, C), like(q, *shape, 3, C, dtype=torch.float32))
-        self.per_chunk(score_grads, y, out)
+        self.per_chunk(score_grads, y, out, **configs.ALL_REGISTERS)
         return out
 
-    def grads(self, y: Scanned) -> list[Tensor | None]:
-        """The gradients of q, k, v, g, beta, A_log and dt_bias."""
-        x, spec, config = self.x, self.spec, configs.grads_config(self.spec)
-        gluon = self.hopper and spec.V <= 128  # They hold a chunk's values in one tile of shared memory.
-        parts = spec.level_blocks if gluon else cdiv(spec.K, config["BK"]) if spec.per_channel else 1
-        self.drop_prepared()
-        dq, dk, sums = self.new_keys(), self.new_keys(), None
+    def new_grads(self, parts: int) -> InputGrads:
+        """For a kernel that gives each chunk to `parts` programs."""
+        x, spec, sums = self.x, self.spec, None
         dg = like(x.g) if spec.per_channel else new_parts(x.g, parts)
         dbeta = None if x.beta is None else new_parts(x.beta, parts)
         if spec.gate != "none":
             sums = like(x.g, self.slots, spec.heads, 2, dg.shape[3], dtype=torch.float32)
             sums = sums if x.cu_seqlens is None else sums.zero_()  # No program writes an empty slot's.
-        out = InputGrads(rows(dq), rows(dk), rows(dg) if spec.per_channel else dg, dbeta, sums)
-        if gluon:
-            kernel = self.hopper.channel_grads if spec.per_channel else self.hopper.head_grads
-            self.per_chunk(kernel, self.prepared, y, out, parts=parts)
-        elif spec.per_channel:
+        dq, dk = rows(self.new_keys()), rows(self.new_keys())
+        return InputGrads(dq, dk, rows(dg) if spec.per_channel else dg, dbeta, sums)
+
+    def chunk_grads(self, y: Scanned) -> InputGrads:
+        spec, config = self.spec, configs.grads_config(self.spec)
+        if hopper := self.gluon("gradients"):
+            out = self.new_grads(parts := spec.level_blocks)
+            with choice.trying_gluon():
+                kernel = hopper.channel_grads if spec.per_channel else hopper.head_grads
+                self.per_chunk(kernel, self.prepared, y, out, parts=parts)
+                return out
+        if spec.per_channel:
+            out = self.new_grads(parts := cdiv(spec.K, config["BK"]))
             self.per_chunk(channel_grads, self.prepared, y, self.score_grads(y), out, parts=parts, **config)
         else:
-            self.per_chunk(head_grads, self.prepared, y, out, **config)
-        zero_tails(x.cu_seqlens, dq, dk, y.dv.data, dg, dbeta)
-        return [*sum_parts((dq, dk, y.dv.data, dg, dbeta), x[:5]), *parameter_grads(x, sums)]
+            self.per_chunk(head_grads, self.prepared, y, out := self.new_grads(1), **config)
+        return out
+
+    def grads(self, y: Scanned) -> list[Tensor | None]:
+        """The gradients of q, k, v, g, beta, A_log and dt_bias."""
+        self.drop_prepared()
+        x, out = self.x, self.chunk_grads(y)
+        grads = out.q.data, out.k.data, y.dv.data, out.g.data if self.spec.per_channel else out.g, out.beta
+        zero_tails(x.cu_seqlens, *grads)
+        return [*sum_parts(grads, x[:5]), *parameter_grads(x, out.gate)]
 
 
 def new_parts(x: Tensor, parts: int) -> Tensor:
@@ -175,7 +186,7 @@ def new_parts(x: Tensor, parts: int) -> Tensor:
 
 def settings_of(x: Tensors, options: Options) -> tuple:
     """All that chooses the kernels, besides the tensors."""
-    return options, configs.card_of(x.q.device), configs.GLUON, configs.splits_tf32(x.q.dtype)
+    return options, configs.card_of(x.q.device), choice.gluon_off, configs.splits_tf32(x.q.dtype)
 
 
 def forward(settings: tuple, operands: Operands) -> Sequence[Tensor | None]:

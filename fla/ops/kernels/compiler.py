@@ -1,24 +1,68 @@
-"""How a function becomes a kernel."""
+"""How a function becomes a kernel, and which releases of Triton that is known to work on."""
 
-from collections.abc import Callable
+import contextlib
+import ctypes
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import triton
+from packaging.version import Version
 from triton import knobs
 
+RELEASE = Version(triton.__version__).base_version
+CHECKED_RELEASES = ("3.6.0", "3.7.1", "3.8.0", "3.9.0")  # On a GPU
+FAULTY_ASSEMBLER = "12.8"
 
-def avoid_faulty_assembler() -> None:
-    """Switch from ptxas 12.8, the default of Triton 3.6 and 3.7, to the newer one that they ship for Blackwell.
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    number = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    return number.value // 1000, number.value % 1000 // 10
+
+
+def hopper_assembler() -> Any:
+    """Before 3.9, Triton assembles for Hopper with the older of its two ptxas. We take the newer, as 3.9 does.
 
     When two warpgroup products read differently swizzled tiles from one place in shared memory, as 32-wide and 64-wide
-    tiles may, 12.8 can build an address from a register that nothing wrote. On Hopper that gives wrong gradients or an
-    illegal access, depending on details as small as the dtype.
+    tiles may, 12.8 can build an address from a register that nothing wrote. That gives wrong gradients or an illegal
+    access, depending on details as small as the dtype.
     """
-    if knobs.nvidia.ptxas.version == "12.8":
-        newer, runtime = knobs.nvidia.ptxas_blackwell, torch.version.cuda or "12"
-        if int(newer.version.split(".")[0]) <= int(runtime.split(".")[0]):  # Or else the driver may not load it.
-            knobs.nvidia.ptxas = newer.path
+    given, newer = knobs.nvidia.ptxas, knobs.nvidia.ptxas_blackwell
+    if Version(given.version) < Version(newer.version) and Version(newer.version).major <= driver_version()[0]:
+        return newer
+    if given.version == FAULTY_ASSEMBLER:
+        warnings.warn(
+            f"fla's kernels are assembled by ptxas {given.version}, which can give wrong gradients on Hopper, because "
+            f"this driver cannot load what Triton's ptxas {newer.version} makes. Update the driver, or set "
+            "TRITON_PTXAS_PATH to ptxas 12.9",
+            stacklevel=1,
+        )
+    return given
+
+
+@contextlib.contextmanager
+def assembling_with(assembler: Any) -> Iterator[None]:
+    """Triton names the assembler in its disk cache's keys, but remembers the first one that it was asked about."""
+    from triton.backends.nvidia.compiler import get_ptxas_version
+
+    with knobs.nvidia.scope():
+        knobs.nvidia.ptxas = assembler.path
+        get_ptxas_version.cache_clear()
+        try:
+            yield
+        finally:
+            get_ptxas_version.cache_clear()
+
+
+def switch_assembler(compile_variant: Callable) -> Callable:
+    def compile_soundly(*args: Any, **kwargs: Any) -> Any:
+        on_hopper = triton.runtime.driver.active.get_current_target().arch == 90
+        with assembling_with(hopper_assembler()) if on_hopper else contextlib.nullcontext():
+            return compile_variant(*args, **kwargs)
+
+    return compile_soundly
 
 
 def kernel(*sizes: str, jit: Callable = triton.jit) -> Callable[[Callable], Any]:
@@ -26,16 +70,8 @@ def kernel(*sizes: str, jit: Callable = triton.jit) -> Callable[[Callable], Any]
 
     def decorate(function: Callable) -> Any:
         jitted = jit(function, do_not_specialize=sizes)
-        if compile_variant := getattr(jitted, "_do_compile", None):
-
-            def compile_soundly(*args: Any, **kwargs: Any) -> Any:
-                with knobs.nvidia.scope():
-                    avoid_faulty_assembler()
-                    compiled = compile_variant(*args, **kwargs)
-                jitted.used_global_vals = {}  # They never change, and Triton would compare them at every launch.
-                return compiled
-
-            jitted._do_compile = compile_soundly
+        if Version(RELEASE) < Version("3.9") and not knobs.runtime.interpret:
+            jitted._do_compile = switch_assembler(jitted._do_compile)
         return jitted
 
     return decorate

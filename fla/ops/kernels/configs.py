@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from typing import Any, NamedTuple
 
 import torch
@@ -16,17 +15,8 @@ OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float3
 KIB = 1024
 LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
-
-
-def gluon_allowed() -> bool:
-    """Gluon's interface changes with each release of Triton, and the interpreter cannot run it."""
-    setting = os.environ.get("FLA_GLUON", "1")
-    if setting not in ("0", "1"):
-        raise ValueError(f"FLA_GLUON must be 0 or 1, got {setting!r}")
-    return setting == "1" and triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
-
-
-GLUON = gluon_allowed()
+# For every portable kernel that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
+ALL_REGISTERS = {"maxnreg": 255}
 
 
 class Card(NamedTuple):
@@ -106,26 +96,14 @@ def spec_of(x: Tensors, options: Options, recurrent: bool = False) -> Spec:
     )
 
 
-def uses_gluon(card: Card, dtype: torch.dtype, C: int, K: int, V: int) -> bool:
-    """Whether the kernels of hopper/ apply: they have no masks for channels, and hold whole keys."""
-    return GLUON and card.capability == 90 and dtype == torch.bfloat16 and C == 64 and K in (64, 128) and V % 64 == 0
-
-
-def scans_at_once(device: torch.device, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> int:
-    """How many heads the card scans with one program on each multiprocessor."""
-    card = card_of(device)
-    rows = 16 if dtype == torch.float32 else 64 if delta and uses_gluon(card, dtype, C, K, V) else 128
-    return card.multiprocessors // cdiv(V, rows)
-
-
-def check_fits(spec: Spec, card: Card) -> None:
+def check_fits(card: Card, dtype: torch.dtype, K: int) -> None:
     if card.capability < 80 or torch.version.hip:
         found = "ROCm" if torch.version.hip else f"sm_{card.capability}"
         raise RuntimeError(f"the kernels need an NVIDIA GPU of sm_80 or newer, got {found}; use impl='reference'")
-    if spec.exact and spec.K > 128 and card.shared_memory < LARGE_SHARED_MEMORY:
+    if dtype == torch.float32 and K > 128 and card.shared_memory < LARGE_SHARED_MEMORY:
         raise ValueError(
             f"in float32 the kernels take a key size K up to 128 with this card's {card.shared_memory // KIB} KiB "
-            f"of shared memory, got {spec.K}; use bfloat16, float16 or impl='reference'"
+            f"of shared memory, got {K}; use bfloat16, float16 or impl='reference'"
         )
 
 
@@ -148,8 +126,7 @@ def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
     key_tiles = 3 if spec.per_channel or not spec.delta else 2  # GLA's scores take about as much as a third.
     stage = spec.C * (key_tiles * spec.whole_key + 2 * spec.C + rows) * spec.operand.primitive_bitwidth // 8
     stages = 2 if not spec.exact and 2 * stage + 32 * KIB <= card.shared_memory else 1
-    # Without maxnreg, ptxas gives the float32 scans 32 registers and spills the rest.
-    return {"BV": rows, "num_warps": warps, "num_stages": stages, "maxnreg": 255}
+    return {"BV": rows, "num_warps": warps, "num_stages": stages, **ALL_REGISTERS}
 
 
 def step_config(spec: Spec) -> dict[str, int]:
@@ -159,8 +136,8 @@ def step_config(spec: Spec) -> dict[str, int]:
 
 def combine_config(spec: Spec, card: Card) -> dict[str, int]:
     stages = 2 if spec.whole_key <= 128 and card.shared_memory >= LARGE_SHARED_MEMORY else 1
-    return {"BV": 16, "num_warps": 4, "num_stages": stages}
+    return {"BV": 16, "num_warps": 4, "num_stages": stages, **ALL_REGISTERS}
 
 
 def grads_config(spec: Spec) -> dict[str, int]:
-    return {"BK": 32 if spec.per_channel or spec.exact else 64, "num_warps": 4}
+    return {"BK": 32 if spec.per_channel or spec.exact else 64, "num_warps": 4, **ALL_REGISTERS}

@@ -14,6 +14,7 @@ from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import span_tables, zero_tails
 from fla.ops.kernels.sums import parameter_grads
 from fla.ops.kernels.tiles import Rows, like, load_tile, locate_chunk, rows, store_tile
+from fla.ops.replay import launch
 
 
 @kernel("T")
@@ -61,7 +62,9 @@ def run(x: GateTensors, options: GateOptions, out: Tensor, dy: Tensor | None = N
     (_, T, H, D), size = x.g.shape, options.chunk_size or 32
     slots, block = span_slots(x.g, x.cu_seqlens, size), min(triton.next_power_of_2(H * D), 4096 // size, 512)
     sums = None if dy is None or options.gate == "none" else like(x.g, slots, H, 2, D, dtype=torch.float32)
-    gate_kernel[(slots * triton.cdiv(H * D, block),)](
+    launch(
+        gate_kernel,
+        slots * triton.cdiv(H * D, block),
         merged(x.g),
         gate_of(x, options),
         None if dy is None else merged(dy),

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from fla.ops.kernels.activations import Inputs
 from fla.ops.kernels.compiler import kernel
+from fla.ops.kernels.hopper.renamed import async_load, barrier
 from fla.ops.kernels.hopper.tiles import (
     LINES,
     PLAIN,
@@ -89,10 +90,10 @@ def fetch_chunk(
     fetch_into(stages.keys.index(stage), p.keys, s, 0)
     length = gl.where(first < spec.V, s.length, 0)
     fetch_into(stages.tokens.index(stage), values, Span(s.batch, s.head, s.start, length, s.chunk, s.first), first)
-    async_copy.async_copy_global_to_shared(stages.inverse.index(stage), p.inverse + square_offsets(s), exists)
+    async_load(stages.inverse.index(stage), p.inverse + square_offsets(s), exists)
     if READS:
         fetch_into(stages.queries.index(stage), p.queries, s, 0)
-        async_copy.async_copy_global_to_shared(stages.scores.index(stage), p.scores + square_offsets(s), exists)
+        async_load(stages.scores.index(stage), p.scores + square_offsets(s), exists)
     d = gl.arange(0, spec.K, SPREAD)
     if spec.per_channel:
         fetch_into(stages.writes.index(stage), p.writes, s, 0)
@@ -100,9 +101,9 @@ def fetch_chunk(
     else:
         n = gl.arange(0, 4 * SIDE, SPREAD)
         factors = p.factors + s.chunk * (3 * SIDE) + n
-        async_copy.async_copy_global_to_shared(stages.factors.index(stage), factors, exists & (n < 3 * SIDE))
+        async_load(stages.factors.index(stage), factors, exists & (n < 3 * SIDE))
         decay = p.decay + s.chunk + 0 * d
-    async_copy.async_copy_global_to_shared(stages.decay.index(stage), decay, exists)
+    async_load(stages.decay.index(stage), decay, exists)
     async_copy.commit_group()
 
 
@@ -113,7 +114,7 @@ def await_chunk() -> None:
     As in Triton's own pipelines, products read what was fetched without `publish`, whose fence would wait for stores.
     """
     async_copy.wait_group(STAGES - 2)
-    gl.thread_barrier()
+    barrier()
 
 
 @gluon.jit

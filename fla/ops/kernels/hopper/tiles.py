@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from fla.ops.kernels.hopper.renamed import async_load, barrier, reinterpret
 from fla.ops.kernels.tiles import Rows, Span, row_start, store_tile
 
 SIDE = gl.constexpr(64)  # Tokens in a chunk, and channels in a block
@@ -73,7 +74,7 @@ def new_shared(rows: gl.constexpr, columns: gl.constexpr) -> Shared:
 @gluon.jit
 def block_of(tile: Shared, block: gl.tensor) -> Shared:
     """64 columns of a wider tile. The layout stores such blocks one after another."""
-    return tile._reinterpret(tile.dtype, [tile.shape[1] // SIDE, SIDE, SIDE], tile.layout).index(block)
+    return reinterpret(tile, tile.dtype, [tile.shape[1] // SIDE, SIDE, SIDE], tile.layout).index(block)
 
 
 @gluon.jit
@@ -93,7 +94,7 @@ def fetch_into(tile: Shared, x: Rows, s: Span, first: gl.tensor) -> None:
     """Start to copy a chunk's channels from `first` on. Rows outside the span become zero."""
     t, d = row_index(LINES)[:, None], first + column_index(LINES, tile.shape[1])[None, :]
     at = row_start(x, s.batch, s.head, s.start) + (t * x.token + d)
-    hopper.async_copy.async_copy_global_to_shared(tile, at, t < s.length)
+    async_load(tile, at, t < s.length)
 
 
 @gluon.jit
@@ -107,7 +108,7 @@ def fetch(x: Rows, s: Span, first: gl.tensor, width: gl.constexpr) -> Shared:
 def fetch_state(states: gl.tensor, s: Span, first: gl.tensor, spec: gl.constexpr) -> Shared:
     """Start to copy a block of key channels of a chunk's [V,K] state."""
     tile, e, d = new_shared(spec.V, SIDE), row_index(LINES, spec.V)[:, None], first + column_index(LINES)[None, :]
-    hopper.async_copy.async_copy_global_to_shared(tile, states + s.chunk * (spec.V * spec.K) + (e * spec.K + d))
+    async_load(tile, states + s.chunk * (spec.V * spec.K) + (e * spec.K + d))
     return tile
 
 
@@ -132,7 +133,7 @@ def await_fetches() -> None:
 def publish() -> None:
     """Between writing shared memory and a product that reads it."""
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    barrier()
 
 
 @gluon.jit

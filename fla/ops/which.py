@@ -1,0 +1,52 @@
+"""Which kernels a chunked op runs, and why not faster ones."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fla.ops.backend import load_kernels, resolve_impl
+from fla.ops.checks import FLOATS, check_chunk_size, check_kernel_limits
+from fla.ops.inputs import Impl
+from fla.utils import check_choice, check_sizes
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    stages: dict[str, str]  # "gluon", "portable" or "reference" for each of "prepare", "scans" and "gradients"
+    reasons: tuple[str, ...]  # Why a stage does not run Gluon, the fastest. Empty if all do.
+
+    def __str__(self) -> str:
+        stages = ", ".join(f"{stage}: {kernels}" for stage, kernels in self.stages.items())
+        return f"{stages} ({'; '.join(self.reasons)})" if self.reasons else stages
+
+
+def which_kernels(
+    rule: str,
+    K: int,
+    V: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str | None = None,
+    chunk_size: int = 64,
+    impl: Impl | str | None = None,
+) -> KernelChoice:
+    """The kernels that the chunked op of "kda", "gdn" or "gla" runs on heads of K key and V value channels.
+
+    `dtype` is that of q, k and v. The device is the current GPU by default, or the CPU without one. Nothing is
+    compiled, and what the op would refuse is refused here too.
+    """
+    check_choice("rule", rule, ("kda", "gdn", "gla"))
+    check_choice("dtype", dtype, FLOATS)
+    check_sizes(K=K, V=V)
+    C, delta = check_chunk_size(chunk_size), rule != "gla"
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    if resolve_impl(impl, device) == Impl.REFERENCE:
+        reason = "impl='reference' is set" if impl else f"the kernels need an NVIDIA GPU, not the device {device}"
+        stages = ("prepare", "scans", "gradients") if delta else ("scans", "gradients")
+        return KernelChoice(dict.fromkeys(stages, "reference"), (reason,))
+    check_kernel_limits(dtype, K, V)
+    obstacles = load_kernels().obstacles(device, dtype, delta, C, K, V)
+    return KernelChoice(
+        {stage: "portable" if reasons else "gluon" for stage, reasons in obstacles.items()},
+        tuple(dict.fromkeys(reason for reasons in obstacles.values() for reason in reasons)),
+    )

@@ -1,0 +1,158 @@
+"""Which kernels run, what `which_kernels` says of that, and what happens if Gluon fails."""
+
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+
+from fla.ops import which_kernels
+from tests.ops.cases import DEVICE, assert_matches, assert_same_bits, draw, op, results
+from tests.ops.conftest import choose_kernels
+
+choice = pytest.importorskip("fla.ops.kernels.choice")
+from fla.ops.kernels import chunk, compiler, configs  # noqa: E402
+
+IMPORT_HOPPER = choice.load_hopper.__wrapped__
+STAGES = {"prepare": "prepare", "scan": "scans", "back": "scans", "grads": "gradients"}  # By a kernel's last word
+
+
+@pytest.fixture
+def gluon(monkeypatch):
+    choose_kernels("gluon", monkeypatch)
+
+
+def ask(rule="kda", K=128, V=128, **options):
+    return which_kernels(rule, K, V, impl="fused", **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "portable", "reason"),
+    [
+        ({}, "", ""),
+        ({"rule": "gdn", "K": 64, "V": 64}, "", ""),
+        ({"rule": "gla"}, "scans", "GLA has no scans in Gluon"),
+        ({"V": 192}, "gradients", "at most 128 channels, not 192"),
+        ({"V": 48}, "prepare scans gradients", "a multiple of 64 channels, not 48"),
+        ({"K": 96}, "prepare scans gradients", "keys of 64 or 128 channels, not 96"),
+        ({"chunk_size": 32}, "prepare scans gradients", "chunk_size of 64, not 32"),
+        ({"dtype": torch.float16}, "prepare scans gradients", "bfloat16, not float16"),
+    ],
+)
+def test_the_answer_is_what_runs(call, portable, reason, gluon, monkeypatch):
+    answer = ask(**call)
+    assert [stage for stage, kernels in answer.stages.items() if kernels == "portable"] == portable.split()
+    assert len(answer.reasons) == bool(reason) and reason in str(answer)
+
+    launched = set()
+
+    def note(kernel, *args, **config):
+        kernels = "gluon" if ".hopper." in kernel.fn.__module__ else "portable"
+        launched.add((STAGES[kernel.fn.__name__.split("_")[-1]], kernels))
+
+    monkeypatch.setattr(chunk, "launch", note)
+    monkeypatch.setattr(chunk, "replay", lambda function, *args: function(*args))
+    sizes = {"rule": "kda", "K": 128, "V": 128} | call
+    results(op(sizes["rule"], impl="fused"), draw(T=5, **sizes))
+    assert launched == set(answer.stages.items())
+
+
+def test_every_reason_is_given(gluon, monkeypatch):
+    monkeypatch.setattr(configs, "card_of", lambda device: configs.Card(89, 128, 99 * 1024))
+    assert str(ask("gdn", 96, 128)) == (
+        "prepare: portable, scans: portable, gradients: portable "
+        "(Gluon needs Hopper (sm_90), not sm_89; Gluon needs keys of 64 or 128 channels, not 96)"
+    )
+    with pytest.raises(ValueError, match="K up to 128 with this card's 99 KiB"):
+        ask(K=256, dtype=torch.float32)
+
+
+def test_the_reference():
+    answer = which_kernels("kda", 1024, 8, device="cpu", dtype=torch.float64)
+    assert answer.stages == dict.fromkeys(("prepare", "scans", "gradients"), "reference")
+    assert answer.reasons == ("the kernels need an NVIDIA GPU, not the device cpu",)
+    assert which_kernels("gla", 64, 64, impl="reference").reasons == ("impl='reference' is set",)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ({"rule": "rwkv"}, "rule must be one of"),
+        ({"K": 0}, "K must be a positive integer"),
+        ({"V": 1024}, "V up to 512"),
+        ({"dtype": "bf16"}, "dtype must be one of"),
+        ({"dtype": torch.float64}, "got float64"),
+        ({"chunk_size": 48}, "chunk_size must be 16, 32 or 64"),
+    ],
+)
+def test_what_the_op_refuses_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        ask(**call)
+
+
+def test_the_switch(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.delenv("FLA_GLUON", raising=False)
+    monkeypatch.setattr(compiler, "RELEASE", "99.0.0")
+    assert choice.read_switch() is None
+    monkeypatch.setenv("FLA_GLUON", "0")
+    monkeypatch.setattr(choice, "gluon_off", choice.read_switch())
+    assert "FLA_GLUON=0 is set" in ask().reasons and set(ask().stages.values()) == {"portable"}
+    monkeypatch.setenv("FLA_GLUON", "off")
+    with pytest.raises(ValueError, match="FLA_GLUON must be 0 or 1"):
+        choice.read_switch()
+
+
+class Broken:
+    def __getitem__(self, grid):
+        raise RuntimeError("at 3:4") from AttributeError("module 'gluon' has no attribute 'barrier'")
+
+
+def break_kernel(name, release, monkeypatch):
+    hopper = types.SimpleNamespace(**vars(choice.load_hopper()) | {name: Broken()})
+    monkeypatch.setattr(choice, "load_hopper", lambda: hopper)
+    monkeypatch.setattr(compiler, "RELEASE", release)
+
+
+@pytest.mark.parametrize(
+    ("rule", "kernel"),
+    [
+        ("kda", "channel_prepare"),
+        ("gdn", "scan"),
+        ("gdn", "scan_back"),
+        ("gdn", "head_grads"),
+        ("kda", "channel_grads"),
+    ],
+)
+def test_an_unchecked_release_falls_back_with_one_warning(rule, kernel, gluon, replays, monkeypatch):
+    break_kernel(kernel, "99.0.0", monkeypatch)
+    function, x = op(rule, impl="fused"), draw(rule, T=70, H=1, K=128)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_matches(function, x)
+        if DEVICE.type == "cuda":  # Through the recording and the replay, for which the interpreter is too slow
+            second, _, fourth = (assert_matches(function, x) for _ in range(3))
+            assert_same_bits(fourth, second)
+            assert replays
+    (message,) = (str(x.message) for x in caught if "fla" in str(x.message))
+    cause = "failed to compile on Triton 99.0.0 (AttributeError: module 'gluon' has no attribute 'barrier')"
+    assert cause in message and "as long" in message
+    assert cause in str(ask()) and set(ask().stages.values()) == {"portable"}
+
+
+def test_a_checked_release_never_falls_back(gluon, replays, monkeypatch):
+    break_kernel("head_prepare", compiler.CHECKED_RELEASES[-1], monkeypatch)
+    with pytest.raises(RuntimeError, match="at 3:4"):
+        op("gdn", impl="fused")(**draw("gdn", T=5))
+    assert not ask().reasons
+
+
+def test_gluon_may_fail_to_import(monkeypatch):
+    monkeypatch.setattr(choice, "load_hopper", IMPORT_HOPPER)
+    monkeypatch.setattr(configs, "card_of", lambda device: configs.Card(90, 132, 227 * 1024))
+    monkeypatch.setattr(choice, "gluon_off", None)
+    monkeypatch.setattr(compiler, "RELEASE", "99.0.0")
+    monkeypatch.setitem(sys.modules, "fla.ops.kernels.hopper", None)
+    with pytest.warns(UserWarning, match="portable kernels .*ModuleNotFoundError"):
+        assert set(ask().stages.values()) == {"portable"}

@@ -1,0 +1,73 @@
+"""The kernels through the real compiler, which needs no GPU but a process of its own, outside the interpreter.
+
+A test that takes `release` runs on each folder of `--triton`, or else on the installed Triton.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.ops.cases import RULES
+from tests.ops.conftest import python
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compiles on the CPU")
+CARDS = [80, 89, 90, 100, 120]
+
+
+def pytest_generate_tests(metafunc):
+    if "release" in metafunc.fixturenames:
+        folders = [Path(folder).absolute() for folder in metafunc.config.getoption("--triton") or ()]
+        assert all((folder / "triton").is_dir() for folder in folders), f"not all of {folders} hold a Triton"
+        paths = {x.name: os.pathsep.join([str(x), os.environ.get("PYTHONPATH", "")]) for x in folders}
+        releases = {name: {"PYTHONPATH": path} for name, path in paths.items()} or {"installed": {}}
+        metafunc.parametrize("release", releases.values(), ids=releases)
+
+
+def compile_for(card, rules, *flags, **env):
+    """Fails if a kernel does not fit the card, spills too much, or warns."""
+    done = python("-W", "error::UserWarning", "-m", "tests.ops.offline", card, *rules, *flags, **env)
+    assert done.returncode == 0 and "scan_back" in done.stdout, done.stdout + done.stderr[-2000:]
+    return done.stdout
+
+
+def test_the_gluon_kernels_compile(release):
+    lines = [line.split() for line in compile_for(90, RULES[:2], FLA_GLUON="1", **release).splitlines()]
+    gluon = {words[2] for words in lines if words[1] == "gluon"}
+    assert gluon == {"channel_prepare", "head_prepare", "scan", "scan_back", "channel_grads", "head_grads"}
+
+
+def test_what_we_assume_of_triton(release):
+    files = "tests/ops/assumptions.py", "tests/test_private_names.py::test_triton_has_it"
+    done = python("-m", "pytest", "-p", "no:cacheprovider", *files, TRITON_INTERPRET="0", **release)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
+
+
+@pytest.mark.parametrize("card", [80, 89, 100, 120])
+def test_the_portable_kernels_spill_little(card):
+    compile_for(card, RULES[:2], "--split-size", 0)
+
+
+def test_the_largest_heads_fit_the_smallest_card():
+    compile_for(120, ["gdn"], "--K", 256, "--V", 512)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "tf32"])
+@pytest.mark.parametrize(("K", "V"), [(64, 512), (128, 128), (128, 512), (256, 512)])
+def test_every_configuration_fits(card, dtype, K, V):
+    flags = "--K", K, "--V", V, "--dtype", dtype
+    if card not in (90, 100) and K > 128 and "32" in dtype:
+        assert "K up to 128" in python("-m", "tests.ops.offline", card, *RULES, *flags).stderr
+    else:
+        compile_for(card, RULES, *flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_modules_fit(card, dtype):
+    compile_for(card, ["modules"], "--dtype", dtype)
