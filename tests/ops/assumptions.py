@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import warnings
 
 import pytest
@@ -14,7 +13,7 @@ from triton.compiler import CompiledKernel
 from fla.ops import replay, which_kernels
 from fla.ops.kernels import choice, compiler
 from tests.ops.cases import draw, op
-from tests.ops.offline import card_named, compiling_for
+from tests.ops.offline import card_named, compiling_for, read_binary
 
 # The ptxas that each release ships: the default, and the newer one
 ASSEMBLERS = {"3.6": ("12.8", "12.9"), "3.7": ("12.8", "13.1"), "3.8": ("12.9", "13.3")}
@@ -36,7 +35,7 @@ def compiled(capability=90, cuda=(13, 0), decorate=None):
 
 
 def assembler_of(variant):
-    return re.search(rb"release (\d+\.\d+)", variant.asm["cubin"])[1].decode()
+    return ".".join(read_binary(variant, "-elf", r"toolkit=(\d\d)\.?(\d)"))
 
 
 def test_hopper_gets_the_newer_assembler():

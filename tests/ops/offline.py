@@ -59,12 +59,12 @@ def compiling_for(card, cuda=(13, 0)):
         yield compiled
 
 
-def registers_and_spills(kernel):
+def read_binary(kernel, flag, pattern):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        report = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
+        report = subprocess.check_output([knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+    return re.search(pattern, report).groups()
 
 
 def run_modules(dtype):
@@ -86,7 +86,8 @@ def problems(card, dtype, args):
             results(op(rule, impl="fused", chunk_size=args.chunk_size, split_size=args.split_size), x)
             op(rule, "fused_recurrent", impl="fused")(**x)
     for kernel in compiled.values():
-        meta, (registers, spilled) = kernel.metadata, registers_and_spills(kernel)
+        meta = kernel.metadata
+        registers, spilled = map(int, read_binary(kernel, "-res-usage", r"REG:(\d+) STACK:(\d+)"))
         name = f"sm_{card.capability} {'gluon' if kernel.src.fn.is_gluon() else 'triton'} {meta.name}"
         print(
             f"{name:38}{meta.num_warps:>2} warps {registers:>4} regs {spilled:>5} B spilled {meta.shared:>7} B shared"

@@ -39,9 +39,10 @@ def test_the_gluon_kernels_compile(release):
     assert gluon == {"channel_prepare", "head_prepare", "scan", "scan_back", "channel_grads", "head_grads"}
 
 
-def test_what_we_assume_of_triton(release):
+def test_what_we_assume_of_triton(release, tmp_path):
     files = "tests/ops/assumptions.py", "tests/test_private_names.py::test_triton_has_it"
-    done = python("-m", "pytest", "-p", "no:cacheprovider", *files, TRITON_INTERPRET="0", **release)
+    env = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **release}
+    done = python("-m", "pytest", "-p", "no:cacheprovider", *files, **env)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
 
 
