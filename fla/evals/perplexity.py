@@ -19,6 +19,7 @@ from transformers.utils import logging
 from fla.models.decoder import CACHE_KEY
 from fla.train.data.encoding import encode
 from fla.train.data.sources import FLAGS, Document, Source
+from fla.train.flags import Parser
 from fla.train.model import choose_tokenizer, saved_config
 from fla.train.plot import save_plot
 from fla.train.tokenizer import document_marks
@@ -84,7 +85,7 @@ def _score(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m fla.evals.perplexity", description=__doc__, allow_abbrev=False)
+    parser = Parser("python -m fla.evals.perplexity", __doc__)
     parser.add_argument("model", metavar="MODEL", help="a model folder, such as runs/kda-1/final, or a hub name")
     for key, (metavar, meaning) in FLAGS.items():
         parser.add_argument(f"--{key}", required=key == "data", metavar=metavar, help=meaning)

@@ -21,6 +21,7 @@ from fla.train.config import parse_override
 from fla.train.config_file import shipped_configs
 from fla.train.data.shards import load_corpus
 from fla.train.data.sources import FLAGS
+from fla.train.flags import Parser
 from fla.train.model import choose_tokenizer
 
 _SAMPLE_TOKENS = 160
@@ -35,7 +36,7 @@ _FLAGS = FLAGS | {
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m fla.train", description=__doc__, allow_abbrev=False)
+    parser = Parser("python -m fla.train", __doc__)
     parser.add_argument(
         "settings",
         nargs="*",

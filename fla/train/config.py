@@ -146,9 +146,9 @@ def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainCon
     settings |= {key: value for key, value in overrides.items() if "." not in key}
     if settings.get("init_from") is None:
         settings.setdefault("model", dict(_TINY_KDA))
-    for key, value in overrides.items():
+    for key in sorted(overrides, key=lambda key: key.count(".")):  # A section first, or it would undo its entries.
         if "." in key:
-            settings = _with_entry(settings, key.split("."), value, key)
+            settings = _with_entry(settings, key.split("."), overrides[key], key)
     check_keys(settings, [field.name for field in dataclasses.fields(TrainConfig)])
     return TrainConfig(**settings)
 

@@ -80,3 +80,9 @@ def test_the_command_scores_a_uniform_model(tmp_path, capsys, monkeypatch):
         main(["final", "--data", "*.txt", "--tokenizer", "other"])
     with pytest.raises(SystemExit, match="piece_size"):
         main(["final", "--data", "*.txt", "--piece-size", "0"])
+
+
+@pytest.mark.parametrize("flag", ["--data", "--max-documents"])
+def test_a_repeated_flag_is_refused(flag):
+    with pytest.raises(SystemExit, match=f"{flag} is given twice, as 1 and as 2"):
+        main(["final", flag, "1", flag, "2"])

@@ -39,6 +39,11 @@ def test_an_override_wins_over_its_key(load):
     assert (config.steps, config.seed) == (7, 3)
 
 
+def test_an_override_of_a_section_keeps_one_of_its_entries():
+    overrides = {"model.attn.window_size": 8, "model.attn": {"layers": [1], "num_heads": 2}}
+    assert load_config(**overrides).model["attn"] == {"layers": [1], "num_heads": 2, "window_size": 8}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

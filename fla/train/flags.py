@@ -1,0 +1,19 @@
+"""Command-line parsing that drops nothing."""
+
+import argparse
+from typing import Any
+
+
+class Parser(argparse.ArgumentParser):
+    """Refuses a flag that is given two values, of which argparse would keep the last. Takes no abbreviations."""
+
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(prog=prog, description=description, allow_abbrev=False)
+        self.register("action", None, _StoreOnce)
+
+
+class _StoreOnce(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if flag and (first := vars(namespace).setdefault("_given", {}).setdefault(self.dest, value)) != value:
+            raise SystemExit(f"error: {flag} is given twice, as {first} and as {value}; it takes one value")
+        setattr(namespace, self.dest, value)
