@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
@@ -25,8 +26,6 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
         eos_token=SEPARATOR,
         pad_token=SEPARATOR,
         padding_side="left",
-        # Text that spells the separator is still text.
-        split_special_tokens=True,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
@@ -45,6 +44,8 @@ def load_tokenizer(name: str | None) -> PreTrainedTokenizerBase:
     # Given only a model's config, transformers builds that model's tokenizer with an empty vocabulary.
     if not tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens):
         raise ValueError(f"the tokenizer {name!r} has no vocabulary")
+    if is_bytes(tokenizer):  # Version 0.7 saved it so that no text gave the separator, not even a prompt's.
+        tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = False
     return tokenizer
 
 
@@ -57,13 +58,21 @@ def document_marks(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
     return (starts + ends)[0], (ends + starts)[0]
 
 
+def is_bytes(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """With the byte tokenizer a corpus becomes its bytes, even where it spells the separator."""
+    return len(tokenizer) == 257 and _rules(tokenizer) == _rules(byte_tokenizer())
+
+
 def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Equal for two tokenizers only if they give the same ids. A saved copy has the fingerprint of its original."""
+    """Equal for two tokenizers only if they give a corpus the same ids. A saved copy has that of its original."""
+    splits = is_bytes(tokenizer) or tokenizer.split_special_tokens
+    text = json.dumps([_rules(tokenizer), splits, document_marks(tokenizer)], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _rules(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         parts = json.loads(backend.to_str())
-        rules = [parts[name] for name in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
-    else:
-        settings = {name: value for name, value in tokenizer.init_kwargs.items() if name != "name_or_path"}
-        rules = [type(tokenizer).__name__, settings, tokenizer.get_vocab()]
-    text = json.dumps([rules, tokenizer.split_special_tokens, document_marks(tokenizer)], sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()
+        return [parts[name] for name in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
+    settings = {name: value for name, value in tokenizer.init_kwargs.items() if name != "name_or_path"}
+    return [type(tokenizer).__name__, settings, tokenizer.get_vocab()]

@@ -10,7 +10,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from fla.train.data.sources import Document
-from fla.train.tokenizer import byte_tokenizer, document_marks, fingerprint
+from fla.train.tokenizer import document_marks, is_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) -> Iterator[tuple[Piece, np.ndarray]]:
     """Each piece of each document, and its ids. No special token is added."""
     pieces = (piece for document in documents for piece in _cut(document))
-    if fingerprint(tokenizer) == fingerprint(byte_tokenizer()):
+    if is_bytes(tokenizer):
         yield from ((piece, np.frombuffer(piece.text.encode(), np.uint8)) for piece in pieces)
         return
 

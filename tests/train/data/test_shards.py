@@ -13,7 +13,7 @@ from fla.train.data import encoding, shards
 from fla.train.data.shards import load_corpus
 from fla.train.data.sources import Source
 from fla.train.tokenizer import byte_tokenizer, document_marks, fingerprint, load_tokenizer
-from tests.train.common import write_documents
+from tests.train.common import ROOT, write_documents
 
 PROSE = inspect.getsource(json.decoder)
 UNSPACED = "它没有空格。只有句号。\n" * 40 + "字" * 500
@@ -47,11 +47,19 @@ def documents_of(corpus):
 def test_the_saved_byte_tokenizer_gives_bytes_and_round_trips(text):
     byte_tokenizer().save_pretrained("bytes")
     tokenizer = AutoTokenizer.from_pretrained("bytes")
-    ids = tokenizer(text).input_ids
-    assert ids == list(text.encode())
+    ids = list(text.encode())
+    assert tokenizer(text).input_ids == ([97, 256, 98] if "endoftext" in text else ids)
     assert tokenizer.decode(ids) == text
     assert fingerprint(tokenizer) == fingerprint(byte_tokenizer())
     assert documents_of(load_corpus(Source(write_documents("a.jsonl", [text] * 2)), tokenizer)) == [[256, *ids]] * 2
+
+
+@pytest.mark.parametrize("name", [None, str(ROOT / "tests/train/format-1/run/checkpoints/step-00000003")], ids=bool)
+def test_a_saved_tokenizer_reads_its_end_token_and_a_corpus_does_not(name):
+    load_tokenizer(name).save_pretrained("saved")
+    tokenizer = AutoTokenizer.from_pretrained("saved")
+    assert tokenizer(text := "hi" + tokenizer.eos_token).input_ids == [*b"hi", 256]
+    assert documents_of(load_corpus(Source(write_documents("a.jsonl", [text])), tokenizer)) == [[256, *text.encode()]]
 
 
 @pytest.mark.parametrize("style", ["gpt", "metaspace", "prepend", "python"])
