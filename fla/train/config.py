@@ -33,6 +33,7 @@ class TrainConfig:
     column: str | None = None
     subset: str | None = None
     split: str | None = None
+    encoding: str | None = None
     tokenizer: str | None = None
     max_tokens: int | None = None
     eval_tokens: int = 65536
@@ -82,7 +83,7 @@ class TrainConfig:
 
     @property
     def source(self) -> Source:
-        return Source(self.data, self.column, self.subset, self.split)
+        return Source(self.data, self.column, self.subset, self.split, self.encoding)
 
 
 _LIMITS = {
@@ -98,7 +99,7 @@ _LIMITS = {
     ("schedule",): ("cosine or wsd", lambda x: x in ("cosine", "wsd")),
     ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
     ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
-    ("data", "output", "init_from", "tokenizer", "subset", "split"): ("a name or a path", bool),
+    ("data", "output", "init_from", "tokenizer", "subset", "split", "encoding"): ("a name or a path", bool),
 }
 
 # As other trainers spell them. These only guide the hint for an unknown key.

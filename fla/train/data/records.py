@@ -49,9 +49,9 @@ def is_json_record(line: str, column: str | None) -> bool:
     return isinstance(value, tuple) and bool(_matches(tuple(name for name, _ in value), column))
 
 
-def read_json(path: Path, column: str | None) -> Iterator[tuple[int, Any]]:
+def read_json(path: Path, column: str | None, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
     """JSON Lines and JSON alike: a run of records or of arrays of records. A record is an object or a string."""
-    for line, record in _JsonStream(path).records():
+    for line, record in _JsonStream(path, encoding).records():
         if isinstance(record, tuple):
             record = record[find_column(tuple(name for name, _ in record), column, f"{path}, line {line}")][1]
         elif column is not None:
@@ -62,8 +62,8 @@ def read_json(path: Path, column: str | None) -> Iterator[tuple[int, Any]]:
 class _JsonStream:
     """Holds one record of the file at a time, where `json.load` would hold them all."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.blocks = path, decode(path)
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self.blocks = path, decode(path, encoding=encoding)
         self.text, self.position, self.line = "", 0, 1
 
     def records(self) -> Iterator[tuple[int, Any]]:
@@ -131,10 +131,10 @@ class _JsonStream:
         return size > 0
 
 
-def read_csv(path: Path, column: str | None) -> Iterator[tuple[int, Any]]:
+def read_csv(path: Path, column: str | None, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
     """A header and rows. The delimiter is the one under which the header names the text column."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**30))
-    lines = decode(path, by_line=True)
+    lines = decode(path, by_line=True, encoding=encoding)
     # Excel's own first line, "sep=;", says no more than the header does.
     filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " \n") and line[:4] != "sep=")
     offset, first = next(filled, (0, ""))

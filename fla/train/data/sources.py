@@ -24,9 +24,10 @@ FLAGS = {
     "column": ("NAME", "the column that holds the text (default: text or content)"),
     "subset": ("NAME", "a hub dataset's subset"),
     "split": ("NAME", "a hub dataset's split (default: train)"),
+    "encoding": ("NAME", "that of files with no byte order mark, such as cp1252 or utf-16-le (default: UTF-8)"),
 }
 
-_READERS = {
+_READERS: dict[str, Any] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), records.read_json),
     **dict.fromkeys((".csv", ".tsv"), records.read_csv),
     **dict.fromkeys((".parquet", ".pq"), tables.read_parquet),
@@ -44,6 +45,16 @@ class Source:
     column: str | None = None
     subset: str | None = None
     split: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.encoding is not None:
+            try:
+                "".encode(self.encoding)
+            except LookupError:
+                raise ValueError(f"encoding must be one such as cp1252 or utf-16-le, not {self.encoding!r}") from None
+            if self.data is None or self.on_hub:
+                raise ValueError(f"encoding is for files of your own, and {self} has none")
 
     def __str__(self) -> str:
         return self.data or "the Python standard library"
@@ -65,6 +76,8 @@ class Source:
                 raise ValueError(f"{path}: {_suffix(path)} files cannot be read; give text, JSON, CSV or Parquet")
         if self.column is not None and not any(_suffix(path) in _READERS for path in files):
             raise ValueError(f"the column {self.column!r} was asked for, but {self} is plain text")
+        if self.encoding is not None and all(_READERS.get(_suffix(path)) is tables.read_parquet for path in files):
+            raise ValueError(f"encoding does not apply to {self}: Parquet is always UTF-8")
         return files
 
     def version(self) -> Any:
@@ -103,11 +116,12 @@ class Source:
             if self.data is None:
                 with tokenize.open(path) as file:  # Python source may name its own encoding.
                     yield str(path), iter([file.read()])
-            elif reader := _READERS.get(_suffix(path)):
-                unit = "row" if reader is tables.read_parquet else "line"
-                yield from _checked(reader(path, self.column), f"{path}, {unit}")
+            elif (reader := _READERS.get(_suffix(path))) is tables.read_parquet:
+                yield from _checked(reader(path, self.column), f"{path}, row")
+            elif reader:
+                yield from _checked(reader(path, self.column, self.encoding), f"{path}, line")
             else:
-                yield str(path), _plain_text(path, self.column)
+                yield str(path), _plain_text(path, self.column, self.encoding)
 
 
 def _checked(values: Iterable[tuple[int, Any]], unit: str) -> Iterator[tuple[str, Iterator[str]]]:
@@ -122,8 +136,8 @@ def _checked(values: Iterable[tuple[int, Any]], unit: str) -> Iterator[tuple[str
         yield f"{unit} {number}", iter([value or ""])
 
 
-def _plain_text(path: Path, column: str | None) -> Iterator[str]:
-    for index, block in enumerate(text.plain_document(path)):
+def _plain_text(path: Path, column: str | None, encoding: str | None) -> Iterator[str]:
+    for index, block in enumerate(text.plain_document(path, encoding)):
         if index == 0 and records.is_json_record(block.partition("\n")[0], column):
             raise ValueError(f"{path}, line 1: this looks like JSON Lines; if it is, end the file's name in .jsonl")
         yield block

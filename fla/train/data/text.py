@@ -1,4 +1,4 @@
-"""Decodes a file as a stream, however it was saved."""
+"""Decodes a file as a stream."""
 
 import bz2
 import codecs
@@ -22,7 +22,9 @@ _ENCODING_OF_MARK = {
     codecs.BOM_UTF32_BE: "UTF-32-BE",
     codecs.BOM_UTF16_LE: "UTF-16-LE",
     codecs.BOM_UTF16_BE: "UTF-16-BE",
+    codecs.BOM_UTF8: "UTF-8",
 }
+_ADVICE = "save the file as UTF-8 or, if it is data, name its encoding with --encoding, such as utf-16-le or cp1252"
 
 
 def _mark(error: Any) -> tuple[str, int]:
@@ -34,8 +36,11 @@ codecs.register_error("fla.mark", _mark)
 _NOT_TEXT = re.compile("[\0\udc00-\udcff]")
 
 
-def decode(path: Path, by_line: bool = False) -> Iterator[str]:
-    """The file's text in blocks or lines: decompressed, with no byte order mark and with line feeds as line ends."""
+def decode(path: Path, by_line: bool = False, encoding: str | None = None) -> Iterator[str]:
+    """The file's text in blocks or lines: decompressed, with no byte order mark and with line feeds as line ends.
+
+    The encoding is that of the mark, or else `encoding`, or else UTF-8.
+    """
     with open(path, "rb") as file:
         start = file.read(8)
     opener = next((opener for signature, opener in _OPENER_OF_SIGNATURE.items() if re.match(signature, start)), open)
@@ -44,7 +49,9 @@ def decode(path: Path, by_line: bool = False) -> Iterator[str]:
     line = 1
     try:
         with opener(path, "rb") as file:
-            encoding = _detect_encoding(file.read(4096))
+            start = file.read(4)
+            marked = (name for mark, name in _ENCODING_OF_MARK.items() if start.startswith(mark))
+            encoding = next(marked, encoding or "UTF-8")
             file.seek(0)
             reader = io.TextIOWrapper(file, encoding, "fla.mark")
             for index, part in enumerate(reader if by_line else iter(lambda: reader.read(BLOCK), "")):
@@ -52,18 +59,20 @@ def decode(path: Path, by_line: bool = False) -> Iterator[str]:
                     line += part.count("\n", 0, bad.start())
                     cause = f"byte 0x{ord(bad[0]) % 256:02x} is not valid {encoding}"
                     if bad[0] == "\0":
-                        cause = "a NUL character, so this is not text"
-                    raise ValueError(f"{path}, line {line}: {cause}; save the file as UTF-8, or leave it out")
+                        cause = f"a NUL character, so this is not {encoding} text"
+                    raise ValueError(f"{path}, line {line}: {cause}; {_ADVICE}")
                 yield part if index else part.lstrip("\ufeff")
                 line += part.count("\n")
+    except UnicodeError:  # Python's UTF-16 and UTF-32 do not guess either.
+        raise ValueError(f"{path} has no byte order mark, which {encoding} needs; {_ADVICE}") from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise ValueError(f"{path}, from line {line} on: the file is cut short or damaged ({error})") from None
 
 
-def plain_document(path: Path) -> Iterator[str]:
+def plain_document(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The file's text in blocks, less blank lines at either end, with a last newline. No blocks if that is nothing."""
     held = None  # Line feeds, which count only if more text follows.
-    for block in decode(path):
+    for block in decode(path, encoding=encoding):
         block = block.lstrip("\n") if held is None else held + block
         if text := block.rstrip("\n"):
             yield text
@@ -71,16 +80,3 @@ def plain_document(path: Path) -> Iterator[str]:
             held = block[len(text) :]
     if held is not None:
         yield "\n"
-
-
-def _detect_encoding(start: bytes) -> str:
-    for mark, encoding in _ENCODING_OF_MARK.items():
-        if start.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 shows in its spaces and line feeds, whose zero byte always falls on the same side.
-    units = [start[index : index + 2] for index in range(0, len(start), 2)] if b"\0" in start else []
-    little = units.count(b" \0") + units.count(b"\n\0")
-    big = units.count(b"\0 ") + units.count(b"\0\n")
-    if bool(little) != bool(big) and b"\0\0" not in units:
-        return "UTF-16-LE" if little else "UTF-16-BE"
-    return "UTF-8"

@@ -48,8 +48,6 @@ SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "unmarked utf-16-le": lambda text: text.encode("utf-16-le"),
-    "unmarked utf-16-be": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "no last newline": lambda text: text[:-1].encode(),
     "blank lines": lambda text: f"\n\n{text}\n\n\n".encode(),
@@ -67,6 +65,39 @@ def test_how_a_file_was_saved_does_not_matter(name, form, monkeypatch):
     for block in (1, 2, 7, 2**18):
         monkeypatch.setattr(text, "BLOCK", block)
         assert read(path) == ([TEXT] if name == "a.txt" else TEXTS)
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_an_encoding_is_named_and_never_guessed(name, encoding, monkeypatch):
+    Path(name).write_bytes(FILES[name].encode(encoding))
+    with pytest.raises(ValueError, match=rf"{name}, line \d: .*--encoding"):
+        read(name)
+    for block in (1, 2, 7, 2**18):
+        monkeypatch.setattr(text, "BLOCK", block)
+        assert read(name, encoding=encoding) == ([TEXT] if name == "a.txt" else TEXTS)
+
+
+def test_a_byte_order_mark_wins_over_the_named_encoding():
+    for encoding in ("cp1252", "utf-8-sig", "utf-16"):
+        Path(f"{encoding}.txt").write_text("café\n", encoding=encoding)
+    assert read("*.txt", encoding="cp1252") == ["café\n"] * 3
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding", "message"),
+    [
+        ("corpus.jsonl", "utf-16", "corpus.jsonl has no byte order mark, .* utf-16-le"),
+        ("corpus.jsonl", "ansi-1252", "encoding must be one such as .* not 'ansi-1252'"),
+        ("corpus.jsonl", "base64", "encoding must be"),
+        ("lab/books", "cp1252", "encoding is for files of your own"),
+        ("a.parquet", "cp1252", "Parquet is always UTF-8"),
+    ],
+)
+def test_an_encoding_that_cannot_apply_is_refused(data, encoding, message):
+    Path("a.parquet").touch()
+    with pytest.raises(ValueError, match=message):
+        read(data, encoding=encoding)
 
 
 LAYOUTS = {
@@ -122,7 +153,8 @@ BROKEN = [
     ("a.csv", "text\none\ncafé\n".encode("cp1252"), "a.csv, line 3: byte 0xe9"),
     ("a.txt", "one\ntwo".encode("utf-16")[:-1], "a.txt, line 2: .* UTF-16"),
     ("a.bin", b"one\ntwo\0\0\0\1", "a.bin, line 2: a NUL"),
-    ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line 1 on: the file is cut short"),
+    ("a.txt", b"Hello world, this is text.\n\0More text here.\n", "a.txt, line 2: a NUL.*--encoding"),
+    ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line 101 on: the file is cut short"),
     ("a.txt", b"\n\n", "a.txt holds no text"),
     ("a.csv", b"id,text\n", "a.csv holds no text"),
     ("a.txt.gz", b"version 1\n", "a.txt.gz is not compressed"),
