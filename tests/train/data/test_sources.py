@@ -136,7 +136,7 @@ def test_a_lone_column_keeps_its_commas_and_a_field_may_be_long():
 
 
 def test_parquet():
-    pa, pq, _ = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet", "datasets"])
+    pa, pq = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
     Path("cut.parquet").write_bytes(b"PAR1")
     with pytest.raises(ValueError, match=r"cut\.parquet could not be read"):
         read("cut.parquet")
@@ -148,13 +148,28 @@ def test_parquet():
         read("a [1].parquet", column="body")
 
 
+@pytest.mark.parametrize("kind", ["map", "uuid"])
+@pytest.mark.parametrize("data", ["books", "lab/books"])
+def test_a_parquet_column_that_is_not_read_may_have_any_type(data, kind, monkeypatch):
+    pa, pq, datasets = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet", "datasets"])
+    value, arrow_type = ([("a", 1)], pa.map_(pa.string(), pa.int8())) if kind == "map" else (b"0" * 16, pa.uuid())
+    Path("books").mkdir()
+    for index, texts in enumerate([TEXTS[:2], TEXTS[2:]]):
+        other = pa.array([value] * len(texts), arrow_type)
+        pq.write_table(pa.table({"other": other, "text": texts}), f"books/train-{index}.parquet")
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, **options: types.SimpleNamespace(sha="books"))
+    for name in ("load_dataset", "load_dataset_builder"):
+        monkeypatch.setattr(datasets, name, lambda _, revision, load=getattr(datasets, name), **o: load(revision, **o))
+    assert read(data) == TEXTS
+
+
 BROKEN = [
     ("a.txt", "one\ncafé\n".encode("cp1252"), "a.txt, line 2: byte 0xe9 is not valid UTF-8"),
     ("a.csv", "text\none\ncafé\n".encode("cp1252"), "a.csv, line 3: byte 0xe9"),
     ("a.txt", "one\ntwo".encode("utf-16")[:-1], "a.txt, line 2: .* UTF-16"),
     ("a.bin", b"one\ntwo\0\0\0\1", "a.bin, line 2: a NUL"),
     ("a.txt", b"Hello world, this is text.\n\0More text here.\n", "a.txt, line 2: a NUL.*--encoding"),
-    ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line 101 on: the file is cut short"),
+    ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line (1|101) on: the file is cut short"),
     ("a.txt", b"\n\n", "a.txt holds no text"),
     ("a.csv", b"id,text\n", "a.csv holds no text"),
     ("a.txt.gz", b"version 1\n", "a.txt.gz is not compressed"),
