@@ -18,7 +18,7 @@ from fla.train.config import TrainConfig
 from fla.train.data.batches import Batch, Sequences
 from fla.train.data.shards import load_corpus
 from fla.train.folder import RunFolder, check_output, last_checkpoint, take_folder
-from fla.train.model import build_model, build_model_config, choose_tokenizer
+from fla.train.model import build_model, build_model_config, choose_tokenizer, compile_blocks
 from fla.train.optim import build_optimizer, learning_rate_at
 from fla.train.parallel import Processes, reshard, whole
 from fla.train.plot import save_plot
@@ -55,6 +55,8 @@ class Trainer:
         self._count_flops = usage.FlopCounter(self.model)
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
         self._replica = processes.wrap(self.model)
+        if config.compile:
+            compile_blocks(self.model)
         self.optimizer = build_optimizer(self.model, config)
         self._micro_batch_size = config.micro_batch_size or math.ceil(config.batch_size / processes.count)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerBase
 
 from fla.layers.attention import Attention
@@ -105,9 +106,11 @@ def build_model(model_config: PreTrainedConfig, config: TrainConfig, device: tor
             model = AutoModelForCausalLM.from_config(model_config, dtype=torch.float32)
     else:
         name = str(Path(config.init_from).expanduser())
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, config=model_config, dtype=torch.float32, output_loading_info=True
-        )
+        # accelerate's launcher turns this on, and transformers then loads on only the first process of a node.
+        with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                name, config=model_config, dtype=torch.float32, output_loading_info=True
+            )
         model, report = loaded
         if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
             raise ValueError(f"the weights in {name} do not fit its config: {wrong[0]} is missing or has no place")
@@ -115,13 +118,18 @@ def build_model(model_config: PreTrainedConfig, config: TrainConfig, device: tor
     if config.gradient_checkpointing:
         # Newer releases of transformers warn of the older name.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    if config.compile:
-        # Block by block: one graph serves them all, names stay as they are, and FSDP's hooks stay outside it.
-        for block in model.model.layers:
-            # Softmax attention runs each document alone, which a graph cannot: it would do every pair of tokens.
-            part = block.mlp if isinstance(block.attn, Attention) else block
-            part.forward = torch.compile(part.forward, fullgraph=True)
     return model
+
+
+def compile_blocks(model: Any) -> None:
+    """One graph serves them all, names stay as they are, and FSDP's hooks stay outside it.
+
+    This comes after sharding, which gives each block a new class: only that class's `forward` does the checkpointing.
+    """
+    for block in model.model.layers:
+        # Softmax attention runs each document alone, which a graph cannot: it would do every pair of tokens.
+        part = block.mlp if isinstance(block.attn, Attention) else block
+        part.forward = torch.compile(part.forward, fullgraph=True)
 
 
 def _field_types(config_class: Any) -> dict[str, Any]:

@@ -65,6 +65,10 @@ class Processes:
     def wrap(self, model: Any) -> nn.Module:
         """The module to call in a training step. FSDP2 shards `model` in place."""
         if self.sharded:
+            # As DDP does. FSDP2 would join the shards of whichever models the processes hold.
+            for tensor in model.state_dict().values():
+                if not tensor.is_meta:
+                    dist.broadcast(tensor, 0)
             # Not through accelerate, which skips FSDP on a CPU: this way a CPU tests what a GPU runs.
             mesh = init_device_mesh(self.device.type, (self.count,))
             # Autocast lowers the precision. Gathering in bf16 would also round A_log and dt_bias.

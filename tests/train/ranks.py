@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+from accelerate.utils.launch import prepare_multi_gpu_env
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -16,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fla.train import Trainer
 from fla.train.data import shards
 from fla.train.parallel import Processes, whole
-from tests.train.common import HYBRID, MODEL_TYPES, small_config
+from tests.train.common import HYBRID, MODEL_TYPES, ROOT, free_port, small_config
 
 # Odd sizes: the processes get unequal shares of a batch and of the held-out part, and one of them runs out.
 UNEVEN = {"batch_size": 3, "micro_batch_size": 1, "eval_tokens": 96, "eval_every": 10}
@@ -31,6 +33,14 @@ RUNS = {
     "bf16": small_config(HYBRID, steps=3, precision="bf16", max_grad_norm=None),
 }
 MOVED = small_config(steps=9, warmup_steps=2, output="moved")
+CONTINUED = dataclasses.replace(small_config(steps=2), model={}, init_from="parent/final")
+
+
+def launcher_environment(name):
+    """What `accelerate launch` adds to the environment, given one of the shipped files."""
+    arguments = ["--config_file", f"{ROOT}/configs/accelerate/{name}.yaml", "--main_process_port", str(free_port())]
+    args = _validate_launch_command(launch_command_parser().parse_args([*arguments, "unused.py"]))[0]
+    return dict(prepare_multi_gpu_env(args).items() - os.environ.items())
 
 
 def train(config, stop=None):
@@ -90,7 +100,12 @@ def main():
     shards.SHARD_TOKENS = 9 * 8
     found = {"sharded": {}}
     for mode in ("ddp", "fsdp"):
-        os.environ["ACCELERATE_USE_FSDP"] = str(mode == "fsdp")
+        os.environ.update(launcher_environment(mode))
+        train(dataclasses.replace(CONTINUED, output=f"{mode}-continued"))
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("parent/final"))
+        model.lm_head.weight.data.fill_(dist.get_rank() + 1)
+        Processes(small_config()).wrap(model)
+        found[f"{mode} starts from"] = whole(model.lm_head.weight.detach()).unique().tolist()
         for name, config in RUNS.items():
             os.environ["FSDP_RESHARD_AFTER_FORWARD"] = str(name != "hybrid")
             trainer = train(dataclasses.replace(config, output=f"{mode}-{name}"))

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import socket
 from pathlib import Path
 
 import filelock
@@ -21,6 +20,7 @@ from tests.train.common import (
     ROOT,
     column,
     finish,
+    free_port,
     read_metrics,
     small_config,
     start,
@@ -42,6 +42,7 @@ def launch_ranks(folder):
         for count in (64, 15):  # And one to hold out.
             write_documents(f"samples-{count}.jsonl", [f"{number:07}" for number in range(count + 1)])
         ranks.train(ranks.MOVED, stop=2)
+        ranks.train(small_config(output="parent"))
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
         finish(start(*launcher, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.train.ranks"))
 
@@ -76,6 +77,17 @@ def test_two_processes_match_one(launched, on_cpu, name):
         assert model.config.architectures == [type(one.model).__name__]
         if name != "bf16":
             torch.testing.assert_close(model.state_dict(), one.model.state_dict(), rtol=0, atol=1e-3)
+
+
+def test_every_process_starts_from_the_weights_of_init_from(launched, on_cpu):
+    one = ranks.train(dataclasses.replace(ranks.CONTINUED, init_from=str(launched[0] / "parent/final")))
+    for mode in ("ddp", "fsdp"):
+        assert_close(launched[0] / f"{mode}-continued", one.folder)
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_processes_that_hold_other_weights_take_those_of_the_first(launched, mode):
+    assert column(launched[1], f"{mode} starts from") == [[1], [1]]
 
 
 def test_ddp_does_not_outlive_its_run(launched):
@@ -118,17 +130,12 @@ def test_a_model_from_the_meta_device_starts_as_a_plain_one(launched, on_cpu, mo
             assert found[name] == pytest.approx([mean, spread], abs=0.4 * spread), name
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "ddp-multinode", "fsdp-multinode"])
 def test_the_accelerate_files_launch_a_run(on_cpu, monkeypatch, name):
     """A node is a launcher and a token cache of its own."""
-    config, nodes, processes = small_config(), 2 if "multinode" in name else 1, []
+    ranks.train(small_config(output="parent"))
+    config, nodes, processes = ranks.CONTINUED, 2 if "multinode" in name else 1, []
     launcher = [*LAUNCH, "--config_file", ROOT / f"configs/accelerate/{name}.yaml", "--num_processes", 2]
     launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     write_config(config)
