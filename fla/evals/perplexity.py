@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from transformers.utils import logging
 
 from fla.models.decoder import CACHE_KEY
+from fla.train.atomic import writing
 from fla.train.data.encoding import encode
 from fla.train.data.sources import FLAGS, Document, Source
 from fla.train.flags import Parser
@@ -114,7 +115,8 @@ def main(argv: list[str] | None = None) -> None:
         print(f"\n{'positions':<24}{'tokens':>14}{'loss':>10}")
         for row in rows:
             print(f"{'{first:,} to {last:,}'.format(**row):<24}{row['tokens']:>14,}{row['loss']:>10.4f}")
-        args.output.write_text(json.dumps({"model": args.model, "data": args.data} | result, indent=2) + "\n")
+        with writing(args.output):
+            args.output.write_text(json.dumps({"model": args.model, "data": args.data} | result, indent=2) + "\n")
         curve, plot = {row["first"]: row["loss"] for row in rows}, args.output.with_suffix(".png")
         save_plot(plot, {"loss": curve}, "position in the document", "loss (nats a token)", log_x=True)
         print(f"\nsaved: {args.output}, {plot}")

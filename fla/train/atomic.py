@@ -10,13 +10,25 @@ PARTIAL = ".partial"
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in the error of a full disk or a limit, which names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
+@contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill, which then takes the place of `path`."""
     partial = _partial(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        yield partial
+        with writing(path):
+            yield partial
         for written in [*partial.rglob("*"), partial]:
             flush(written)
         if path.exists():
@@ -36,9 +48,13 @@ def remove_folder(path: Path) -> None:
 
 def write_file(path: Path, text: str) -> None:
     partial = _partial(path)
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)
+    try:
+        with writing(path):
+            partial.write_text(text, encoding="utf-8")
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def flush(path: Path) -> None:
@@ -47,7 +63,8 @@ def flush(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
-        os.fsync(descriptor)
+        with writing(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 

@@ -64,9 +64,9 @@ def save(
             try:
                 for kind, tensors in files.items():
                     save_file(tensors, partial / f"{kind}.safetensors", metadata={"format": "pt"})
-            except SafetensorError as error:
-                raise OSError(f"{folder} could not be written: {error}") from None
-            _save_configs(partial, model, tokenizer)
+                _save_configs(partial, model, tokenizer)
+            except Exception as error:  # safetensors has a class of its own for a full disk, and tokenizers none.
+                raise OSError(f"{folder} could not be written: {error}") from error
             fields = {"format_version": FORMAT} | dataclasses.asdict(progress)
             (partial / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
             for path in partial.glob("*.safetensors"):  # Some releases of safetensors let only the owner read.

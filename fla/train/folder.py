@@ -107,7 +107,7 @@ class RunFolder:
                 yield from (json.loads(line) for line in file if line.startswith("{") and line.endswith("}\n"))
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
-        with open(self.metrics, "a", encoding="utf-8") as file:
+        with atomic.writing(self.metrics), open(self.metrics, "a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
 
     def prune(self, keep: int) -> None:

@@ -112,7 +112,8 @@ class Trainer:
                 self.step += 1
                 if is_main:
                     folder.append_metrics(metrics)
-                    log(trackers, metrics)
+                    with atomic.writing(self.folder):
+                        log(trackers, metrics)
                 if self._stopping or self._is_due(config.save_every, self.step):
                     self._save_checkpoint()
                 yield metrics

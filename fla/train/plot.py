@@ -5,6 +5,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from fla.train.atomic import writing
+
 
 def save_plot(path: Path, curves: Mapping[str, Mapping[float, float]], x: str, y: str, log_x: bool = False) -> None:
     """Each curve maps x to y, and is named in the legend."""
@@ -17,4 +19,5 @@ def save_plot(path: Path, curves: Mapping[str, Mapping[float, float]], x: str, y
     axes.grid(alpha=0.3)
     if len(axes.lines) > 1:
         axes.legend()
-    figure.savefig(path)
+    with writing(path):
+        figure.savefig(path)

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import os
@@ -6,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from fla.train import TrainConfig
@@ -45,6 +47,20 @@ def read_metrics(folder):
 
 def column(lines, name):
     return [line[name] for line in lines]
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    """As `ulimit -f` sets it."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", True)  # It would be cut short.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def free_port():

@@ -8,7 +8,7 @@ import yaml
 
 from fla.train import Trainer
 from fla.train.__main__ import main
-from tests.train.common import column, finish, read_metrics, small_config, start, write_config
+from tests.train.common import column, file_size_limit, finish, read_metrics, small_config, start, write_config
 from tests.train.data.test_shards import learned_tokenizer
 
 GENERATE = """
@@ -92,6 +92,27 @@ def test_bad_input_ends_the_command_before_it_makes_a_folder(on_cpu, monkeypatch
     with pytest.raises(SystemExit, match=message):
         main(arguments)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("size", "steps", "path"),
+    [
+        (100, 1, "cache/tokens/"),
+        (500, 1, "out/config.yaml"),
+        (1000, 9, "out/metrics.jsonl"),
+        (2000, 1, "out/checkpoints/step-00000001"),  # The weights,
+        (5000, 1, "out/checkpoints/step-00000001"),  # and then the tokenizer.
+        (9000, 1, "out/loss.png"),
+    ],
+)
+def test_a_failed_write_names_its_path(on_cpu, monkeypatch, capsys, size, steps, path):
+    monkeypatch.setenv("FLA_CACHE", "cache")
+    sizes = {"hidden_size": 2, "num_heads": 1, "head_dim": 2, "intermediate_size": 2, "tie_word_embeddings": True}
+    command = [write_config(small_config(sizes, steps=steps, max_tokens=100, output="out"))]
+    with file_size_limit(size), pytest.raises(SystemExit, match="File too large") as error:
+        main(command)
+    assert path in str(error.value)
+    assert not list(Path().rglob("*.partial"))
 
 
 def wait_for_steps(process, count):
