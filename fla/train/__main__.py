@@ -19,10 +19,9 @@ from transformers.utils import logging
 from fla.train import TrainConfig, Trainer, load_config
 from fla.train.config import parse_override
 from fla.train.config_file import shipped_configs
-from fla.train.data.shards import load_corpus
 from fla.train.data.sources import FLAGS
 from fla.train.flags import Parser
-from fla.train.model import choose_tokenizer
+from fla.train.origin import Origin
 
 _SAMPLE_TOKENS = 160
 _FLAGS = FLAGS | {
@@ -53,7 +52,8 @@ def main(argv: list[str] | None = None) -> None:
     try:
         config = _config_of(args)
         if args.tokenize_only:
-            corpus = load_corpus(config.source, choose_tokenizer(config.tokenizer, config.init_from), config.max_tokens)
+            origin = Origin(config)
+            corpus = origin.load_corpus(origin.load_tokenizer())
             print(f"{corpus.size:,} tokens of {len(corpus.starts):,} documents in {corpus.folder}")
             return
         trainer = Trainer(config)
@@ -154,7 +154,7 @@ def _describe(trainer: Trainer) -> str:
         f"processes: {processes.count}{kind}\n"
         f"model: {trainer.model.config.model_type}, {trainer.model.num_parameters():,} parameters\n"
         f"data: {config.source}, {len(sequences.corpus.starts):,} documents, {sequences.corpus.size:,} tokens, "
-        f"{len(sequences.held_out) * config.seq_len:,} of them held out; {epochs:.2f} epochs\n"
+        f"{sequences.held_out_tokens:,} of them held out; {epochs:.2f} epochs\n"
         f"output: {trainer.folder}" + (f", which has {trainer.step} of {config.steps} steps" if trainer.step else "")
     )
 

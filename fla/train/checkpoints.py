@@ -5,9 +5,11 @@ Tensors are stored whole, so any number of processes can load them.
 
 import copy
 import dataclasses
+import hashlib
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +23,9 @@ from transformers import PreTrainedTokenizerBase
 from fla.train.atomic import atomic_folder
 from fla.train.parallel import Processes, whole
 
-FORMAT = 1
+FORMAT = 2
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_ADVICE = "move it away, and the run resumes from the checkpoint before"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +35,47 @@ class Progress:
     step: int
     warmup_steps: int  # Recorded, since its default would grow with more steps.
     data_digest: str
+    # Format 1 lacks the rest.
+    data_rules: int = 1
+    data: str | None = None
+    held_out_tokens: int = 0
+    revision: str | None = None  # of a hub dataset, as the config named it,
+    commit: str | None = None  # and what that was when the run began
 
 
 def read_progress(folder: Path) -> Progress:
+    return _read_record(folder)[0]
+
+
+def _read_record(folder: Path) -> tuple[Progress, dict[str, str]]:
     try:
         fields = json.loads((folder / "training.json").read_text(encoding="utf-8"))
-        if (version := fields.pop("format_version")) == FORMAT:
-            return Progress(**fields)
+        if (version := fields.pop("format_version")) in range(1, FORMAT + 1):
+            checksums = fields.pop("sha256") if version > 1 else {}
+            return Progress(**fields), checksums
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, error) from None
-    raise ValueError(f"{folder} has format version {version}, and this release reads {FORMAT}; upgrade fla-delta")
+    raise ValueError(f"{folder} has format version {version}, and this release reads up to {FORMAT}; upgrade fla-delta")
+
+
+def verify(folder: Path, kinds: Collection[str] = ("model", *_MOMENTS), advice: str = _ADVICE) -> None:
+    """Compare the tensors' files with their checksums, which format 1 lacks. Damaged JSON shows by itself."""
+    expected = {name: checksum for name, checksum in _read_record(folder)[1].items() if Path(name).stem in kinds}
+    try:
+        found = _checksums(folder, expected)
+    except OSError as error:
+        raise _damaged(folder, error, advice) from None
+    if changed := [name for name in expected if found[name] != expected[name]]:
+        raise _damaged(folder, f"{changed[0]} does not match its checksum", advice)
+
+
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    def checksum(name: str) -> str:
+        with open(folder / name, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(checksum, names), strict=True))
 
 
 def save(
@@ -67,7 +101,8 @@ def save(
                 _save_configs(partial, model, tokenizer)
             except Exception as error:  # safetensors has a class of its own for a full disk, and tokenizers none.
                 raise OSError(f"{folder} could not be written: {error}") from error
-            fields = {"format_version": FORMAT} | dataclasses.asdict(progress)
+            fields: dict[str, Any] = {"format_version": FORMAT} | dataclasses.asdict(progress)
+            fields["sha256"] = _checksums(partial, [f"{kind}.safetensors" for kind in files])
             (partial / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
             for path in partial.glob("*.safetensors"):  # Some releases of safetensors let only the owner read.
                 shutil.copymode(partial / "training.json", path)
@@ -75,7 +110,7 @@ def save(
     processes.on_main(write)
 
 
-def load(folder: Path, model: Any, optimizer: torch.optim.Optimizer | None = None) -> Progress:
+def load(folder: Path, model: Any, optimizer: torch.optim.Optimizer | None = None) -> None:
     """Fill the model and a new optimizer. Each process keeps its own shards."""
     progress = read_progress(folder)
     if optimizer is not None:
@@ -87,7 +122,6 @@ def load(folder: Path, model: Any, optimizer: torch.optim.Optimizer | None = Non
             _fill(tensors, folder / f"{kind}.safetensors")
     except (OSError, SafetensorError) as error:
         raise _damaged(folder, error) from None
-    return progress
 
 
 def _files(model: Any, optimizer: torch.optim.Optimizer | None) -> dict[str, dict[str, Tensor]]:
@@ -121,5 +155,5 @@ def _fill(tensors: Mapping[str, Tensor], path: Path) -> None:
             tensor.copy_(saved)
 
 
-def _damaged(folder: Path, error: Exception) -> ValueError:
-    return ValueError(f"{folder} is damaged ({error}); move it away, and the run resumes from the checkpoint before")
+def _damaged(folder: Path, cause: object, advice: str = _ADVICE) -> ValueError:
+    return ValueError(f"{folder} is damaged ({cause}); {advice}")

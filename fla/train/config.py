@@ -33,6 +33,7 @@ class TrainConfig:
     column: str | None = None
     subset: str | None = None
     split: str | None = None
+    revision: str | None = None
     encoding: str | None = None
     tokenizer: str | None = None
     max_tokens: int | None = None
@@ -83,7 +84,7 @@ class TrainConfig:
 
     @property
     def source(self) -> Source:
-        return Source(self.data, self.column, self.subset, self.split, self.encoding)
+        return Source(self.data, self.column, self.subset, self.split, self.encoding, self.revision)
 
 
 _LIMITS = {
@@ -99,7 +100,7 @@ _LIMITS = {
     ("schedule",): ("cosine or wsd", lambda x: x in ("cosine", "wsd")),
     ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
     ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
-    ("data", "output", "init_from", "tokenizer", "subset", "split", "encoding"): ("a name or a path", bool),
+    ("data", "output", "init_from", "tokenizer", "subset", "split", "revision", "encoding"): ("a name or a path", bool),
 }
 
 # As other trainers spell them. These only guide the hint for an unknown key.

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import logging
 import os
 import re
 import shutil
@@ -17,6 +18,8 @@ from fla.train import atomic
 from fla.train.checkpoints import read_progress
 from fla.train.config import TrainConfig, load_config
 from fla.train.config_file import format_settings
+
+logger = logging.getLogger(__name__)
 
 _LOCK = ".lock"
 _PATH_KEYS = ("data", "tokenizer", "init_from")
@@ -55,6 +58,8 @@ class RunFolder:
             return  # That run never finished a step.
         old, new = _comparable(before), _comparable(config)
         free = {"output", "steps"} if config.steps >= before.steps else {"output"}
+        # The digest proves the tokens. With no output, though, to replace a value is to ask for another run.
+        free |= {key for key in ("encoding", "revision") if config.output or old[key] is None}
         if changed := [key for key in old | new if key not in free and old.get(key, ...) != new.get(key, ...)]:
             changes = "; ".join(f"{key} was {_shown(old, key)} and is now {_shown(new, key)}" for key in changed)
             raise FileExistsError(
@@ -66,8 +71,8 @@ class RunFolder:
                 f"{self.path} has no checkpoint left; use --init-from {self.final} and a new --output"
             )
 
-    def take(self, config: TrainConfig, data_digest: str) -> None:
-        """Lock the folder, and put it back to how it was at its last checkpoint."""
+    def take(self, config: TrainConfig, data_digest: str, saved: Path | None) -> None:
+        """Lock the folder, and put it back to how it was at `saved`, its last checkpoint."""
         self.check(config)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -76,17 +81,23 @@ class RunFolder:
             raise FileExistsError(f"another run is using {self.path} now; give another --output") from None
         try:
             self.check(config)  # Another run may have had it in between.
-            latest = self.latest(config.steps)
-            progress = read_progress(latest) if latest else None
+            if self.latest(config.steps) != saved:
+                raise FileExistsError(f"another run has just written to {self.path}; start this one again")
+            progress = read_progress(saved) if saved else None
             if progress and progress.data_digest != data_digest:
                 raise ValueError(
                     f"data or tokenizer: {config.source} gives other tokens than when {self.path} was trained on it; "
-                    f"put it back, or use --init-from {latest} and a new --output"
+                    f"put it back, name its --encoding or its --revision, or use --init-from {saved} and a new --output"
                 )
             self._rewind(config, progress.step if progress else 0)
         except BaseException:
             self.release()
             raise
+
+    def is_in_use(self) -> bool:
+        with contextlib.suppress(filelock.Timeout), self._lock.acquire(blocking=False):
+            return False
+        return True
 
     def release(self) -> None:
         self._lock.release()
@@ -97,7 +108,11 @@ class RunFolder:
         for pattern in ("checkpoints/step-*", "final*"):
             for path in self.path.glob(pattern + atomic.PARTIAL):
                 shutil.rmtree(path)
-        kept = (json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] <= step)
+        kept = [json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] <= step]
+        if len(kept) < step:
+            logger.warning(
+                "%s has lost %d of its %d steps, which the plot will lack", self.metrics, step - len(kept), step
+            )
         atomic.write_file(self.metrics, "".join(kept))
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
@@ -124,17 +139,17 @@ def check_output(config: TrainConfig) -> None:
         RunFolder(output).check(config)
 
 
-def take_folder(config: TrainConfig, model_type: str, data_digest: str) -> RunFolder:
+def take_folder(config: TrainConfig, model_type: str, data_digest: str, saved: Path | None) -> RunFolder:
     """The config's output. With none: an unfinished run under runs/ that it may go on with, or else a new folder."""
-    if config.output is not None:
-        folder = RunFolder(Path(config.output).expanduser())
-        folder.take(config, data_digest)
+    if config.output is not None or saved is not None:
+        folder = RunFolder(saved.parents[1] if saved and not config.output else Path(str(config.output)).expanduser())
+        folder.take(config, data_digest, saved)
         return folder
     numbered = (Path("runs", f"{model_type}-{number}") for number in itertools.count(1))
     unused = (RunFolder(path) for path in numbered if not (path / "config.yaml").exists())
     for folder in itertools.chain(_resumable(config), unused):
         try:
-            folder.take(config, data_digest)
+            folder.take(config, data_digest, None)
         except FileExistsError:
             if not Path("runs").is_dir():
                 raise
@@ -143,11 +158,10 @@ def take_folder(config: TrainConfig, model_type: str, data_digest: str) -> RunFo
     return folder
 
 
-def last_checkpoint(config: TrainConfig) -> Path | None:
+def resume_point(config: TrainConfig) -> Path | None:
     """What a run of this config would resume from, for a look before it takes its folder."""
-    return next(
-        (folder.checkpoint(steps[-1]) for folder in _resumable(config) if (steps := folder.saved_steps())), None
-    )
+    folders = (folder for folder in _resumable(config) if config.output or not folder.is_in_use())
+    return next(filter(None, (folder.latest(config.steps) for folder in folders)), None)
 
 
 def _resumable(config: TrainConfig) -> Iterator[RunFolder]:
@@ -158,7 +172,7 @@ def _resumable(config: TrainConfig) -> Iterator[RunFolder]:
     else:
         folders = [RunFolder(Path(config.output).expanduser())]
     for folder in folders:
-        if folder.saved_steps() or _recorded_config(folder.path) == config:
+        if folder.latest(config.steps) or _recorded_config(folder.path) == config:
             with contextlib.suppress(FileExistsError):
                 folder.check(config)
                 yield folder

@@ -16,10 +16,10 @@ from fla.ops.backend import resolve_impl
 from fla.train import atomic, checkpoints, usage
 from fla.train.config import TrainConfig
 from fla.train.data.batches import Batch, Sequences
-from fla.train.data.shards import load_corpus
-from fla.train.folder import RunFolder, check_output, last_checkpoint, take_folder
-from fla.train.model import build_model, build_model_config, choose_tokenizer, compile_blocks
+from fla.train.folder import RunFolder, check_output, take_folder
+from fla.train.model import build_model, build_model_config, compile_blocks
 from fla.train.optim import build_optimizer, learning_rate_at
+from fla.train.origin import Origin
 from fla.train.parallel import Processes, reshard, whole
 from fla.train.plot import save_plot
 from fla.train.trackers import check_trackers, log, start_trackers
@@ -32,26 +32,26 @@ class Trainer:
     """
 
     def __init__(self, config: TrainConfig) -> None:
-        self.config, origin, saved = config, config, last_checkpoint(config)
-        # A run that resumes needs nothing that may since have changed on the hub, or been pruned by another run.
-        if saved and config.init_from and not Path(config.init_from).expanduser().exists():
-            origin = dataclasses.replace(config, init_from=str(saved))
-        known_digest = checkpoints.read_progress(saved).data_digest if saved else None
-
-        self.tokenizer = choose_tokenizer(origin.tokenizer, origin.init_from)
-        model_config = build_model_config(origin.model, self.tokenizer, origin.init_from)
+        self.config = config
         check_trackers(config)
         self.processes = processes = Processes(config)
         self.device = processes.device
+        origin = processes.on_main(lambda: Origin(config))
+        if origin.saved:
+            processes.check_all(origin.saved.exists(), f"every node must see {origin.saved}; share it")
+        self.tokenizer = origin.load_tokenizer()
+        model_config = build_model_config(config.model, self.tokenizer, origin.init_from)
         self.impl = resolve_impl(model_config.impl, self.device)
         processes.on_main(lambda: check_output(config))
 
-        corpus = load_corpus(config.source, self.tokenizer, config.max_tokens, known_digest)
-        self._digest = processes.on_main(lambda: corpus.digest)
-        processes.check_all(corpus.digest == self._digest, f"{config.source} does not hold the same text on every node")
-        self.sequences = Sequences(corpus, config.seq_len, config.eval_tokens)
+        corpus = origin.load_corpus(self.tokenizer)
+        digest = processes.on_main(lambda: corpus.digest)
+        processes.check_all(corpus.digest == digest, f"{config.source} does not hold the same text on every node")
+        self.sequences = Sequences(corpus, config.seq_len, config.eval_tokens, origin.rules)
+        self._first = origin.first_progress(self.sequences)
+        processes.on_main(lambda: origin.check_stored(self._first))
 
-        self.model = build_model(model_config, origin, self.device)
+        self.model = build_model(model_config, dataclasses.replace(config, init_from=origin.init_from), self.device)
         self._count_flops = usage.FlopCounter(self.model)
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
         self._replica = processes.wrap(self.model)
@@ -60,24 +60,23 @@ class Trainer:
         self.optimizer = build_optimizer(self.model, config)
         self._micro_batch_size = config.micro_batch_size or math.ceil(config.batch_size / processes.count)
 
-        self.step, self._warmup = 0, config.steps // 10 if config.warmup_steps is None else config.warmup_steps
+        self.step = self._first.step
         self._started = self._stop_asked = self._stopping = False
-        self._resume(model_config.model_type)
+        self._resume(model_config.model_type, origin.saved)
 
-    def _resume(self, model_type: str) -> None:
-        def take() -> tuple[Path, Path | None]:
-            self._folder = folder = take_folder(self.config, model_type, self._digest)
-            return folder.path, folder.latest(self.config.steps)
+    def _resume(self, model_type: str, saved: Path | None) -> None:
+        def take() -> Path:
+            self._folder = take_folder(self.config, model_type, self._first.data_digest, saved)
+            return self._folder.path
 
-        self.folder, latest = self.processes.on_main(take)
+        self.folder = self.processes.on_main(take)
         if not self.processes.is_main:
             self._folder = RunFolder(self.folder)
-        self._finished = latest == self._folder.final
+        self._finished = saved == self._folder.final
         try:
             self.processes.check_all(self._folder.metrics.exists(), f"every node must see {self.folder}; share it")
-            if latest is not None:
-                progress = checkpoints.load(latest, self.model, None if self._finished else self.optimizer)
-                self.step, self._warmup = progress.step, progress.warmup_steps
+            if saved is not None:
+                checkpoints.load(saved, self.model, None if self._finished else self.optimizer)
         except ValueError:
             self._folder.release()
             raise
@@ -141,7 +140,7 @@ class Trainer:
             flops += self._count_flops(batch.offsets) if share else 0
         grad_norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf))
 
-        learning_rate = learning_rate_at(step, self._warmup, config)
+        learning_rate = learning_rate_at(step, self._first.warmup_steps, config)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
@@ -181,12 +180,14 @@ class Trainer:
         total = torch.zeros((), device=self.device)
         with torch.compiler.set_stance("force_eager"):  # A few batches do not repay a second graph.
             for numbers, share in self.processes.deal(self.sequences.held_out, self._micro_batch_size):
-                total += self._loss(self.model, self.sequences.pack(numbers)) * share
+                batch = self.sequences.pack(numbers)
+                tokens = batch.targets.size if share else 0  # The last sequence may be short.
+                total += self._loss(self.model, batch) * (tokens / self.sequences.held_out_tokens)
         reshard(self.model)
         return self.processes.gather(total[None]).sum().item()
 
     def _progress(self) -> checkpoints.Progress:
-        return checkpoints.Progress(self.step, self._warmup, self._digest)
+        return dataclasses.replace(self._first, step=self.step)
 
     def _save_checkpoint(self) -> None:
         folder, processes = self._folder, self.processes

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fla.train import TrainConfig
+from fla.train import TrainConfig, Trainer
 
 ROOT = Path(__file__).parents[2]
 MODEL_TYPES = ["kda", "gated_deltanet"]
@@ -37,6 +37,22 @@ def write_corpus(folder):
 def write_config(config, name="run.yaml"):
     Path(name).write_text(yaml.safe_dump(dataclasses.asdict(config)))
     return name
+
+
+def run(config, until=None):
+    """Train, and after step `until` drop the run as a crash would. Returns the steps that were taken."""
+    taken = []
+    for line in Trainer(config).run():
+        taken.append(line["step"])
+        if line["step"] == until:
+            break
+    return taken
+
+
+def zero_tail(path):
+    """As an interrupted copy leaves a file."""
+    content = Path(path).read_bytes()
+    Path(path).write_bytes(content[: -len(content) // 4].ljust(len(content), b"\0"))
 
 
 def read_metrics(folder):

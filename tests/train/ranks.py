@@ -62,7 +62,8 @@ def samples_seen(count):
             seen.extend(int(bytes(row[1:])) for row in kwargs["input_ids"].view(-1, 8).tolist())
 
     trainer.model.register_forward_pre_hook(record, with_kwargs=True)
-    return {"steps": len(list(trainer.run())), "seen": seen, "held_out": trainer.sequences.held_out}
+    held = trainer.sequences.pack(trainer.sequences.held_out).input_ids[0, 1:].tolist()
+    return {"steps": len(list(trainer.run())), "seen": seen, "held_out": [int(bytes(held))]}
 
 
 def losses_cast_to_bf16():

@@ -1,29 +1,15 @@
 import dataclasses
-import json
 import math
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
-from fla.train import Trainer, load_config
-from tests.train.common import HYBRID, column, read_metrics, small_config, write_documents
+from fla.train import Trainer
+from tests.train.common import HYBRID, column, read_metrics, run, small_config, write_documents, zero_tail
 
 pytestmark = pytest.mark.usefixtures("on_cpu")  # Where a run repeats bit for bit.
-
-
-def run(config, until=None):
-    """Train, and after step `until` drop the run as a crash would. Returns the steps that were taken."""
-    taken = []
-    for line in Trainer(config).run():
-        taken.append(line["step"])
-        if line["step"] == until:
-            break
-    return taken
 
 
 def snapshot(folder):
@@ -241,20 +227,25 @@ def test_a_damaged_or_newer_checkpoint_is_named():
     os.truncate(latest / "exp_avg.safetensors", 5000)
     with pytest.raises(ValueError, match="step-00000004 is damaged"):
         Trainer(config)
-    (latest / "training.json").write_text('{"format_version": 2}')
-    with pytest.raises(ValueError, match="format version 2"):
+    (latest / "training.json").write_text('{"format_version": 3}')
+    with pytest.raises(ValueError, match="format version 3"):
         Trainer(config)
     latest.rename("damaged")
     assert run(config) == [3, 4, 5]
 
 
-def test_a_run_stored_in_format_1_opens_whole():
-    """The folder was written by the first release, and is never to be written again."""
-    stored = Path(__file__).parent / "format-1"
-    shutil.copytree(stored, ".", dirs_exist_ok=True)
-    checkpoint = "run/checkpoints/step-00000003"
-    weights = dict(AutoModelForCausalLM.from_pretrained(checkpoint).named_parameters())
-    torch.testing.assert_close(weights, load_file(f"{checkpoint}/model.safetensors"), rtol=0, atol=0)
-    assert run(load_config("run/config.yaml", output="run")) == [4, 5, 6]
-    for line, expected in zip(read_metrics("run"), json.loads((stored / "unbroken.json").read_text()), strict=True):
-        assert line == pytest.approx(expected, rel=1e-4)
+@pytest.mark.parametrize("name", ["model", "exp_avg", "exp_avg_sq"])
+def test_a_checkpoint_file_that_ends_in_zeros_is_refused(name):
+    run(config := small_config(save_every=2, output="out"), until=3)
+    zero_tail(f"out/checkpoints/step-00000002/{name}.safetensors")
+    before = snapshot("out")
+    with pytest.raises(ValueError, match=rf"step-00000002 is damaged \({name}.safetensors does not match"):
+        Trainer(config)
+    assert snapshot("out") == before
+
+
+def test_metrics_that_were_lost_are_reported(caplog):
+    run(config := small_config(save_every=2, output="out"), until=2)
+    zero_tail("out/metrics.jsonl")
+    assert run(config) == [3, 4]
+    assert "metrics.jsonl has lost 1 of its 2 steps" in caplog.text

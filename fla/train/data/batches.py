@@ -2,12 +2,15 @@
 
 import bisect
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from fla.train.data.held_out import Span, evenly_spaced_sequences, held_out_spans
 from fla.train.data.shards import Corpus
+from fla.train.data.sources import RULES
 
 
 class Batch(NamedTuple):
@@ -18,22 +21,44 @@ class Batch(NamedTuple):
     offsets: np.ndarray  # where a sequence or a document starts, and the end
 
 
-class Sequences:
-    """The corpus as numbered sequences of one length. The last is filled up from the corpus's start."""
+class _Row:
+    """Spans of the corpus, laid end to end."""
 
-    def __init__(self, corpus: Corpus, length: int, eval_tokens: int) -> None:
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self._spans = [(start, end) for start, end in spans if start < end]
+        self._ends = list(itertools.accumulate(end - start for start, end in self._spans))
+        self.size = self._ends[-1]
+
+    def locate(self, position: int, count: int) -> Iterator[tuple[int, int]]:
+        """Where `count` tokens are in the corpus, as starts and counts. After the last comes the first again."""
+        while count:
+            position %= self.size
+            index = bisect.bisect_right(self._ends, position)
+            rest = self._ends[index] - position
+            yield self._spans[index][1] - rest, (taken := min(rest, count))
+            position, count = position + taken, count - taken
+
+
+class Sequences:
+    """The corpus as numbered sequences of one length: those to train on, and then those held out.
+
+    The last to train on is filled up from the first. The last held out may be short.
+    """
+
+    def __init__(self, corpus: Corpus, length: int, eval_tokens: int, rules: int = RULES) -> None:
         self.corpus, self.length = corpus, length
-        whole = corpus.size // length
-        if whole < 2:
+        if corpus.size < 2 * length:
             raise ValueError(
                 f"the data has {corpus.size} tokens, and one training and one held-out sequence need {2 * length}; "
                 "give more text or a smaller seq_len"
             )
-        # Evenly spaced and with no seed, so that runs that differ in seed or model are scored alike.
-        count = max(1, min(eval_tokens // length, whole // 10))
-        self.held_out = [(2 * index + 1) * whole // (2 * count) for index in range(count)]
-        self.train_count = -(-corpus.size // length) - count
-        self._trained_before = [number - index for index, number in enumerate(self.held_out)]
+        spans = (
+            evenly_spaced_sequences(corpus, eval_tokens, length) if rules == 1 else held_out_spans(corpus, eval_tokens)
+        )
+        edges = [0, *itertools.chain(*spans), corpus.size]
+        self._trained, self._held = _Row(zip(edges[::2], edges[1::2], strict=True)), _Row(spans)
+        self.train_count, self.held_out_tokens = -(-self._trained.size // length), self._held.size
+        self.held_out = [self.train_count + index for index in range(-(-self._held.size // length))]
 
     def of_step(self, step: int, batch_size: int, seed: int) -> list[int]:
         """The sequences of a step, counted from 1, over all processes.
@@ -41,16 +66,24 @@ class Sequences:
         Each epoch is a new shuffle, and a batch may span epochs. Nothing depends on earlier calls or on the processes.
         """
         places = (divmod(position, self.train_count) for position in range((step - 1) * batch_size, step * batch_size))
-        ranks = (_shuffled(index, self.train_count, f"{seed} {epoch}") for epoch, index in places)
-        return [rank + bisect.bisect_right(self._trained_before, rank) for rank in ranks]
+        return [_shuffled(index, self.train_count, f"{seed} {epoch}") for epoch, index in places]
 
     def pack(self, numbers: Sequence[int]) -> Batch:
-        rows = (self.corpus.read(number * self.length, self.length + 1) for number in numbers)
-        ids, is_start = map(np.stack, zip(*rows, strict=True))
-        targets = np.where(is_start[:, 1:], self.corpus.end_id, ids[:, 1:])
-        is_start[:, 0] = True
-        offsets = np.append(np.flatnonzero(is_start[:, :-1]), targets.size).astype(np.int32)
-        return Batch(ids[:, :-1].reshape(1, -1), targets.reshape(1, -1), offsets)
+        parts = (self._read(*place) for number in numbers for place in self._locate(number))
+        ids, targets, is_start = map(np.concatenate, zip(*parts, strict=True))
+        return Batch(ids[None], targets[None], np.append(np.flatnonzero(is_start), len(ids)).astype(np.int32))
+
+    def _locate(self, number: int) -> Iterator[tuple[int, int]]:
+        if number < self.train_count:
+            return self._trained.locate(number * self.length, self.length)
+        position = (number - self.train_count) * self.length
+        return self._held.locate(position, min(self.length, self._held.size - position))
+
+    def _read(self, start: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Tokens, their targets, and where the state restarts."""
+        ids, is_start = self.corpus.read(start, count + 1)
+        is_start[0] = True
+        return ids[:-1], np.where(is_start[1:], self.corpus.end_id, ids[1:]), is_start[:-1]
 
 
 def _shuffled(index: int, count: int, key: str) -> int:

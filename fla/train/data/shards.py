@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,14 @@ import numpy as np
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from fla.train.atomic import atomic_folder
+from fla.train.atomic import atomic_folder, write_file
 from fla.train.data.encoding import encode
 from fla.train.data.sources import Source
 from fla.train.tokenizer import document_marks, fingerprint
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = 1  # Part of a cache's name. Raise it when the same data would give other files.
+_FORMAT = 2  # Part of a cache's name. Raise it when the same data would give other files.
 SHARD_TOKENS = 2**28
 
 
@@ -34,6 +33,10 @@ class Corpus:
         manifest = json.loads((folder / "manifest.json").read_text())
         self.folder, self.version, self.digest = folder, manifest["version"], manifest["digest"]
         self.size, self.end_id, self._shard_size = manifest["tokens"], manifest["end_id"], manifest["shard_tokens"]
+        self.commit: str | None = manifest.get("commit")
+        for name, digest in manifest.get("tails", {}).items():
+            if _tail_digest(folder / name) != digest:
+                raise ValueError(f"{name} does not end as it did")
         self.starts = np.memmap(folder / "starts.bin", "<i8", "r", shape=manifest["documents"])
         self._shards = [
             np.memmap(folder / f"tokens-{index:05}.bin", manifest["dtype"], "r", shape=min(self._shard_size, left))
@@ -57,31 +60,62 @@ class Corpus:
 def load_corpus(
     source: Source, tokenizer: PreTrainedTokenizerBase, max_tokens: int | None = None, known_digest: str | None = None
 ) -> Corpus:
-    """From the cache, if it is current. Of several processes the first tokenizes, and the others wait for it.
+    """From the cache, if it is current. `known_digest` is that of the run to resume.
 
-    A hub dataset may change under a run, and the user cannot put it back. So its tokens also count as current if they
-    have the run's `known_digest`.
+    Each commit of a hub dataset has a folder of its own: the user could not put back one that the hub has dropped.
     """
+    source = dataclasses.replace(source)  # A copy lists its files anew.
     named = source if source.data is None or source.on_hub else dataclasses.replace(source, data=_absolute(source.data))
-    folder = _cache_root() / _digest([_FORMAT, dataclasses.astuple(named), fingerprint(tokenizer), max_tokens])
+    root, options = _cache_root(), [fingerprint(tokenizer), max_tokens]
+
+    def folder_of(revision: str | None) -> Path:
+        return root / _digest([_FORMAT, dataclasses.astuple(dataclasses.replace(named, revision=revision)), *options])
+
+    # Version 0.7 recorded no commit, so a run that it began may have no other way to its tokens.
+    first_format = root / _digest([1, [named.data, named.column, named.subset, named.split], *options])
+    old = _open(first_format) if source.revision is None and source.encoding is None else None
+    if old and old.digest == known_digest and (source.on_hub or old.version == _digest(source.version())):
+        return old
+    folder = folder_of(source.revision)
+    if not source.on_hub:
+        return _current(folder, source.version(), source, tokenizer, max_tokens)
+    if folder.exists():  # Then the revision is a commit.
+        return _current(folder, source.revision, source, tokenizer, max_tokens)
+
+    last_seen = folder.with_suffix(".commit")
     try:
-        version = _digest(source.version())
+        commit = source.version()
     except ConnectionError:
-        if not folder.exists():
+        if not (corpus := _open(folder_of(last_seen.read_text())) if last_seen.exists() else old):
             raise
         logger.warning("the hub did not answer, so %s is used as it was when it was tokenized", source)
-        return Corpus(folder)
-
+        return corpus
+    corpus = _current(folder_of(commit), commit, dataclasses.replace(source, revision=commit), tokenizer, max_tokens)
     with filelock.FileLock(folder.with_suffix(".lock")):
-        try:
-            if (corpus := Corpus(folder)).version == version or (source.on_hub and corpus.digest == known_digest):
-                return corpus
-        except (OSError, ValueError, KeyError) as error:
-            if folder.exists():
-                logger.warning("the tokens in %s are damaged (%s), and are made again", folder, error)
-        shutil.rmtree(folder, ignore_errors=True)
+        write_file(last_seen, commit)
+    return corpus
+
+
+def _open(folder: Path) -> Corpus | None:
+    try:
+        return Corpus(folder)
+    except (OSError, ValueError, KeyError) as error:
+        if folder.exists():
+            logger.warning("the tokens in %s are damaged (%s), and are not used", folder, error)
+        return None
+
+
+def _current(
+    folder: Path, version: Any, source: Source, tokenizer: PreTrainedTokenizerBase, max_tokens: int | None
+) -> Corpus:
+    """Of several processes the first tokenizes, and the others wait. Old tokens stay until the new ones are whole."""
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if (corpus := _open(folder)) and corpus.version == _digest(version):
+            return corpus
         with atomic_folder(folder) as partial:
-            manifest = _write(partial, source, tokenizer, max_tokens) | {"data": str(named), "version": version}
+            manifest = _write(partial, source, tokenizer, max_tokens)
+            manifest |= {"data": str(source), "version": _digest(version), "commit": source.revision}
+            manifest["tails"] = {path.name: _tail_digest(path) for path in sorted(partial.iterdir())}
             (partial / "manifest.json").write_text(json.dumps(manifest, indent=2))
         return Corpus(folder)
 
@@ -135,6 +169,13 @@ def _cache_root() -> Path:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _tail_digest(path: Path) -> str:
+    """Shows a copy that was interrupted. Reading all of a large corpus would hold up every start."""
+    with open(path, "rb") as file:
+        file.seek(max(0, path.stat().st_size - 2**16))
+        return hashlib.sha256(file.read()).hexdigest()
 
 
 def _digest(value: Any) -> str:

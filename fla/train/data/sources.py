@@ -1,29 +1,32 @@
 """Turns what `--data` names into a stream of documents."""
 
 import dataclasses
-import glob
+import functools
 import itertools
 import logging
-import os
 import re
-import sysconfig
 import tokenize
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fla.train.data import records, tables, text
+from fla.train.data.files import check_downloaded, choose_split, find_files, standard_library, suffix
 
 logger = logging.getLogger(__name__)
 
 Document = Iterable[str]  # Its text in blocks, at least one: a document may be larger than memory.
+
+# A run keeps the rules that it began under. Under 1, it reads every file and holds out whole sequences.
+RULES = 2
 
 # The command-line flags that make a Source.
 FLAGS = {
     "data": ("PATH", "a file, a folder, a glob in quotes, or a hub dataset's owner/name"),
     "column": ("NAME", "the column that holds the text (default: text or content)"),
     "subset": ("NAME", "a hub dataset's subset"),
-    "split": ("NAME", "a hub dataset's split (default: train)"),
+    "split": ("NAME", "the split of a hub dataset or of a folder in splits, or all (default: train)"),
+    "revision": ("NAME", "a hub dataset's branch, tag or commit (default: the newest)"),
     "encoding": ("NAME", "that of files with no byte order mark, such as cp1252 or utf-16-le (default: UTF-8)"),
 }
 
@@ -33,7 +36,6 @@ _READERS: dict[str, Any] = {
     **dict.fromkeys((".parquet", ".pq"), tables.read_parquet),
 }
 _UNREADABLE = (".7z", ".arrow", ".doc", ".docx", ".pdf", ".rtf", ".tar", ".tgz", ".xls", ".xlsx", ".zip", ".zst")
-_NOT_STANDARD_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _KIND_NAMES = {tuple: "an object", dict: "an object", list: "a list", int: "a number", float: "a number"}
 
 
@@ -46,6 +48,8 @@ class Source:
     subset: str | None = None
     split: str | None = None
     encoding: str | None = None
+    revision: str | None = None
+    rules: int = RULES
 
     def __post_init__(self) -> None:
         if self.encoding is not None:
@@ -66,26 +70,31 @@ class Source:
         has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.data or "") is not None
         return has_form and not path.exists() and path.suffix.lower() not in (".txt", *_READERS, *text.COMPRESSED)
 
-    def files(self) -> list[Path]:
+    @functools.cached_property
+    def _files(self) -> list[Path]:
         """The local files, in the order of their paths."""
-        if self.subset is not None or self.split is not None:
-            raise ValueError(f"subset and split choose part of a hub dataset, and {self} is not one")
-        files = _standard_library() if self.data is None else _find_files(self.data)
+        if self.subset is not None or self.revision is not None or (self.split is not None and self.data is None):
+            key = next(key for key in ("subset", "revision", "split") if getattr(self, key) is not None)
+            raise ValueError(f"{key} chooses part of a hub dataset, and {self} is not one")
+        if self.data is None:
+            files = standard_library()
+        else:
+            files = choose_split(find_files(self.data), "all" if self.rules == 1 else self.split, _READERS, self.data)
         for path in files:
-            if _suffix(path) in _UNREADABLE:
-                raise ValueError(f"{path}: {_suffix(path)} files cannot be read; give text, JSON, CSV or Parquet")
-        if self.column is not None and not any(_suffix(path) in _READERS for path in files):
+            if suffix(path) in _UNREADABLE:
+                raise ValueError(f"{path}: {suffix(path)} files cannot be read; give text, JSON, CSV or Parquet")
+        if self.column is not None and not any(suffix(path) in _READERS for path in files):
             raise ValueError(f"the column {self.column!r} was asked for, but {self} is plain text")
-        if self.encoding is not None and all(_READERS.get(_suffix(path)) is tables.read_parquet for path in files):
+        if self.encoding is not None and all(_READERS.get(suffix(path)) is tables.read_parquet for path in files):
             raise ValueError(f"encoding does not apply to {self}: Parquet is always UTF-8")
         return files
 
     def version(self) -> Any:
         """Plain data that changes whenever the documents may have."""
         if self.on_hub:
-            return tables.hub_revision(str(self))
+            return tables.hub_revision(str(self), self.revision)
         # ctime, because copying can put back an old mtime.
-        stats = ((path, path.stat()) for path in self.files())
+        stats = ((path, path.stat()) for path in self._files)
         return [(str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
 
     def documents(self) -> Iterator[Document]:
@@ -106,17 +115,19 @@ class Source:
 
     def _read(self) -> Iterator[tuple[str, Iterator[str]]]:
         if self.on_hub:
-            rows = tables.read_hub(str(self), self.version(), self.subset, self.split, self.column)
+            rows = tables.read_hub(str(self), self.revision or self.version(), self.subset, self.split, self.column)
             yield from _checked(rows, f"{self}, row")
             return
-        files = self.files()
-        if 0 < len(plain := [path for path in files if _suffix(path) not in _READERS]) < len(files):
+        files = self._files
+        if 0 < len(plain := [path for path in files if suffix(path) not in _READERS]) < len(files):
             logger.warning("%d file(s) beside the records are read as plain text, such as %s", len(plain), plain[0])
         for path in files:
+            if self.rules > 1:
+                check_downloaded(path)
             if self.data is None:
                 with tokenize.open(path) as file:  # Python source may name its own encoding.
                     yield str(path), iter([file.read()])
-            elif (reader := _READERS.get(_suffix(path))) is tables.read_parquet:
+            elif (reader := _READERS.get(suffix(path))) is tables.read_parquet:
                 yield from _checked(reader(path, self.column), f"{path}, row")
             elif reader:
                 yield from _checked(reader(path, self.column, self.encoding), f"{path}, line")
@@ -141,36 +152,3 @@ def _plain_text(path: Path, column: str | None, encoding: str | None) -> Iterato
         if index == 0 and records.is_json_record(block.partition("\n")[0], column):
             raise ValueError(f"{path}, line 1: this looks like JSON Lines; if it is, end the file's name in .jsonl")
         yield block
-
-
-def _suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in text.COMPRESSED else path).suffix.lower()
-
-
-def _find_files(data: str) -> list[Path]:
-    path = Path(data).expanduser()
-    if path.is_file():
-        return [path]
-    names = {str(path)} if path.is_dir() else set(glob.glob(str(path), recursive=True))
-    for folder in list(filter(os.path.isdir, names)):
-        names.update(glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True))
-    files = sorted({Path(name) for name in names if not os.path.isdir(name)})
-    if not data or not files:
-        raise FileNotFoundError(f"no file found at {data!r}; give a file, a folder, a glob or a hub's owner/name")
-    for path in files:
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is a pipe, a device or a broken link; save the text to a file")
-    return files
-
-
-def _standard_library() -> list[Path]:
-    root = Path(sysconfig.get_path("stdlib"))
-    paths: list[Path] = []
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if name not in _NOT_STANDARD_LIBRARY]
-        paths += [Path(folder, name) for name in names if name.endswith(".py")]
-    # A distribution may leave dangling links here, such as Debian's sitecustomize.py.
-    paths = sorted(path for path in paths if path.is_file() and path.stat().st_size)
-    if not paths:
-        raise FileNotFoundError(f"this Python has no standard library source in {root}; give text with --data")
-    return paths

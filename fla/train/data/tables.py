@@ -25,10 +25,12 @@ def read_hub(
     return enumerate(_hub_column(name, split or "train", column, name=subset, revision=revision), 1)
 
 
-def hub_revision(name: str) -> str | None:
-    """The dataset's newest commit. Raises a ConnectionError if the hub cannot say."""
+def hub_revision(name: str, revision: str | None = None) -> str | None:
+    """The commit that a revision names, by default the newest. Raises a ConnectionError if the hub cannot say."""
     try:
-        return huggingface_hub.dataset_info(name, expand=["sha"], timeout=30).sha
+        return huggingface_hub.dataset_info(name, revision=revision, expand=["sha"], timeout=30).sha
+    except huggingface_hub.errors.RevisionNotFoundError:
+        raise ValueError(f"the hub dataset {name} has no revision {revision!r}") from None
     except huggingface_hub.errors.RepositoryNotFoundError:
         raise FileNotFoundError(
             f"no file found at {name!r}, and the hub shows no dataset of that name; a private one needs `hf auth login`"

@@ -13,7 +13,7 @@ from fla.train.data import encoding, shards
 from fla.train.data.shards import load_corpus
 from fla.train.data.sources import Source
 from fla.train.tokenizer import byte_tokenizer, document_marks, fingerprint, load_tokenizer
-from tests.train.common import ROOT, write_documents
+from tests.train.common import ROOT, write_documents, zero_tail
 
 PROSE = inspect.getsource(json.decoder)
 UNSPACED = "它没有空格。只有句号。\n" * 40 + "字" * 500
@@ -149,10 +149,12 @@ def test_of_several_at_once_one_tokenizes(builds):
     assert len(digests) == len(builds) == 1
 
 
-def test_a_damaged_cache_is_made_again(caplog):
+@pytest.mark.parametrize("name", ["tokens-00000.bin", "starts.bin"])
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 100), zero_tail], ids=["short", "zeros"])
+def test_a_damaged_cache_is_made_again(caplog, damage, name):
     corpus = load_corpus(Source("corpus.jsonl"), byte_tokenizer())
     expected = documents_of(corpus)
-    os.truncate(corpus.folder / "tokens-00000.bin", 100)
+    damage(corpus.folder / name)
     assert documents_of(load_corpus(Source("corpus.jsonl"), byte_tokenizer())) == expected
     assert "damaged" in caplog.text
 
@@ -163,3 +165,12 @@ def test_a_broken_file_leaves_no_tokens(monkeypatch):
     with pytest.raises(ValueError, match="line 2"):
         load_corpus(Source("a.jsonl"), byte_tokenizer())
     assert not any(path.is_dir() for path in Path("cache/tokens").iterdir())
+
+
+def test_tokens_stay_until_their_replacement_is_whole():
+    source = Source(write_documents("a.jsonl", ["one"]))
+    folder = load_corpus(source, byte_tokenizer()).folder
+    Path("a.jsonl").write_text("{")
+    with pytest.raises(ValueError, match="line 1"):
+        load_corpus(source, byte_tokenizer())
+    assert documents_of(shards.Corpus(folder)) == [[256, *b"one"]]

@@ -6,16 +6,15 @@ import json
 import lzma
 import sysconfig
 import tracemalloc
-import types
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 from fla.train.data import text
 from fla.train.data.shards import load_corpus
 from fla.train.data.sources import Source
 from fla.train.tokenizer import byte_tokenizer
+from tests.train import hub
 
 TEXT = "naïve café, 日本語 🙂\n\n\tindented \nlast line\n"
 TEXTS = [TEXT, "NA", ' "quoted"; a, b | c\\', "007", "null", "text"]
@@ -151,15 +150,13 @@ def test_parquet():
 @pytest.mark.parametrize("kind", ["map", "uuid"])
 @pytest.mark.parametrize("data", ["books", "lab/books"])
 def test_a_parquet_column_that_is_not_read_may_have_any_type(data, kind, monkeypatch):
-    pa, pq, datasets = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet", "datasets"])
+    pa, pq = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
     value, arrow_type = ([("a", 1)], pa.map_(pa.string(), pa.int8())) if kind == "map" else (b"0" * 16, pa.uuid())
     Path("books").mkdir()
     for index, texts in enumerate([TEXTS[:2], TEXTS[2:]]):
         other = pa.array([value] * len(texts), arrow_type)
         pq.write_table(pa.table({"other": other, "text": texts}), f"books/train-{index}.parquet")
-    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, **options: types.SimpleNamespace(sha="books"))
-    for name in ("load_dataset", "load_dataset_builder"):
-        monkeypatch.setattr(datasets, name, lambda _, revision, load=getattr(datasets, name), **o: load(revision, **o))
+    hub.serve(monkeypatch, main="books")
     assert read(data) == TEXTS
 
 
@@ -214,6 +211,9 @@ def test_options_choose_a_column_and_are_never_ignored():
         read("a.txt", column="body")
     with pytest.raises(ValueError, match="hub dataset"):
         read("a.csv", split="test")
+    for key in ("subset", "revision"):
+        with pytest.raises(ValueError, match=f"{key} chooses part of a hub dataset"):
+            read("a.csv", **{key: "main"})
 
 
 def test_empty_documents_are_counted(caplog):
@@ -261,37 +261,28 @@ def test_a_file_is_never_held_whole(name):
 
 
 def test_a_hub_dataset_streams_and_follows_its_revision(monkeypatch, caplog):
-    """The hub is a stand-in: each revision is a local folder, which the real `datasets` reads."""
-    datasets = pytest.importorskip("datasets")
-    newest, load_dataset = types.SimpleNamespace(sha="first"), datasets.load_dataset
     card = "---\nconfigs:\n- config_name: en\n  data_files:\n  - {split: dev, path: dev.jsonl}\n---\n"
     for revision in ("first", "second!"):
         Path(revision).mkdir()
         Path(revision, "README.md").write_text(card)
         Path(revision, "dev.jsonl").write_text(json_lines([{"id": 1, "body": revision}]))
 
-    def load(path, revision, **options):
-        assert (path, options["streaming"]) == ("lab/books", True)
-        return load_dataset(revision, **options)
-
-    source = Source("lab/books", column="body", subset="en", split="dev")
-
-    def tokens(known_digest=None):
-        corpus = load_corpus(source, byte_tokenizer(), None, known_digest)
+    def tokens(revision=None):
+        corpus = load_corpus(Source("lab/books", "body", "en", "dev", revision=revision), byte_tokenizer())
         return bytes(corpus.read(1, corpus.size - 1)[0].tolist())
 
     with pytest.raises(ConnectionError, match="no file found at 'lab/books', and the hub did not answer"):
         tokens()
     with monkeypatch.context() as online:
-        online.setattr(datasets, "load_dataset", load)
-        online.setattr(huggingface_hub, "dataset_info", lambda name, **options: newest)
+        revisions = hub.serve(online, main="first", v1="first")
         assert tokens() == b"first"
-        resumed, newest.sha = load_corpus(source, byte_tokenizer()).digest, "second!"
-        assert tokens(resumed) == b"first"
-        assert tokens() == b"second!"
+        revisions["main"] = "second!"
+        assert [tokens(), tokens("v1")] == [b"second!", b"first"]
         with pytest.raises(ValueError, match=r"lab/books could not be read: .*train.*dev"):
             read("lab/books", subset="en")
-    assert tokens() == b"second!"
+    assert tokens("first") == b"first"
+    assert not caplog.messages
+    assert [tokens(), tokens("v1")] == [b"second!", b"first"]
     assert "the hub did not answer" in caplog.text
 
 

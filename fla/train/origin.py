@@ -1,0 +1,87 @@
+"""What a run starts from: its config and, if it resumes, what it recorded of things that may since have changed."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from fla.train import checkpoints
+from fla.train.config import TrainConfig
+from fla.train.data.batches import Sequences
+from fla.train.data.shards import Corpus, load_corpus
+from fla.train.data.sources import RULES
+from fla.train.folder import resume_point
+from fla.train.model import choose_tokenizer
+from fla.train.tokenizer import BYTES
+
+logger = logging.getLogger(__name__)
+
+
+class Origin:
+    """`saved` is the folder to resume from, and `progress` its record. A new run has neither."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.config, self.saved = config, resume_point(config)
+        self.progress = checkpoints.read_progress(self.saved) if self.saved else None
+        self.rules = self.progress.data_rules if self.progress else RULES
+        self.init_from = self._kept(config.init_from)
+
+    def _kept(self, name: str | None) -> str | None:
+        """A run that resumes needs nothing that may since have changed on the hub, or been pruned by another run."""
+        return str(self.saved) if self.saved and name and not Path(name).expanduser().exists() else name
+
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
+        name = self.config.tokenizer
+        # A copy of one that is written in Python has another fingerprint, and would tokenize the corpus again.
+        if name != BYTES and self.saved and (self.saved / "tokenizer.json").exists():
+            name = self._kept(name)
+        return choose_tokenizer(name, self.init_from)
+
+    def load_corpus(self, tokenizer: PreTrainedTokenizerBase) -> Corpus:
+        revision, progress = self.config.revision, self.progress
+        if progress and progress.commit and revision in (None, progress.revision):
+            revision = progress.commit
+        source = dataclasses.replace(self.config.source, revision=revision, rules=self.rules)
+        return load_corpus(source, tokenizer, self.config.max_tokens, progress.data_digest if progress else None)
+
+    def first_progress(self, sequences: Sequences) -> checkpoints.Progress:
+        config, corpus = self.config, sequences.corpus
+        warmup = config.steps // 10 if config.warmup_steps is None else config.warmup_steps
+        return checkpoints.Progress(
+            step=self.progress.step if self.progress else 0,
+            warmup_steps=self.progress.warmup_steps if self.progress else warmup,
+            data_digest=corpus.digest,
+            data_rules=self.rules,
+            data=os.path.normpath(str(config.source)),
+            held_out_tokens=sequences.held_out_tokens,
+            revision=config.revision,
+            commit=corpus.commit,
+        )
+
+    def check_stored(self, progress: checkpoints.Progress) -> None:
+        """Check what an earlier run wrote and this one reads: its own checkpoint, or else the model in `init_from`."""
+        if self.saved:
+            checkpoints.verify(self.saved)
+        elif self.init_from and (parent := Path(self.init_from).expanduser()).joinpath("training.json").is_file():
+            _check_parent(parent, progress)
+
+
+def _check_parent(folder: Path, progress: checkpoints.Progress) -> None:
+    try:
+        before = checkpoints.read_progress(folder)
+    except ValueError:
+        logger.warning("%s has a training.json that this release cannot read, so its weights are not checked", folder)
+        return
+    if (folder / "model.safetensors").exists():
+        checkpoints.verify(folder, ["model"], "copy it again; if you changed it on purpose, delete its training.json")
+    if before.data_digest != progress.data_digest:
+        cause = "the data or max_tokens has changed since" if before.data == progress.data else None
+    elif before.data_rules != progress.data_rules:
+        cause = "version 0.7 held out other text"
+    else:
+        fewer = before.held_out_tokens < progress.held_out_tokens
+        cause = f"it held out only {before.held_out_tokens} tokens; lower eval_tokens to that" if fewer else None
+    if cause:
+        logger.warning("the held-out loss may be too low, since %s may have trained on that text: %s", folder, cause)
