@@ -33,6 +33,8 @@ class TrainConfig:
     column: str | None = None
     subset: str | None = None
     split: str | None = None
+    revision: str | None = None
+    encoding: str | None = None
     tokenizer: str | None = None
     max_tokens: int | None = None
     eval_tokens: int = 65536
@@ -82,7 +84,7 @@ class TrainConfig:
 
     @property
     def source(self) -> Source:
-        return Source(self.data, self.column, self.subset, self.split)
+        return Source(self.data, self.column, self.subset, self.split, self.encoding, self.revision)
 
 
 _LIMITS = {
@@ -98,7 +100,7 @@ _LIMITS = {
     ("schedule",): ("cosine or wsd", lambda x: x in ("cosine", "wsd")),
     ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
     ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
-    ("data", "output", "init_from", "tokenizer", "subset", "split"): ("a name or a path", bool),
+    ("data", "output", "init_from", "tokenizer", "subset", "split", "revision", "encoding"): ("a name or a path", bool),
 }
 
 # As other trainers spell them. These only guide the hint for an unknown key.
@@ -146,9 +148,9 @@ def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainCon
     settings |= {key: value for key, value in overrides.items() if "." not in key}
     if settings.get("init_from") is None:
         settings.setdefault("model", dict(_TINY_KDA))
-    for key, value in overrides.items():
+    for key in sorted(overrides, key=lambda key: key.count(".")):  # A section first, or it would undo its entries.
         if "." in key:
-            settings = _with_entry(settings, key.split("."), value, key)
+            settings = _with_entry(settings, key.split("."), overrides[key], key)
     check_keys(settings, [field.name for field in dataclasses.fields(TrainConfig)])
     return TrainConfig(**settings)
 

@@ -1,13 +1,16 @@
+import contextlib
 import dataclasses
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
-from fla.train import TrainConfig
+from fla.train import TrainConfig, Trainer
 
 ROOT = Path(__file__).parents[2]
 MODEL_TYPES = ["kda", "gated_deltanet"]
@@ -36,6 +39,22 @@ def write_config(config, name="run.yaml"):
     return name
 
 
+def run(config, until=None):
+    """Train, and after step `until` drop the run as a crash would. Returns the steps that were taken."""
+    taken = []
+    for line in Trainer(config).run():
+        taken.append(line["step"])
+        if line["step"] == until:
+            break
+    return taken
+
+
+def zero_tail(path):
+    """As an interrupted copy leaves a file."""
+    content = Path(path).read_bytes()
+    Path(path).write_bytes(content[: -len(content) // 4].ljust(len(content), b"\0"))
+
+
 def read_metrics(folder):
     """The figures of each step that do not depend on the clock."""
     lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
@@ -44,6 +63,26 @@ def read_metrics(folder):
 
 def column(lines, name):
     return [line[name] for line in lines]
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    """As `ulimit -f` sets it."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", True)  # It would be cut short.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def start(*arguments, gpu=False):

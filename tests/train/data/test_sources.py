@@ -6,16 +6,15 @@ import json
 import lzma
 import sysconfig
 import tracemalloc
-import types
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 from fla.train.data import text
 from fla.train.data.shards import load_corpus
 from fla.train.data.sources import Source
 from fla.train.tokenizer import byte_tokenizer
+from tests.train import hub
 
 TEXT = "naïve café, 日本語 🙂\n\n\tindented \nlast line\n"
 TEXTS = [TEXT, "NA", ' "quoted"; a, b | c\\', "007", "null", "text"]
@@ -48,8 +47,6 @@ SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "unmarked utf-16-le": lambda text: text.encode("utf-16-le"),
-    "unmarked utf-16-be": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "no last newline": lambda text: text[:-1].encode(),
     "blank lines": lambda text: f"\n\n{text}\n\n\n".encode(),
@@ -67,6 +64,39 @@ def test_how_a_file_was_saved_does_not_matter(name, form, monkeypatch):
     for block in (1, 2, 7, 2**18):
         monkeypatch.setattr(text, "BLOCK", block)
         assert read(path) == ([TEXT] if name == "a.txt" else TEXTS)
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_an_encoding_is_named_and_never_guessed(name, encoding, monkeypatch):
+    Path(name).write_bytes(FILES[name].encode(encoding))
+    with pytest.raises(ValueError, match=rf"{name}, line \d: .*--encoding"):
+        read(name)
+    for block in (1, 2, 7, 2**18):
+        monkeypatch.setattr(text, "BLOCK", block)
+        assert read(name, encoding=encoding) == ([TEXT] if name == "a.txt" else TEXTS)
+
+
+def test_a_byte_order_mark_wins_over_the_named_encoding():
+    for encoding in ("cp1252", "utf-8-sig", "utf-16"):
+        Path(f"{encoding}.txt").write_text("café\n", encoding=encoding)
+    assert read("*.txt", encoding="cp1252") == ["café\n"] * 3
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding", "message"),
+    [
+        ("corpus.jsonl", "utf-16", "corpus.jsonl has no byte order mark, .* utf-16-le"),
+        ("corpus.jsonl", "ansi-1252", "encoding must be one such as .* not 'ansi-1252'"),
+        ("corpus.jsonl", "base64", "encoding must be"),
+        ("lab/books", "cp1252", "encoding is for files of your own"),
+        ("a.parquet", "cp1252", "Parquet is always UTF-8"),
+    ],
+)
+def test_an_encoding_that_cannot_apply_is_refused(data, encoding, message):
+    Path("a.parquet").touch()
+    with pytest.raises(ValueError, match=message):
+        read(data, encoding=encoding)
 
 
 LAYOUTS = {
@@ -105,7 +135,7 @@ def test_a_lone_column_keeps_its_commas_and_a_field_may_be_long():
 
 
 def test_parquet():
-    pa, pq, _ = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet", "datasets"])
+    pa, pq = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
     Path("cut.parquet").write_bytes(b"PAR1")
     with pytest.raises(ValueError, match=r"cut\.parquet could not be read"):
         read("cut.parquet")
@@ -117,12 +147,26 @@ def test_parquet():
         read("a [1].parquet", column="body")
 
 
+@pytest.mark.parametrize("kind", ["map", "uuid"])
+@pytest.mark.parametrize("data", ["books", "lab/books"])
+def test_a_parquet_column_that_is_not_read_may_have_any_type(data, kind, monkeypatch):
+    pa, pq = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
+    value, arrow_type = ([("a", 1)], pa.map_(pa.string(), pa.int8())) if kind == "map" else (b"0" * 16, pa.uuid())
+    Path("books").mkdir()
+    for index, texts in enumerate([TEXTS[:2], TEXTS[2:]]):
+        other = pa.array([value] * len(texts), arrow_type)
+        pq.write_table(pa.table({"other": other, "text": texts}), f"books/train-{index}.parquet")
+    hub.serve(monkeypatch, main="books")
+    assert read(data) == TEXTS
+
+
 BROKEN = [
     ("a.txt", "one\ncafé\n".encode("cp1252"), "a.txt, line 2: byte 0xe9 is not valid UTF-8"),
     ("a.csv", "text\none\ncafé\n".encode("cp1252"), "a.csv, line 3: byte 0xe9"),
     ("a.txt", "one\ntwo".encode("utf-16")[:-1], "a.txt, line 2: .* UTF-16"),
     ("a.bin", b"one\ntwo\0\0\0\1", "a.bin, line 2: a NUL"),
-    ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line 1 on: the file is cut short"),
+    ("a.txt", b"Hello world, this is text.\n\0More text here.\n", "a.txt, line 2: a NUL.*--encoding"),
+    ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line (1|101) on: the file is cut short"),
     ("a.txt", b"\n\n", "a.txt holds no text"),
     ("a.csv", b"id,text\n", "a.csv holds no text"),
     ("a.txt.gz", b"version 1\n", "a.txt.gz is not compressed"),
@@ -167,6 +211,9 @@ def test_options_choose_a_column_and_are_never_ignored():
         read("a.txt", column="body")
     with pytest.raises(ValueError, match="hub dataset"):
         read("a.csv", split="test")
+    for key in ("subset", "revision"):
+        with pytest.raises(ValueError, match=f"{key} chooses part of a hub dataset"):
+            read("a.csv", **{key: "main"})
 
 
 def test_empty_documents_are_counted(caplog):
@@ -214,37 +261,28 @@ def test_a_file_is_never_held_whole(name):
 
 
 def test_a_hub_dataset_streams_and_follows_its_revision(monkeypatch, caplog):
-    """The hub is a stand-in: each revision is a local folder, which the real `datasets` reads."""
-    datasets = pytest.importorskip("datasets")
-    newest, load_dataset = types.SimpleNamespace(sha="first"), datasets.load_dataset
     card = "---\nconfigs:\n- config_name: en\n  data_files:\n  - {split: dev, path: dev.jsonl}\n---\n"
     for revision in ("first", "second!"):
         Path(revision).mkdir()
         Path(revision, "README.md").write_text(card)
         Path(revision, "dev.jsonl").write_text(json_lines([{"id": 1, "body": revision}]))
 
-    def load(path, revision, **options):
-        assert (path, options["streaming"]) == ("lab/books", True)
-        return load_dataset(revision, **options)
-
-    source = Source("lab/books", column="body", subset="en", split="dev")
-
-    def tokens(known_digest=None):
-        corpus = load_corpus(source, byte_tokenizer(), None, known_digest)
+    def tokens(revision=None):
+        corpus = load_corpus(Source("lab/books", "body", "en", "dev", revision=revision), byte_tokenizer())
         return bytes(corpus.read(1, corpus.size - 1)[0].tolist())
 
     with pytest.raises(ConnectionError, match="no file found at 'lab/books', and the hub did not answer"):
         tokens()
     with monkeypatch.context() as online:
-        online.setattr(datasets, "load_dataset", load)
-        online.setattr(huggingface_hub, "dataset_info", lambda name, **options: newest)
+        revisions = hub.serve(online, main="first", v1="first")
         assert tokens() == b"first"
-        resumed, newest.sha = load_corpus(source, byte_tokenizer()).digest, "second!"
-        assert tokens(resumed) == b"first"
-        assert tokens() == b"second!"
+        revisions["main"] = "second!"
+        assert [tokens(), tokens("v1")] == [b"second!", b"first"]
         with pytest.raises(ValueError, match=r"lab/books could not be read: .*train.*dev"):
             read("lab/books", subset="en")
-    assert tokens() == b"second!"
+    assert tokens("first") == b"first"
+    assert not caplog.messages
+    assert [tokens(), tokens("v1")] == [b"second!", b"first"]
     assert "the hub did not answer" in caplog.text
 
 
