@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from fla.layers.utils import allowed, packed_offsets
+from fla.layers.utils import Line, allowed, can_wait, line_up, packed_offsets
 from fla.modules.projection import project
 from fla.ops.inputs import read_offsets
 from fla.utils import autocast_once, widened
@@ -28,12 +28,7 @@ class Layout(NamedTuple):
     seen: int | Tensor = 0  # keys before the first query; a tensor in a static cache, which has keys to spare
     mask: Tensor | None = None  # [B, 1, 1 or T, L], True where a key may be read
     positions: Tensor | None = None  # [B, L], if they differ from the keys' indices
-    packed: bool = False  # positions restart with each document
-
-
-def can_wait(x: Tensor) -> bool:
-    """Whether the host may read values from x's device now."""
-    return not (torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+    documents: Tensor | None = None  # [B, L], a number for each token's document
 
 
 @contextlib.contextmanager
@@ -100,11 +95,12 @@ class Attention(nn.Module):
     ) -> tuple[Tensor, Tensor | None, Cache | None]:
         x, cache = autocast_once(hidden_states), past_key_values
         cu_seqlens = packed_offsets(kwargs, x)
+        line = line_up(attention_mask if kwargs.get("packed_rows") else None)
         # Waiting for the offsets spares all work on pairs from different documents.
-        offsets = read_offsets(cu_seqlens, x.shape[1]) if cu_seqlens is not None and can_wait(x) else None
+        offsets = read_offsets(cu_seqlens, x.shape[:2].numel()) if cu_seqlens is not None and can_wait(x) else None
         if cache is not None:
             self._prepare_cache(cache)
-        layout = self._layout(x, attention_mask, cu_seqlens, cache)
+        layout = self._layout(x, attention_mask, cu_seqlens, line, cache)
         index = torch.arange(x.shape[1], device=x.device) + layout.seen
         positions = index[None] if layout.positions is None else layout.positions[:, index]
 
@@ -129,7 +125,7 @@ class Attention(nn.Module):
             with contextlib.nullcontext() if cache is None or torch.compiler.is_compiling() else without_cudnn():
                 o = self._attend(q, k, v, layout)
         else:
-            o = self._attend_by_document(q, k, v, offsets)
+            o = self._attend_by_document(q, k, v, offsets, line)
         return self.o_proj(o.flatten(2)), weights, cache
 
     def _prepare_cache(self, cache: Cache) -> None:
@@ -145,15 +141,17 @@ class Attention(nn.Module):
         if cache.offloading:
             entry.prefetch()  # The cache fetches ahead only from one softmax layer to the next.
 
-    def _layout(self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, cache: Cache | None) -> Layout:
+    def _layout(
+        self, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, line: Line, cache: Cache | None
+    ) -> Layout:
         length = x.shape[1]
         seen = 0 if cache is None else cache.get_seq_length(self.layer_idx)
         if cu_seqlens is not None:
             if seen > 0:
                 raise ValueError("packed input cannot continue a non-empty key-value cache")
-            token = torch.arange(length, device=x.device)
-            start = cu_seqlens[torch.bucketize(token, cu_seqlens, right=True) - 1]
-            return Layout(positions=(token - start)[None], packed=True)
+            place = line.unpack(torch.arange(len(x) * length, device=x.device)[None], x.shape[:2])
+            documents = torch.bucketize(place, cu_seqlens, right=True) - 1
+            return Layout(positions=place - cu_seqlens[documents], documents=documents)
         if isinstance(seen, Tensor):
             seen = seen.clone()  # The cache counts in place.
         if mask is None:
@@ -175,11 +173,13 @@ class Attention(nn.Module):
         mask = F.pad(mask.to(x.device), (0, keys - mask.shape[-1]))
         return Layout(seen, mask, positions=mask[:, 0].any(1).cumsum(1) - 1)
 
-    def _attend_by_document(self, q: Tensor, k: Tensor, v: Tensor, offsets: list[int]) -> Tensor:
-        lengths = [end - start for start, end in pairwise([*offsets, q.shape[2]]) if end > start]
-        documents = zip(q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
+    def _attend_by_document(self, q: Tensor, k: Tensor, v: Tensor, offsets: list[int], line: Line) -> Tensor:
+        batch, _, length, _ = q.shape
+        lengths = [end - start for start, end in pairwise([*offsets, batch * length]) if end > start]
+        pieces = (line.pack(part.transpose(1, 2)).transpose(1, 2).split(lengths, 2) for part in (q, k, v))
         with without_cudnn():
-            return torch.cat([self._attend(*document, Layout()) for document in documents], dim=1)
+            o = torch.cat([self._attend(q, k, v, Layout()) for q, k, v in zip(*pieces, strict=True)], dim=1)
+        return line.unpack(o, (batch, length))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         """q `[B, H, T, d]`, k and v `[B, H, L, d]` -> `[B, T, H, d]`."""
@@ -215,8 +215,8 @@ class Attention(nn.Module):
             query_position, key_position = layout.positions[:, None, query], layout.positions[:, None, None, columns]
 
         visible = (key <= query)[None, None]
-        if layout.packed:
-            visible = visible & (key >= query - query_position)
+        if layout.documents is not None:
+            visible = visible & (layout.documents[:, None, query] == layout.documents[:, None, None, columns])
         if self.window_size is not None:
             visible = visible & (key_position > query_position - self.window_size)
         if layout.mask is not None:

@@ -12,7 +12,7 @@ from transformers import initialization
 from transformers.cache_utils import Cache
 
 from fla.layers.cache import RecurrentCacheLayer, State, position_of, recurrent_cache_layer
-from fla.layers.utils import pack_rows, packed_offsets, real_tokens
+from fla.layers.utils import can_wait, hides_previous, line_up, packed_offsets, real_tokens, require
 from fla.modules import ShortConvolution
 from fla.modules.backend import IMPLS, recompute_inputs
 from fla.modules.convolve import Branch, ConvolveOptions, convolve
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     """How a call's tokens form sequences, and what becomes of their states."""
 
     real: Tensor | None  # [B, T], False at padding
-    cu_seqlens: Tensor | None
+    cu_seqlens: Tensor | None  # They count the real tokens, row after row.
     keep_state: bool
     inplace: bool
 
@@ -174,8 +174,12 @@ class DeltaLayer(nn.Module):
         cache = kwargs.get("cache") if past_key_values is None else past_key_values
         memory = None if cache is None else recurrent_cache_layer(cache, self.layer_idx)
         cu_seqlens, real = packed_offsets(kwargs, x), None
-        if cu_seqlens is None and attention_mask is not None:
-            real = real_tokens(attention_mask, x, *position_of(memory))
+        if attention_mask is not None and (cu_seqlens is None or kwargs.get("packed_rows")):
+            seen, capacity = position_of(memory)
+            real = real_tokens(attention_mask, x, seen, capacity)
+            if attention_mask.ndim == 4 and attention_mask.shape[2] > 1:
+                message = "a layer takes only padding from a 4-D attention_mask: mark documents with cu_seqlens"
+                require(~hides_previous(attention_mask, real, seen).any(), message, x.is_cpu and can_wait(x))
 
         entry = None if memory is None else memory.state
         inplace = x.shape[1] == 1 and cu_seqlens is None and self._may_overwrite(x, memory)
@@ -240,12 +244,12 @@ class DeltaLayer(nn.Module):
         sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
         if entry is not None and len(entry.recurrent) != sequences:
             raise ValueError(f"the cache holds {len(entry.recurrent)} sequences, but the input has {sequences}")
-        slots = places = None
+        slots = line = None
         if real is not None and inplace:
             slots = torch.arange(batch, device=real.device).masked_fill_(~real[:, 0], -1)
-        elif real is not None:
-            cu_seqlens, places, order = pack_rows(real)
-            tokens = Tokens(*(part.flatten(0, 1).index_select(0, order)[None] for part in tokens))
+        elif real is not None or (cu_seqlens is not None and batch > 1):
+            line = line_up(real)
+            tokens, cu_seqlens = Tokens(*map(line.pack, tokens)), line.rows if cu_seqlens is None else cu_seqlens
 
         (q, k, v), convolutions = self._convolve(tokens, layout._replace(cu_seqlens=cu_seqlens), entry, slots)
         o, recurrent = self._rule(
@@ -269,8 +273,8 @@ class DeltaLayer(nn.Module):
         )
         if o.requires_grad and is_eager(o) and self._convolves_at_once():
             recompute_inputs(o, 3)
-        if places is not None:
-            o = o[0].index_select(0, places).unflatten(0, (batch, length))
+        if line is not None:
+            o = line.unpack(o, (batch, length))
         return o, State(recurrent, tuple(convolutions)) if keep_state else None
 
     def _convolve(

@@ -1,8 +1,9 @@
 """Masks and padding."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.utils.index import prepare_cu_seqlens_from_mask
@@ -29,27 +30,57 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch_size: int, seq_len: 
 
 
 def packed_offsets(kwargs: dict[str, Any], hidden_states: Tensor) -> Tensor | None:
-    """The offsets of packed documents, under either of their names."""
+    """The offsets of packed documents, under either of their names. A model's `packed_rows` lets them span rows."""
     offsets = kwargs.get("cu_seqlens")
     if offsets is None:
         offsets = kwargs.get("cu_seq_lens_q")
     if offsets is None:
         return None
-    if len(hidden_states) != 1:
+    if len(hidden_states) != 1 and not kwargs.get("packed_rows"):
         raise ValueError(f"cu_seqlens needs a batch of 1, got {len(hidden_states)}")
     if offsets.ndim != 1 or offsets.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"cu_seqlens must be int32 or int64 [N + 1], got {offsets.dtype} {tuple(offsets.shape)}")
     return offsets.to(hidden_states.device)
 
 
-def pack_rows(real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Offsets that pack the real tokens of `[B, T]`, each token's place there, and the token at each place.
+class Line(NamedTuple):
+    """How tokens `[B, T]` are laid on one line `[1, B * T]`. By default they keep their order."""
 
-    The padding goes past the last offset. No shape depends on the mask's values, so nothing waits for the device.
-    """
-    cu_seqlens, flat = prepare_cu_seqlens_from_mask(real), real.flatten()
-    places = torch.where(flat, flat.cumsum(0), cu_seqlens[-1] + (~flat).cumsum(0)) - 1
-    return cu_seqlens, places, torch.empty_like(places).scatter_(0, places, torch.arange(len(flat), device=flat.device))
+    rows: Tensor | None = None  # Offsets of each row's real tokens
+    places: Tensor | None = None  # Each token's place
+    order: Tensor | None = None  # The token at each place
+
+    def pack(self, x: Tensor) -> Tensor:
+        if self.order is None:
+            return x if len(x) == 1 else x.flatten(0, 1)[None]
+        return x.flatten(0, 1).index_select(0, self.order)[None]
+
+    def unpack(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if self.places is None:
+            return x if shape[0] == 1 else x[0].unflatten(0, shape)
+        return x[0].index_select(0, self.places).unflatten(0, shape)
+
+
+def line_up(real: Tensor | None) -> Line:
+    """The padding goes last. No shape depends on the mask's values, so nothing waits for the device."""
+    if real is None:
+        return Line()
+    rows, flat = prepare_cu_seqlens_from_mask(real), real.flatten()
+    places = torch.where(flat, flat.cumsum(0), rows[-1] + (~flat).cumsum(0)) - 1
+    return Line(rows, places, torch.empty_like(places).scatter_(0, places, torch.arange(len(flat), device=flat.device)))
+
+
+def can_wait(x: Tensor) -> bool:
+    """Whether the host may read values from x's device now."""
+    return not (torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def require(holds: Tensor, message: str, wait: bool) -> None:
+    """Raise a ValueError or, without waiting, assert on the device."""
+    if not wait:
+        torch._assert_async(holds, message)
+    elif not holds:
+        raise ValueError(message)
 
 
 def allowed(mask: Tensor) -> Tensor:
@@ -70,12 +101,29 @@ def real_tokens(mask: Tensor, hidden_states: Tensor, seen: int | Tensor, capacit
             f"got shape {tuple(mask.shape)}"
         )
     mask = mask.to(hidden_states.device)
-    last_start = mask.shape[-1] - length
     if mask.ndim == 2:
         if mask.shape[1] != capacity:
-            return mask[:, last_start:].bool().expand(batch, -1)
+            return mask[:, mask.shape[1] - length :].bool().expand(batch, -1)
         mask = mask.bool()[:, None, None]
-    # Each token's own entry. A static cache has columns to spare, and a sliding one has dropped the first.
     row = torch.arange(length, device=mask.device)
-    column = row + (seen.to(mask.device).clamp(max=last_start) if isinstance(seen, Tensor) else min(seen, last_start))
-    return allowed(mask[:, 0].expand(batch, length, -1)[:, row, column])
+    return allowed(mask[:, 0].expand(batch, length, -1)[:, row, own_columns(mask, length, seen)])
+
+
+def own_columns(mask: Tensor, length: int, seen: int | Tensor) -> Tensor:
+    """Each token's column. A static cache has columns to spare, and a sliding one has dropped the first."""
+    last_start = mask.shape[-1] - length
+    start = seen.to(mask.device).clamp(max=last_start) if isinstance(seen, Tensor) else min(seen, last_start)
+    return torch.arange(length, device=mask.device) + start
+
+
+def previous_tokens(real: Tensor) -> Tensor:
+    """The index of the real token before each real token of `[B, T]`, and -1 for all others."""
+    latest = torch.arange(real.shape[1], device=real.device).where(real, -1).cummax(1).values
+    return F.pad(latest[:, :-1], (1, 0), value=-1).where(real, -1)
+
+
+def hides_previous(mask: Tensor, real: Tensor, seen: int | Tensor) -> Tensor:
+    """Which tokens `[B, T]` a mask `[B, 1, T, L]` keeps from the real token before them."""
+    mask, previous = mask[:, 0].to(real.device).expand(*real.shape, -1), previous_tokens(real)
+    columns = own_columns(mask, real.shape[1], seen)[previous.clamp(min=0)]
+    return ~allowed(mask.gather(2, columns[..., None])[..., 0]) & (previous >= 0)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from fla.layers.utils import packed_offsets, real_tokens
+from fla.layers.utils import line_up, packed_offsets, real_tokens
 from fla.models.config import DeltaConfig
-from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, document_offsets
+from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, given_inputs
+from fla.models.documents import mark_documents
 from fla.models.generation import DeltaGenerationMixin
 from fla.models.graphs import graphed
 from fla.modules.loss import IGNORED, cross_entropy, linear_cross_entropy, next_token_targets
@@ -30,6 +31,14 @@ def kept_tokens(hidden: Tensor, logits_to_keep: int | Tensor, mask: Tensor | Non
     real = real_tokens(mask, hidden, seen, capacity)
     latest = (real * torch.arange(length, device=hidden.device)).cummax(1).values[:, -logits_to_keep:]
     return hidden.take_along_dim(latest[..., None], dim=1)
+
+
+def targets_of(labels: Tensor, real: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+    """The label that each token predicts. Offsets count the `real` tokens."""
+    if real is None or cu_seqlens is None:
+        return next_token_targets(labels, cu_seqlens)
+    line = line_up(real.to(labels.device))
+    return line.unpack(next_token_targets(line.pack(labels), cu_seqlens), labels.shape)
 
 
 class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
@@ -66,6 +75,14 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
         # Not in the signature: `Trainer` would expect it in every batch that it evaluates.
         targets = kwargs.pop("shift_labels", None)
         kwargs["position_ids"] = position_ids
+        inputs = given_inputs(input_ids, inputs_embeds)
+        padding = attention_mask if packed_offsets(kwargs, inputs) is None else None
+        if targets is None and labels is not None:
+            if labels.shape != inputs.shape[:2]:
+                raise ValueError(f"labels must be {tuple(inputs.shape[:2])}, got {tuple(labels.shape)}")
+            given = kwargs.get("cache") if past_key_values is None else past_key_values
+            attention_mask, kwargs = mark_documents(inputs, attention_mask, given, self.config.layer_types, kwargs)
+            targets = targets_of(labels, attention_mask, kwargs["cu_seqlens"])
         decoded = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -78,15 +95,10 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
             **kwargs,
         )
         hidden, cache = decoded.last_hidden_state, getattr(decoded, CACHE_KEY)
-        if targets is None and labels is not None:
-            if labels.shape != hidden.shape[:2]:
-                raise ValueError(f"labels must be {tuple(hidden.shape[:2])}, got {tuple(labels.shape)}")
-            targets = next_token_targets(labels, document_offsets(hidden, attention_mask, kwargs))
 
         loss = logits = None
         if targets is None or not (self.training and self.config.fuse_linear_cross_entropy):
-            mask = attention_mask if packed_offsets(kwargs, hidden) is None else None
-            logits = self.lm_head(kept_tokens(hidden, logits_to_keep, mask, cache))
+            logits = self.lm_head(kept_tokens(hidden, logits_to_keep, padding, cache))
         if targets is not None and hasattr(self, "_loss_function"):  # The user has set `loss_function`.
             if logits is None:
                 raise ValueError("a custom loss_function needs the logits: turn fuse_linear_cross_entropy off")

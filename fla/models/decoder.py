@@ -4,7 +4,6 @@ import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -12,10 +11,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fla.layers.attention import Attention
-from fla.layers.cache import position_of, recurrent_cache_layer
 from fla.layers.delta import DECAY_PARAMETERS, DeltaLayer
-from fla.layers.utils import packed_offsets, real_tokens
+from fla.layers.utils import real_tokens
 from fla.models.config import DeltaConfig, is_ours
+from fla.models.documents import cache_position, mark_documents
 from fla.models.utils import Cache
 from fla.modules import GatedMLP, RMSNorm
 from fla.modules.embedding import embed
@@ -25,17 +24,11 @@ from fla.modules.norms import add_and_normalize
 CACHE_KEY = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
-def document_offsets(inputs: Tensor, attention_mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
-    """Offsets of packed documents in the flattened batch: as given, or else where `position_ids` restart."""
-    position_ids, (batch, length) = kwargs.get("position_ids"), inputs.shape[:2]
-    offsets = packed_offsets(kwargs, inputs)
-    if offsets is not None or attention_mask is not None or position_ids is None or length < 2:
-        return offsets
-    if position_ids.shape not in ((1, length), (batch, length)):
-        raise ValueError(f"position_ids must be [{batch}, {length}], got {tuple(position_ids.shape)}")
-    starts = F.pad(position_ids.diff() <= 0, (1, 0), value=True).expand(batch, -1)
-    offsets = F.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten()
-    return offsets.to(inputs.device, torch.int32) if len(offsets) > batch + 1 else None
+def given_inputs(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    given = [x for x in (input_ids, inputs_embeds) if x is not None]
+    if len(given) != 1:
+        raise ValueError("give exactly one of input_ids and inputs_embeds")
+    return given[0]
 
 
 def build_norm(config: DeltaConfig) -> RMSNorm:
@@ -122,29 +115,25 @@ class DeltaModel(DeltaPreTrainedModel):
         return_dict: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast | tuple:
-        """Further keywords reach the layers. `cu_seqlens`, `cu_seq_lens_q` or `position_ids` mark packed documents."""
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("give exactly one of input_ids and inputs_embeds")
+        """Further keywords reach the layers. docs/models.md lists those that mark packed documents."""
+        given = given_inputs(input_ids, inputs_embeds)
         if output_attentions is None:
             output_attentions = self.config.output_attentions
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         cache = self._choose_cache(kwargs.pop("cache", None) if past_key_values is None else past_key_values, use_cache)
 
-        hidden = embed(self.embeddings, input_ids, self.config.impl) if inputs_embeds is None else inputs_embeds
-        shape = hidden.shape
-        kwargs["cu_seqlens"] = document_offsets(hidden, attention_mask, kwargs)
-        if kwargs["cu_seqlens"] is not None:
-            hidden = hidden.flatten(0, 1)[None]
+        types = self.config.layer_types
+        position = cache_position(cache, types)
+        attention_mask, kwargs = mark_documents(given, attention_mask, cache, types, kwargs)
 
-        inputs, attentions, types, masks = [], [], self.config.layer_types, {"full_attention": attention_mask}
-        if attention_mask is not None and kwargs["cu_seqlens"] is None and "hybrid" in types:
-            # Read once for all the recurrent layers
-            memory = None if cache is None else recurrent_cache_layer(cache, types.index("hybrid"))
-            masks["hybrid"] = real_tokens(attention_mask, hidden, *position_of(memory))
+        hidden = embed(self.embeddings, input_ids, self.config.impl) if inputs_embeds is None else inputs_embeds
+        inputs, attentions, masks = [], [], {"full_attention": attention_mask}
+        if attention_mask is not None and "hybrid" in types:
+            masks["hybrid"] = real_tokens(attention_mask, hidden, *position)  # Read once for all the recurrent layers
         for block, layer_type in zip(self.layers, types, strict=False):  # Drafting by early exit leaves out the last.
             if output_hidden_states:
-                inputs.append(hidden.view(shape))
+                inputs.append(hidden)
             hidden, weights = block(
                 hidden,
                 attention_mask=masks.get(layer_type),
@@ -153,7 +142,7 @@ class DeltaModel(DeltaPreTrainedModel):
                 **kwargs,
             )
             attentions.append(weights)
-        hidden = self.norm(hidden).view(shape)
+        hidden = self.norm(hidden)
 
         fields: dict[str, Any] = {
             "last_hidden_state": hidden,

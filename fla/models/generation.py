@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
@@ -9,6 +10,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 
 from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
+from fla.models.documents import restarts
 from fla.models.utils import Cache
 from fla.utils import check_sizes
 
@@ -35,7 +37,25 @@ def stays_whole(model: Any, generation_config: GenerationConfig, model_kwargs: d
     )
 
 
+def last_documents(positions: Tensor, batch: int, model_kwargs: dict[str, Any]) -> Tensor | None:
+    """The mask, with all but each row's last document as padding."""
+    mask, cache, length = model_kwargs.get("attention_mask"), model_kwargs.get(CACHE_KEY), positions.shape[-1]
+    real = positions.new_ones(batch, length, dtype=torch.bool) if mask is None else mask[:, -length:].bool()
+    document = restarts(real, None, {"position_ids": positions}).cumsum(1)
+    if not document.any():
+        return mask
+    if cache is not None and cache.get_seq_length() > 0:
+        raise ValueError("position_ids cannot restart after a used cache: give the new document alone, and no cache")
+    return (real & (document == document[:, -1:])).long()
+
+
 class DeltaGenerationMixin(GenerationMixin):
+    def _expand_inputs_for_generation(self, *args: Any, input_ids: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Given positions are read here, once: cut into pieces or continued past padding, they would seem to restart."""
+        if (positions := kwargs.get("position_ids")) is not None:
+            kwargs |= {"position_ids": None, "attention_mask": last_documents(positions, len(input_ids), kwargs)}
+        return super()._expand_inputs_for_generation(*args, **kwargs | {"input_ids": input_ids})
+
     def _prepare_cache_for_generation(
         self: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -53,7 +73,7 @@ class DeltaGenerationMixin(GenerationMixin):
                 recurrent_cache_layer(cache, layer_idx)
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        """Positions follow from the mask and the cache. Given ones would be searched for restarts."""
+        """Positions follow from the mask and the cache."""
 
     def _get_static_cache_init_shape(self) -> None:
         """No one head shape fits all layers, so each allocates its buffers in the first forward."""
