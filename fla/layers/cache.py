@@ -188,7 +188,10 @@ def recurrent_cache_layer(cache: Cache, layer_idx: int | None) -> RecurrentCache
     if isinstance(stock, RecurrentCacheLayer):
         return stock
     if isinstance(stock, CacheLayerMixin) and stock.is_initialized and stock.get_seq_length() > 0:
-        raise ValueError(f"the cache holds keys and values at layer_idx {layer_idx}, where a recurrent state belongs")
+        raise ValueError(
+            f"layer {layer_idx} is recurrent, and cannot read the keys and values that the cache holds for it. "
+            "Prefix tuning and cartridges work by such keys: use prompt tuning or LoRA instead"
+        )
     layer = RecurrentCacheLayer(
         max_cache_len=stock.max_cache_len if isinstance(stock, StaticLayer) else None,
         record_past=getattr(stock, "record_past", False) or getattr(cache, "record_past", False),

@@ -15,6 +15,7 @@ from fla.layers.cache import RecurrentCacheLayer, State, position_of, recurrent_
 from fla.layers.utils import can_wait, hides_previous, line_up, packed_offsets, real_tokens, require
 from fla.modules import ShortConvolution
 from fla.modules.backend import IMPLS, recompute_inputs
+from fla.modules.convolution import check_wrapper
 from fla.modules.convolve import Branch, ConvolveOptions, convolve
 from fla.modules.norms import normalize_and_project
 from fla.modules.plain import has_hooks, is_plain, replayed
@@ -288,6 +289,9 @@ class DeltaLayer(nn.Module):
             branches = [Branch(x, module.weight, module.bias, state) for module, x, state in inputs]
             options = ConvolveOptions(True, layout.keep_state, layout.inplace)
             return convolve(branches, options, self.impl, layout.cu_seqlens, slots)
+        for module in modules:
+            if type(module) is not ShortConvolution:
+                check_wrapper(module)
         arguments = {"output_final_state": layout.keep_state, "cu_seqlens": layout.cu_seqlens, "inplace": False}
         results = [module(x, cache=state, **arguments) for module, x, state in inputs]
         return [y for y, _ in results], [state for _, state in results]

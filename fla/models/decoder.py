@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from fla.layers.attention import Attention
 from fla.layers.delta import DECAY_PARAMETERS, DeltaLayer
 from fla.layers.utils import real_tokens
+from fla.models.adapters import introduce_to_peft
 from fla.models.config import DeltaConfig, is_ours
 from fla.models.documents import cache_position, mark_documents
 from fla.models.utils import Cache
@@ -40,7 +41,7 @@ class DeltaBlock(GradientCheckpointingLayer):
 
     def __init__(self, config: DeltaConfig, layer_idx: int) -> None:
         super().__init__()
-        softmax = config.softmax_layers().get(layer_idx)
+        self.softmax = softmax = config.softmax_layers().get(layer_idx)
         self.attn_norm = build_norm(config)
         self.attn = (
             config.layer_class(**config.layer_options(), layer_idx=layer_idx)
@@ -102,6 +103,14 @@ class DeltaModel(DeltaPreTrainedModel):
         self.norm = build_norm(config)
         self.gradient_checkpointing = False
         self.post_init()
+        introduce_to_peft()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """PEFT's `layer_replication` gives new blocks. The config must follow, since caches are built from it."""
+        replaced = name == "layers" and name in self._modules and isinstance(value, nn.ModuleList)
+        if replaced and self.config.attn and all(isinstance(block, DeltaBlock) for block in value):
+            self.config.attn = [{"layers": [i]} | block.softmax for i, block in enumerate(value) if block.softmax]
+        super().__setattr__(name, value)
 
     def forward(
         self,

@@ -12,6 +12,7 @@ from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
 from fla.models.documents import restarts
 from fla.models.utils import Cache
+from fla.modules.plain import has_peft_hooks
 from fla.utils import check_sizes
 
 TOKENS_AT_ONCE = 2**15  # Of a pure model's prompts, over the whole batch
@@ -25,13 +26,18 @@ def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask:
     return getattr(generation_config, "_mask_length", prompt_length) if mask is None else mask.shape[1]
 
 
+def has_tuned_prompt(model: Any) -> bool:
+    return "prepare_inputs_for_generation" in vars(model)  # Replaced by PEFT's prompt tuning
+
+
 def stays_whole(model: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> bool:
     """Whether pieces of a prompt would save nothing, or something counts on one forward for it."""
     return bool(
         model.config.attn
         or model_kwargs.get("output_hidden_states")
         or generation_config.is_assistant
-        or "prepare_inputs_for_generation" in vars(model)  # Replaced by PEFT's prompt tuning
+        or has_tuned_prompt(model)
+        or has_peft_hooks(model)
         or is_deepspeed_zero3_enabled()  # With sharded weights, every rank has to make the same number of forwards.
         or any(map(is_fsdp_managed_module, model.modules()))
     )

@@ -5,6 +5,8 @@
 Its state `[N, D, W]` holds each sequence's last W inputs, oldest first.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch.types import Device
 from fla.modules.backend import IMPLS
 from fla.modules.convolution_twin import zero_tail
 from fla.modules.convolve import Branch, ConvolveOptions, convolve
-from fla.modules.plain import plain
+from fla.modules.plain import has_peft_hooks, plain
 from fla.ops.dispatch import needs_grad
 from fla.ops.inputs import Impl, read_offsets
 from fla.utils import check_choice
@@ -22,6 +24,10 @@ from fla.utils import check_choice
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
 
 ACTIVATIONS = (None, "silu", "swish")
+NO_ADAPTERS = (
+    "PEFT's adapters for nn.Conv1d cannot wrap a ShortConvolution, which is causal and has a state: "
+    "name it in modules_to_save, or its weight in LoRA's target_parameters"
+)
 
 
 def _add_residual(y: Tensor, residual: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
@@ -90,10 +96,31 @@ def causal_conv1d_update(
     return _add_residual(y.reshape(x.shape), None if residual is None else residual.reshape(x.shape), None), cache
 
 
+def check_wrapper(module: nn.Module) -> None:
+    """Refuse those of PEFT's wrappers that would take a `ShortConvolution` for an `nn.Conv1d`."""
+    if type(module).__name__ == "Conv1d" and type(module).__module__.startswith("peft."):
+        raise ValueError(NO_ADAPTERS)
+    if has_peft_hooks(module):
+        raise ValueError("adapter_names cannot choose a short convolution for each row: run one adapter at a time")
+
+
+def _refusing_lora(init: Callable[..., None]) -> Callable[..., None]:
+    """LoRA builds its factors by calling the layer's class with `nn.Conv1d`'s arguments, the third a kernel size."""
+
+    @functools.wraps(init)
+    def checked(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if len(args) > 2 and isinstance(args[2], tuple):
+            raise ValueError(NO_ADAPTERS)
+        init(self, *args, **kwargs)
+
+    return checked
+
+
 @plain("activation", "impl")
 class ShortConvolution(nn.Conv1d):
     """`causal_conv1d` with its parameters, stored as a depthwise `nn.Conv1d` stores them."""
 
+    @_refusing_lora
     def __init__(
         self,
         hidden_size: int,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fla.modules.backend import fused, run, runs_kernels
+from fla.modules.plain import has_peft_hooks
 from fla.modules.projection import is_bare_linear
 from fla.ops.inputs import Impl
 from fla.ops.library import once_differentiable
@@ -90,7 +91,7 @@ def linear_cross_entropy(
     def slice_loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(head(hidden), targets, l2warp, impl)
 
-    if targets.numel() <= tokens:
+    if targets.numel() <= tokens or has_peft_hooks(head):
         return slice_loss(hidden, targets)
     slices = zip(hidden.flatten(0, -2).split(tokens), targets.flatten().split(tokens), strict=True)
     return torch.stack([checkpoint(slice_loss, *pair, use_reentrant=False) for pair in slices]).sum()

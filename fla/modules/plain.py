@@ -39,6 +39,12 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(hooks) or "forward" in module.__dict__
 
 
+def has_peft_hooks(module: nn.Module) -> bool:
+    """PEFT's hooks tell adapters what to do by a token's row or place, so the input must not be reshaped or cut up."""
+    hooks = [getattr(hook, "func", hook) for part in module.modules() for hook in part._forward_pre_hooks.values()]
+    return any(str(getattr(hook, "__module__", None)).startswith("peft.") for hook in hooks)
+
+
 def describe(module: Any, settings: list[Hashable], parameters: list[Any]) -> bool:
     """Add the settings and parameters of a module and of all within it. Returns whether those within are plain."""
     if (read := SETTINGS.get(type(module))) is None:
