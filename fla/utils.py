@@ -45,6 +45,13 @@ def check_positive(**numbers: object) -> None:
             raise ValueError(f"{name} must be a positive number, got {number!r}")
 
 
+def check_flags(**flags: object) -> None:
+    """0, 1 and None count too. Text would be true whatever it says."""
+    for name, flag in flags.items():
+        if flag not in (True, False, None):
+            raise ValueError(f"{name} must be true or false, without quotes, got {flag!r}")
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")

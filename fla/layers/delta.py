@@ -22,7 +22,7 @@ from fla.modules.plain import has_hooks, is_plain, replayed
 from fla.modules.projection import project
 from fla.ops import Impl
 from fla.ops.dispatch import is_eager
-from fla.utils import autocast_once, check_choice, check_positive, check_sizes
+from fla.utils import autocast_once, check_choice, check_flags, check_positive, check_sizes
 
 MODES = ("chunk", "fused_recurrent")
 # What a layer's result depends on, besides its parameters and submodules
@@ -90,6 +90,7 @@ class DeltaLayer(nn.Module):
     ) -> None:
         super().__init__()
         check_sizes(hidden_size=hidden_size, conv_size=conv_size)
+        check_flags(use_short_conv=use_short_conv, allow_neg_eigval=allow_neg_eigval, conv_bias=conv_bias)
         check_choice("mode", mode, MODES)
         check_choice("impl", impl, IMPLS)
         for name in unknown:

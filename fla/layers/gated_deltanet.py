@@ -9,7 +9,7 @@ from fla.modules import FusedRMSNormGated, RMSNorm
 from fla.modules.norms import GATE_ACTIVATIONS
 from fla.modules.plain import plain
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from fla.utils import check_choice
+from fla.utils import check_choice, check_flags
 
 __all__ = ["GatedDeltaNet"]
 
@@ -42,6 +42,7 @@ class GatedDeltaNet(DeltaLayer):
         **kwargs: Any,
     ) -> None:
         check_choice("output_gate_activation", output_gate_activation, GATE_ACTIVATIONS)
+        check_flags(use_gate=use_gate)
         heads = (expand_v, head_dim, num_heads, num_v_heads)
         super().__init__(
             hidden_size, *heads, mode, use_short_conv, allow_neg_eigval, conv_size, conv_bias, layer_idx, **kwargs

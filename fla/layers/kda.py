@@ -8,11 +8,13 @@ from fla.layers.delta import LAYER_SETTINGS, DeltaLayer
 from fla.modules import FusedRMSNormGated
 from fla.modules.plain import plain
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
+from fla.utils import check_flags
 
 __all__ = ["KimiDeltaAttention"]
 
 
 def check_gate_bound(safe_gate: bool, lower_bound: float | None) -> None:
+    check_flags(safe_gate=safe_gate)
     if lower_bound is not None and not (isinstance(lower_bound, int | float) and float("-inf") < lower_bound < 0):
         raise ValueError(f"lower_bound must be a negative number or None, got {lower_bound!r}")
     if safe_gate and (lower_bound is None or lower_bound < -5):

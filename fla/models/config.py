@@ -1,7 +1,9 @@
 """The config keys that both model types share, and their checks."""
 
+import dataclasses
 import os
 import warnings
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,13 +12,14 @@ from transformers import PreTrainedConfig
 from fla.layers.delta import MODES, DeltaLayer, value_heads
 from fla.modules.backend import IMPLS
 from fla.modules.mlp import mlp_width
-from fla.utils import check_choice, check_positive, check_sizes
+from fla.utils import check_choice, check_flags, check_positive, check_sizes
 
 LAYER_KEYS = (
     *("hidden_size", "expand_v", "head_dim", "num_heads", "num_v_heads"),
     *("use_short_conv", "conv_size", "allow_neg_eigval", "norm_eps", "impl"),
 )
 ATTN_DEFAULTS = {"num_kv_heads": None, "qkv_bias": False, "window_size": None, "rope_theta": 10000.0}
+FLAG_TYPES = (bool, bool | None, "bool", "bool | None")  # transformers leaves its own annotations as text.
 
 LOADER_MODULE = "modeling_fla"
 LOADER = '''"""Lets `trust_remote_code=True` find the model in the fla-delta package, which must be installed."""
@@ -72,12 +75,14 @@ class DeltaConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         self.check()
+        check_flags(output_attentions=kwargs.get("output_attentions"))
         if kwargs.pop("layer_types", self.layer_types) != self.layer_types:
             raise ValueError("layer_types follows from attn: name the softmax layers there")
         super().__post_init__(**kwargs)
 
     def check(self) -> None:
         """Raise a ValueError that names the key, if the model cannot work."""
+        self._check_types()
         check_sizes(
             **{key: getattr(self, key) for key in ("vocab_size", "hidden_size", "num_hidden_layers", "conv_size")}
         )
@@ -92,6 +97,19 @@ class DeltaConfig(PreTrainedConfig):
         self.softmax_layers()
         if any("qk_norm" in group for group in self._attn_groups()):
             warnings.warn("attn['qk_norm'] has no effect: queries and keys are not normalised", stacklevel=2)
+
+    def _check_types(self) -> None:
+        """Of the keys that no other check reads in every config."""
+        flags = [field.name for field in dataclasses.fields(self) if field.type in FLAG_TYPES]
+        check_flags(**{key: getattr(self, key) for key in flags})
+        for key in ("hidden_ratio", "max_position_embeddings"):
+            if isinstance(value := getattr(self, key), bool) or not isinstance(value, Real | None):
+                raise ValueError(f"{key} must be a number or None, got {value!r}")
+        for key in ("pad_token_id", "bos_token_id", "eos_token_id"):
+            value = getattr(self, key)
+            ids = value if key == "eos_token_id" and isinstance(value, list | tuple) else [value]
+            if value is not None and any(isinstance(x, bool) or not isinstance(x, Integral) for x in ids):
+                raise ValueError(f"{key} must be a token's number or None, got {value!r}")
 
     def layer_options(self) -> dict[str, Any]:
         """The arguments of the recurrent layers."""
@@ -132,6 +150,7 @@ class DeltaConfig(PreTrainedConfig):
         sizes = ["num_heads", "num_kv_heads"] + ([] if options["window_size"] is None else ["window_size"])
         check_sizes(**{f"attn['{key}']": options[key] for key in sizes})
         check_positive(**{"attn['rope_theta']": options["rope_theta"]})
+        check_flags(**{"attn['qkv_bias']": options["qkv_bias"]})
         if heads % options["num_kv_heads"]:
             raise ValueError(f"attn['num_kv_heads'] ({options['num_kv_heads']}) must divide its num_heads ({heads})")
         if heads > self.hidden_size or self.hidden_size // heads % 2:

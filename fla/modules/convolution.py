@@ -19,7 +19,7 @@ from fla.modules.convolve import Branch, ConvolveOptions, convolve
 from fla.modules.plain import has_peft_hooks, plain
 from fla.ops.dispatch import needs_grad
 from fla.ops.inputs import Impl, read_offsets
-from fla.utils import check_choice
+from fla.utils import check_choice, check_flags
 
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
 
@@ -136,6 +136,7 @@ class ShortConvolution(nn.Conv1d):
     ) -> None:
         check_choice("impl", impl, IMPLS)
         check_choice("activation", activation, ACTIVATIONS)
+        check_flags(bias=bias)
         super().__init__(
             hidden_size,
             hidden_size,

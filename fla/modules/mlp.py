@@ -10,7 +10,7 @@ from fla.modules.backend import IMPLS, fused, runs_kernels
 from fla.modules.plain import plain, replayed
 from fla.modules.projection import is_bare_linear, project
 from fla.ops.inputs import Impl
-from fla.utils import autocast_once, check_choice, check_positive, check_sizes
+from fla.utils import autocast_once, check_choice, check_flags, check_positive, check_sizes
 
 
 def mlp_width(hidden_size: int, hidden_ratio: float | None, intermediate_size: int | None, hidden_act: str) -> int:
@@ -45,6 +45,7 @@ class GatedMLP(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("impl", impl, IMPLS)
+        check_flags(fuse_swiglu=fuse_swiglu)
         self.hidden_size, self.impl = hidden_size, impl if fuse_swiglu else Impl.REFERENCE
         self.intermediate_size = mlp_width(hidden_size, hidden_ratio, intermediate_size, hidden_act)
         self.gate_proj = nn.Linear(hidden_size, self.intermediate_size, bias=False)

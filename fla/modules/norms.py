@@ -11,7 +11,7 @@ from fla.modules.backend import IMPLS, fused, runs_kernels
 from fla.modules.plain import is_plain, plain
 from fla.modules.projection import is_bare_linear
 from fla.ops.inputs import Impl
-from fla.utils import autocast_dtype, check_choice, widened
+from fla.utils import autocast_dtype, check_choice, check_flags, widened
 
 GATE_ACTIVATIONS = ("swish", "silu", "sigmoid")
 
@@ -44,6 +44,7 @@ class BaseRMSNorm(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("impl", impl, IMPLS)
+        check_flags(elementwise_affine=affine, bias=bias)
         self.hidden_size, self.elementwise_affine, self.eps, self.impl = hidden_size, affine, eps, impl
         self.weight = nn.Parameter(torch.ones(hidden_size, **factory)) if affine else None
         self.bias = nn.Parameter(torch.zeros(hidden_size, **factory)) if affine and bias else None

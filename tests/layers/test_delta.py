@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from transformers import DynamicCache
 
 from fla.layers import GatedDeltaNet, KimiDeltaAttention
 from fla.models.utils import Cache
+from fla.modules import FusedRMSNormGated, GatedMLP, RMSNorm, ShortConvolution
 from tests.layers.common import assert_agree, assert_gradients_agree, delta_formula, gradients, lengthen_memory
 
 both_layers = pytest.mark.parametrize("kind", [KimiDeltaAttention, GatedDeltaNet])
@@ -133,6 +135,17 @@ def test_decay_starts_in_range_in_bfloat16(kind, lowest):
     assert 0.999e-3 < dt.min() < 1.1e-3 and 0.09 < dt.max() < 0.1001 and 0.008 < dt.median() < 0.012
     for layer in (layers[0], copy.deepcopy(layers[0])):
         assert layer.A_log._no_weight_decay and layer.dt_bias._no_weight_decay
+
+
+@pytest.mark.parametrize(
+    "kind", [KimiDeltaAttention, GatedDeltaNet, RMSNorm, FusedRMSNormGated, GatedMLP, ShortConvolution]
+)
+def test_text_for_a_boolean_is_refused(kind):
+    flags = [name for name, x in inspect.signature(kind).parameters.items() if isinstance(x.default, bool)]
+    assert flags
+    for name in flags:
+        with pytest.raises(ValueError, match=f"{name} must be true or false"):
+            kind(8, **{name: "false"}, **{"kernel_size": 4} if kind is ShortConvolution else {})
 
 
 def test_safe_gate_starts_a_log_at_zero():

@@ -1,9 +1,17 @@
+import dataclasses
+import json
+
 import pytest
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from fla import GatedDeltaNetConfig, KDAConfig
 from fla.ops import Impl
-from tests.models.common import tiny_config, tiny_model
+from tests.layers.common import assert_agree
+from tests.models.common import tiny_config, tiny_model, tokens
+
+
+def own_keys(config):
+    return sorted({x.name for x in dataclasses.fields(config)} - {x.name for x in dataclasses.fields(PreTrainedConfig)})
 
 
 def softmax(**entries):
@@ -41,6 +49,11 @@ def softmax(**entries):
         ("window_size", softmax(window_size=0)),
         ("rope_theta", softmax(rope_theta=0)),
         ("window", softmax(window=4)),
+        ("qkv_bias", softmax(qkv_bias="false")),
+        ("use_short_conv", {"use_short_conv": [False]}),
+        ("pad_token_id", {"pad_token_id": True}),
+        ("bos_token_id", {"bos_token_id": 1.5}),
+        ("eos_token_id", {"eos_token_id": [2, "3"]}),
     ],
 )
 @pytest.mark.parametrize("name", ["kda", "gdn"])
@@ -63,10 +76,33 @@ def test_unworkable_gate_is_refused_by_name(name, options):
         tiny_config(name, **options)
 
 
+@pytest.mark.parametrize("name", ["kda", "gdn"])
+def test_text_is_refused_for_every_key(name, tmp_path):
+    config = tiny_config(name)
+    for key in ("allow_neg_eigval", *own_keys(config), "return_dict", "output_hidden_states", "output_attentions"):
+        (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {key: "false"}))
+        with pytest.raises(ValueError, match=f"{key} must be .* got 'false'"):
+            AutoConfig.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["kda", "gdn"])
+def test_0_1_and_null_keep_their_meaning(name, device):
+    config = tiny_config(name)
+    keys = [key for key in own_keys(config) if isinstance(getattr(config, key), bool)]
+
+    def logits(flag):
+        return tiny_model(name, device, lower_bound=-5.0, **dict.fromkeys(keys, flag))(tokens(device, 1, 5)).logits
+
+    for flag in (0, 1, None):
+        assert_agree(logits(flag), logits(bool(flag)))
+
+
 def test_override_at_loading_is_checked(tmp_path):
     tiny_model("kda", "cpu").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="attnres_block_size"):
         AutoModelForCausalLM.from_pretrained(tmp_path, attnres_block_size=2)
+    with pytest.raises(ValueError, match="allow_neg_eigval"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, allow_neg_eigval="false")
     assert AutoModelForCausalLM.from_pretrained(tmp_path, impl="reference").model.layers[0].attn.impl == "reference"
 
 
