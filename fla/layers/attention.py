@@ -118,7 +118,7 @@ class Attention(nn.Module):
             k, v = (part.repeat_interleave(self.num_heads // self.num_kv_heads, dim=1) for part in (k, v))
 
         weights = None
-        if output_attentions:
+        if output_attentions or 0 in q.shape:  # transformers' SDPA call cannot reshape an empty batch.
             bias = self._bias(layout, slice(0, q.shape[2]), slice(0, k.shape[2]), q)
             o, weights = eager_attention(self, q, k, v, bias, self.head_dim**-0.5)
         elif offsets is None:
@@ -126,7 +126,7 @@ class Attention(nn.Module):
                 o = self._attend(q, k, v, layout)
         else:
             o = self._attend_by_document(q, k, v, offsets, line)
-        return self.o_proj(o.flatten(2)), weights, cache
+        return self.o_proj(o.flatten(2)), weights if output_attentions else None, cache
 
     def _prepare_cache(self, cache: Cache) -> None:
         if self.layer_idx >= len(cache.layers):

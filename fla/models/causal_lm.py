@@ -126,7 +126,7 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
         if count is None:
             count = (targets != IGNORED).sum().clamp(min=1)
         # The sum is divided by the count below, and the warp is not to be.
-        l2warp = L2WARP / targets.numel() * count if self.config.use_l2warp else None
+        l2warp = L2WARP / max(targets.numel(), 1) * count if self.config.use_l2warp else None
         impl = self.config.impl_if(self.config.fuse_cross_entropy)
         if logits is not None and logits.shape[:2].numel() == targets.numel():
             total = cross_entropy(logits, targets, l2warp, impl)

@@ -16,6 +16,7 @@ from fla.modules.plain import has_peft_hooks
 from fla.utils import check_sizes
 
 TOKENS_AT_ONCE = 2**15  # Of a pure model's prompts, over the whole batch
+NEEDS_A_TOKEN = "generate needs at least one token to continue, such as the tokenizer's start token"
 
 
 def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask: Tensor | None) -> int:
@@ -28,6 +29,14 @@ def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask:
 
 def has_tuned_prompt(model: Any) -> bool:
     return "prepare_inputs_for_generation" in vars(model)  # Replaced by PEFT's prompt tuning
+
+
+def has_padding(model: Any, mask: Tensor) -> bool:
+    """A row of nothing else is refused: it would continue from logits that mean nothing."""
+    fewest = int(mask.count_nonzero(1).min())
+    if fewest == 0 and not has_tuned_prompt(model):
+        raise ValueError(f"a prompt is empty, with nothing but padding in its attention_mask: {NEEDS_A_TOKEN}")
+    return fewest < mask.shape[1]
 
 
 def stays_whole(model: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> bool:
@@ -56,6 +65,14 @@ def last_documents(positions: Tensor, batch: int, model_kwargs: dict[str, Any]) 
 
 
 class DeltaGenerationMixin(GenerationMixin):
+    def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        prompt, *rest = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
+        if len(prompt) == 0:
+            raise ValueError(f"generate got an empty batch, of shape {tuple(prompt.shape)}")
+        if prompt.numel() == 0:
+            raise ValueError(f"the prompt is empty, of shape {tuple(prompt.shape)}: {NEEDS_A_TOKEN}")
+        return prompt, *rest
+
     def _expand_inputs_for_generation(self, *args: Any, input_ids: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """Given positions are read here, once: cut into pieces or continued past padding, they would seem to restart."""
         if (positions := kwargs.get("position_ids")) is not None:
@@ -113,6 +130,7 @@ class DeltaGenerationMixin(GenerationMixin):
                 f"the cache holds {first} tokens, which leaves nothing of a prompt of {length}: give the cached tokens "
                 "and at least one more, or new tokens with an attention_mask that covers both"
             )
+        padded = mask is not None and (generation_config.is_assistant or has_padding(self, mask))
         if cache is None:
             return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc]
         if chunk_size is None:
@@ -124,7 +142,7 @@ class DeltaGenerationMixin(GenerationMixin):
         if cache.is_compileable and longest > cache.get_max_length():
             if mask is None:  # Its length tells the host when the cache is full.
                 mask = model_kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), total)
-        elif mask is not None and not generation_config.is_assistant and mask.all():
+        elif not padded:
             mask = model_kwargs["attention_mask"] = None  # Every step would read it, for nothing.
 
         logits = None

@@ -21,7 +21,7 @@ FLOAT16_SCALE = 256  # Keeps small probabilities from underflowing before a loss
 
 def next_token_targets(labels: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """Shift labels `[B, T]` left by one. No token predicts across the end of a row or of a packed document."""
-    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)[:, : labels.shape[1]]  # An empty row stays so.
     if cu_seqlens is None:
         return targets
     cu_seqlens = cu_seqlens.to(labels.device)

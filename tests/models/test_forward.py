@@ -203,6 +203,15 @@ def test_outputs(model, device):
     assert model(ids, use_cache=True).past_key_values.get_seq_length() == 10
 
 
+@pytest.mark.parametrize("shape", [(0, 5), (0, 1), (2, 0)])
+def test_an_empty_batch_gives_empty_logits_and_no_gradient(variant, device, shape):
+    model, ids = tiny_model(variant, device, use_l2warp=True), tokens(device, *shape)
+    for inputs in ({}, {"attention_mask": ids, "position_ids": ids}):
+        output = model(ids, labels=ids, **inputs)
+        assert output.logits.shape == (*shape, 100) and output.loss == 0
+        assert not any(gradient.any() for gradient in gradients(model, output.loss).values())
+
+
 def test_bad_input_is_refused(device):
     model, ids = tiny_model("gdn-hybrid", device), tokens(device, 2, 10)
     cache = model(ids).past_key_values

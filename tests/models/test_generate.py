@@ -139,6 +139,23 @@ def test_a_prompt_must_go_beyond_its_cache(model, device, options):
     assert torch.equal(only_new[:, 5:], greedy_by_full_passes(model, ids, 4)[:, 12:])
 
 
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"num_beams": 2}, STATIC])
+def test_an_empty_prompt_is_named(options, device):
+    model, ids = tiny_model("gdn-hybrid", device, pad_token_id=0), tokens(device, 2, 4)
+    mask = torch.tensor([[0, 1, 1, 1], [0, 0, 0, 0]], device=device)
+    for message, inputs in (
+        ("the prompt is empty", {"input_ids": ids[:1, :0]}),
+        ("the prompt is empty", {"input_ids": ids[:, :0], "attention_mask": mask[:, :0]}),
+        ("the prompt is empty", {"inputs_embeds": torch.ones(2, 0, 64, device=device)}),
+        ("nothing but padding", {"input_ids": ids, "attention_mask": mask}),
+        ("empty batch", {"input_ids": ids[:0]}),
+    ):
+        with pytest.raises(ValueError, match=message):
+            model.generate(**inputs, max_new_tokens=2, **options)
+    from_the_start = greedy_by_full_passes(model, torch.tensor([[model.config.bos_token_id]], device=device), 2)
+    assert torch.equal(model.generate(max_new_tokens=2), from_the_start)
+
+
 def test_speculation_refuses_embeddings(model, device):
     ids = tokens(device, 1, 6).repeat(1, 2)
     with pytest.raises(ValueError, match="not inputs_embeds"):
