@@ -1,22 +1,25 @@
 """The harness's model `fla`. Importing this registers it, and needs `lm_eval`."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
 from fla.train.model import explain_missing_model
-from fla.utils import check_sizes
+from fla.train.tokenizer import document_marks
+from fla.utils import check_flags, check_sizes
 
 NO_LIMIT = 2**40
 
 
 @register_model("fla")
 class DeltaLM(HFLM):
-    """`HFLM`, except that it cuts no text unless given `max_length`, and sums log-likelihoods in float32."""
+    """`HFLM`, except that it cuts no text unless asked, sums in float32 and scores no mark that a tokenizer adds."""
 
     def __init__(
         self, pretrained: Any = None, max_length: int | None = None, device: str | None = None, **kwargs: Any
@@ -25,6 +28,7 @@ class DeltaLM(HFLM):
             raise ValueError("name the model: --model_args pretrained=FOLDER")
         if max_length is not None:
             check_sizes(max_length=max_length)
+        check_flags(add_bos_token=kwargs.get("add_bos_token"))
         # `HFLM` would swap a device that it does not know for one that it does.
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         devices = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
@@ -34,6 +38,33 @@ class DeltaLM(HFLM):
         super().__init__(
             pretrained, max_length=max_length or NO_LIMIT, device=device or devices[0], **defaults | kwargs
         )
+        self._mark_only_starts()
+
+    def _mark_only_starts(self) -> None:
+        """Some tokenizers ignore `add_bos_token`. Others append an end token, which would be scored for the answer."""
+
+        def marks() -> tuple[bool, bool]:
+            ids, bare = (self.tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
+            return ids[:1] != bare[:1], ids[-1:] != bare[-1:]
+
+        wanted = bool(self.add_bos_token) or marks()[0], False
+        if marks() == wanted or self.add_bos_token not in (True, None):
+            return
+        self.tokenizer: Any = copy.deepcopy(self.tokenizer)  # It may be the caller's.
+        self.tokenizer.bos_token = self.tokenizer.convert_ids_to_tokens(document_marks(self.tokenizer)[0])
+        self.tokenizer.add_bos_token, self.tokenizer.add_eos_token = wanted
+        if marks() != wanted:
+            raise ValueError("this tokenizer cannot add a start token alone: add add_bos_token=False to --model_args")
+
+    def loglikelihood_rolling(self, requests: list, disable_tqdm: bool = False) -> list[float]:
+        """The harness puts the start token before the text itself, so a second one would be scored."""
+
+        def encode(text: str) -> list[int]:
+            ids = self.tokenizer.encode(text, add_special_tokens=False)
+            return ids[1:] if ids[:1] == [self.prefix_token_id] else ids
+
+        with patch.object(self, "tok_encode", encode):
+            return super().loglikelihood_rolling(requests, disable_tqdm)
 
     def _get_config(self, pretrained: str, **kwargs: Any) -> None:
         folder = Path(pretrained, kwargs.get("subfolder", "")) if Path(pretrained).is_dir() else None

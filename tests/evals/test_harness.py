@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoModelForCausalLM, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from fla.evals.harness import main
-from fla.train.tokenizer import byte_tokenizer
+from fla.train.tokenizer import SEPARATOR, byte_tokenizer
 from tests.models.common import VARIANTS, greedy_by_full_passes, tiny_model
 
 ROOT = Path(__file__).parents[2]
@@ -86,10 +87,43 @@ def test_max_length_cuts_contexts_and_makes_windows(load, folder):
     assert ask(lm, "loglikelihood_rolling", [(text,)]) == pytest.approx([windows], rel=1e-4)
 
 
-def test_add_bos_token_starts_a_document(load, folder):
-    lm = load(folder, add_bos_token=True)
-    ((score, _),) = ask(lm, "loglikelihood", [("1 2 3", " 4")])
-    assert score == pytest.approx(direct_score(lm.model, [START, *b"1 2 3"], " 4"), rel=1e-4)
+def marking(template, **marks):
+    """The byte tokenizer, with another model's habits."""
+    backend = byte_tokenizer().backend_tokenizer
+    backend.post_processor = TemplateProcessing(template.replace("#", SEPARATOR), special_tokens=[(SEPARATOR, START)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=SEPARATOR, **marks)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "add_bos_token"),
+    [
+        pytest.param(None, True, id="saved"),
+        pytest.param(byte_tokenizer(), True, id="given"),
+        pytest.param(marking("$A"), True, id="only an end token"),
+        pytest.param(marking("# $A", bos_token=SEPARATOR), None, id="adds a start"),
+        pytest.param(marking("# $A #", bos_token=SEPARATOR), None, id="adds both"),
+    ],
+)
+def test_every_kind_of_request_follows_one_start_token(tokenizer, add_bos_token, load, folder):
+    lm, text = load(folder, tokenizer=tokenizer, add_bos_token=add_bos_token), PROMPTS[0]
+    total, prompt = direct_score(lm.model, [START], text), [START, *text.encode()]
+    assert ask(lm, "loglikelihood_rolling", [(text,)]) == pytest.approx([total], rel=1e-4)
+    scores = [score for score, _ in ask(lm, "loglikelihood", [("", text), (text, " 4")])]
+    assert scores == pytest.approx([total, direct_score(lm.model, prompt, " 4")], rel=1e-4)
+    continued = greedy_by_full_passes(lm.model, torch.tensor([prompt], device=lm.model.device), 4)[0, -4:]
+    assert ask(lm, "generate_until", [(text, {"until": [], "max_gen_toks": 4})]) == [bytes(continued.tolist()).decode()]
+
+
+def test_a_text_that_spells_the_start_token_gets_no_second(load, folder):
+    lm, text = load(folder, tokenizer=marking("$A", split_special_tokens=False)), PROMPTS[0]
+    expected = direct_score(lm.model, [START], text)
+    assert ask(lm, "loglikelihood_rolling", [(SEPARATOR + text,)]) == pytest.approx([expected], rel=1e-4)
+
+
+def test_a_tokenizer_that_always_appends_an_end_token_is_refused(load, folder):
+    with pytest.raises(ValueError, match="add_bos_token=False"):
+        load(folder, tokenizer=ByT5Tokenizer())
+    assert len(load(folder, tokenizer=ByT5Tokenizer(), add_bos_token=False).tok_encode("abc")) == 3
 
 
 def test_a_bfloat16_model_is_summed_in_float32(load, folder):
@@ -118,6 +152,8 @@ def test_bad_model_arguments(load, folder, tmp_path):
         load(tmp_path / "missing")
     with pytest.raises(ValueError, match="max_length must be a positive integer"):
         load(folder, max_length=0)
+    with pytest.raises(ValueError, match="add_bos_token must be true or false"):
+        load(folder, add_bos_token="no")
     with pytest.raises(ValueError, match="'cuda:99' is not among"):
         load(folder, device="cuda:99")
 
