@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
@@ -52,10 +51,10 @@ def stays_whole(model: Any, generation_config: GenerationConfig, model_kwargs: d
     )
 
 
-def last_documents(positions: Tensor, batch: int, model_kwargs: dict[str, Any]) -> Tensor | None:
+def last_documents(positions: Tensor, model_kwargs: dict[str, Any]) -> Tensor | None:
     """The mask, with all but each row's last document as padding."""
     mask, cache, length = model_kwargs.get("attention_mask"), model_kwargs.get(CACHE_KEY), positions.shape[-1]
-    real = positions.new_ones(batch, length, dtype=torch.bool) if mask is None else mask[:, -length:].bool()
+    real = (positions.new_ones(len(model_kwargs["input_ids"]), length) if mask is None else mask[:, -length:]).bool()
     document = restarts(real, None, {"position_ids": positions}).cumsum(1)
     if not document.any():
         return mask
@@ -73,11 +72,11 @@ class DeltaGenerationMixin(GenerationMixin):
             raise ValueError(f"the prompt is empty, of shape {tuple(prompt.shape)}: {NEEDS_A_TOKEN}")
         return prompt, *rest
 
-    def _expand_inputs_for_generation(self, *args: Any, input_ids: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """Given positions are read here, once: cut into pieces or continued past padding, they would seem to restart."""
+    def _expand_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Given positions are read here, once: in pieces, or continued past padding, they would seem to restart."""
         if (positions := kwargs.get("position_ids")) is not None:
-            kwargs |= {"position_ids": None, "attention_mask": last_documents(positions, len(input_ids), kwargs)}
-        return super()._expand_inputs_for_generation(*args, **kwargs | {"input_ids": input_ids})
+            kwargs |= {"position_ids": None, "attention_mask": last_documents(positions, kwargs)}
+        return super()._expand_inputs_for_generation(*args, **kwargs)  # type: ignore[misc]
 
     def _prepare_cache_for_generation(
         self: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
