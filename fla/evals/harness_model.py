@@ -47,13 +47,14 @@ class DeltaLM(HFLM):
             ids, bare = (self.tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
             return ids[:1] != bare[:1], ids[-1:] != bare[-1:]
 
-        wanted = bool(self.add_bos_token) or marks()[0], False
-        if marks() == wanted or self.add_bos_token not in (True, None):
+        # The harness adds either all of a tokenizer's marks or none.
+        self.add_bos_token: bool = marks()[0] if self.add_bos_token is None else bool(self.add_bos_token)
+        if not self.add_bos_token or marks() == (True, False):
             return
         self.tokenizer: Any = copy.deepcopy(self.tokenizer)  # It may be the caller's.
         self.tokenizer.bos_token = self.tokenizer.convert_ids_to_tokens(document_marks(self.tokenizer)[0])
-        self.tokenizer.add_bos_token, self.tokenizer.add_eos_token = wanted
-        if marks() != wanted:
+        self.tokenizer.add_bos_token, self.tokenizer.add_eos_token = True, False
+        if marks() != (True, False):
             raise ValueError("this tokenizer cannot add a start token alone: add add_bos_token=False to --model_args")
 
     def loglikelihood_rolling(self, requests: list, disable_tqdm: bool = False) -> list[float]:

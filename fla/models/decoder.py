@@ -69,6 +69,13 @@ class DeltaBlock(GradientCheckpointingLayer):
         return hidden_states + self.mlp(x), weights
 
 
+def are_numbered_in_order(blocks: Any) -> bool:
+    """Whether each block's place is also that of its entry in a cache."""
+    return isinstance(blocks, nn.ModuleList) and all(
+        isinstance(block, DeltaBlock) and getattr(block.attn, "layer_idx", None) == i for i, block in enumerate(blocks)
+    )
+
+
 class DeltaPreTrainedModel(PreTrainedModel):
     config: DeltaConfig
     base_model_prefix = "model"
@@ -106,9 +113,8 @@ class DeltaModel(DeltaPreTrainedModel):
         introduce_to_peft()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """PEFT's `layer_replication` gives new blocks. The config must follow, since caches are built from it."""
-        replaced = name == "layers" and name in self._modules and isinstance(value, nn.ModuleList)
-        if replaced and self.config.attn and all(isinstance(block, DeltaBlock) for block in value):
+        """PEFT's `layer_replication` numbers blocks anew. The config must follow, since caches are built from it."""
+        if name == "layers" and name in self._modules and self.config.attn and are_numbered_in_order(value):
             self.config.attn = [{"layers": [i]} | block.softmax for i, block in enumerate(value) if block.softmax]
         super().__setattr__(name, value)
 

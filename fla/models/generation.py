@@ -1,5 +1,6 @@
 """Where `generate` has to know about the recurrent layers."""
 
+import warnings
 from typing import Any
 
 import torch.nn.functional as F
@@ -31,11 +32,14 @@ def has_tuned_prompt(model: Any) -> bool:
 
 
 def has_padding(model: Any, mask: Tensor) -> bool:
-    """A row of nothing else is refused: it would continue from logits that mean nothing."""
-    fewest = int(mask.count_nonzero(1).min())
-    if fewest == 0 and not has_tuned_prompt(model):
-        raise ValueError(f"a prompt is empty, with nothing but padding in its attention_mask: {NEEDS_A_TOKEN}")
-    return fewest < mask.shape[1]
+    """A row of nothing else continues from logits that mean nothing. It may only be there to fill the batch."""
+    lengths = mask.count_nonzero(1).tolist()
+    if 0 in lengths and not has_tuned_prompt(model):
+        cause = f"prompt {lengths.index(0)} is empty, with nothing but padding in its attention_mask"
+        if not any(lengths):
+            raise ValueError(f"{cause}: {NEEDS_A_TOKEN}")
+        warnings.warn(f"{cause}, so its continuation means nothing: {NEEDS_A_TOKEN}", stacklevel=2)
+    return min(lengths) < mask.shape[1]
 
 
 def stays_whole(model: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> bool:

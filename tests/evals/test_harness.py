@@ -120,10 +120,11 @@ def test_a_text_that_spells_the_start_token_gets_no_second(load, folder):
     assert ask(lm, "loglikelihood_rolling", [(SEPARATOR + text,)]) == pytest.approx([expected], rel=1e-4)
 
 
-def test_a_tokenizer_that_always_appends_an_end_token_is_refused(load, folder):
+def test_a_tokenizer_that_can_only_append_an_end_token(load, folder):
+    lm = load(folder, tokenizer=ByT5Tokenizer())
+    assert len(lm.tok_encode("abc")) == 3 and lm.tok_batch_encode(["abc"])[0].shape == (1, 3)
     with pytest.raises(ValueError, match="add_bos_token=False"):
-        load(folder, tokenizer=ByT5Tokenizer())
-    assert len(load(folder, tokenizer=ByT5Tokenizer(), add_bos_token=False).tok_encode("abc")) == 3
+        load(folder, tokenizer=ByT5Tokenizer(), add_bos_token=True)
 
 
 def test_a_bfloat16_model_is_summed_in_float32(load, folder):

@@ -212,6 +212,17 @@ def test_an_empty_batch_gives_empty_logits_and_no_gradient(variant, device, shap
         assert not any(gradient.any() for gradient in gradients(model, output.loss).values())
 
 
+@torch.no_grad()
+def test_a_hybrid_runs_without_its_first_block(device):
+    model = tiny_model("kda", device, num_hidden_layers=3, attn={"layers": [1], "num_heads": 2})
+    ids, first = tokens(device, 2, 6), model.model.layers[0]
+    first.attn.o_proj.weight.zero_()
+    first.mlp.down_proj.weight.zero_()
+    expected = model(ids).logits
+    model.model.layers = model.model.layers[1:]
+    assert_agree(model(ids).logits, expected)
+
+
 def test_bad_input_is_refused(device):
     model, ids = tiny_model("gdn-hybrid", device), tokens(device, 2, 10)
     cache = model(ids).past_key_values

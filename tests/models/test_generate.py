@@ -147,13 +147,20 @@ def test_an_empty_prompt_is_named(options, device):
         ("the prompt is empty", {"input_ids": ids[:1, :0]}),
         ("the prompt is empty", {"input_ids": ids[:, :0], "attention_mask": mask[:, :0]}),
         ("the prompt is empty", {"inputs_embeds": torch.ones(2, 0, 64, device=device)}),
-        ("nothing but padding", {"input_ids": ids, "attention_mask": mask}),
+        ("nothing but padding", {"input_ids": ids[1:], "attention_mask": mask[1:]}),
         ("empty batch", {"input_ids": ids[:0]}),
     ):
         with pytest.raises(ValueError, match=message):
             model.generate(**inputs, max_new_tokens=2, **options)
     from_the_start = greedy_by_full_passes(model, torch.tensor([[model.config.bos_token_id]], device=device), 2)
     assert torch.equal(model.generate(max_new_tokens=2), from_the_start)
+
+
+def test_a_row_of_padding_may_fill_the_batch(model, device):
+    ids, mask = tokens(device, 2, 4), torch.tensor([[1, 1, 1, 1], [0, 0, 0, 0]], device=device)
+    with pytest.warns(UserWarning, match="prompt 1 is empty"):
+        output = model.generate(ids, attention_mask=mask, max_new_tokens=2)
+    assert torch.equal(output[:1], greedy_by_full_passes(model, ids[:1], 2))
 
 
 def test_speculation_refuses_embeddings(model, device):
