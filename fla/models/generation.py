@@ -1,5 +1,6 @@
 """Where `generate` has to know about the recurrent layers."""
 
+import warnings
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,10 +10,13 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 
 from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
+from fla.models.documents import restarts
 from fla.models.utils import Cache
+from fla.modules.plain import has_peft_hooks
 from fla.utils import check_sizes
 
 TOKENS_AT_ONCE = 2**15  # Of a pure model's prompts, over the whole batch
+NEEDS_A_TOKEN = "generate needs at least one token to continue, such as the tokenizer's start token"
 
 
 def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask: Tensor | None) -> int:
@@ -23,19 +27,61 @@ def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask:
     return getattr(generation_config, "_mask_length", prompt_length) if mask is None else mask.shape[1]
 
 
+def has_tuned_prompt(model: Any) -> bool:
+    return "prepare_inputs_for_generation" in vars(model)  # Replaced by PEFT's prompt tuning
+
+
+def has_padding(model: Any, mask: Tensor) -> bool:
+    """A row of nothing else continues from logits that mean nothing. It may only be there to fill the batch."""
+    lengths = mask.count_nonzero(1).tolist()
+    if 0 in lengths and not has_tuned_prompt(model):
+        cause = f"prompt {lengths.index(0)} is empty, with nothing but padding in its attention_mask"
+        if not any(lengths):
+            raise ValueError(f"{cause}: {NEEDS_A_TOKEN}")
+        warnings.warn(f"{cause}, so its continuation means nothing: {NEEDS_A_TOKEN}", stacklevel=2)
+    return min(lengths) < mask.shape[1]
+
+
 def stays_whole(model: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> bool:
     """Whether pieces of a prompt would save nothing, or something counts on one forward for it."""
     return bool(
         model.config.attn
         or model_kwargs.get("output_hidden_states")
         or generation_config.is_assistant
-        or "prepare_inputs_for_generation" in vars(model)  # Replaced by PEFT's prompt tuning
+        or has_tuned_prompt(model)
+        or has_peft_hooks(model)
         or is_deepspeed_zero3_enabled()  # With sharded weights, every rank has to make the same number of forwards.
         or any(map(is_fsdp_managed_module, model.modules()))
     )
 
 
+def last_documents(positions: Tensor, model_kwargs: dict[str, Any]) -> Tensor | None:
+    """The mask, with all but each row's last document as padding."""
+    mask, cache, length = model_kwargs.get("attention_mask"), model_kwargs.get(CACHE_KEY), positions.shape[-1]
+    real = (positions.new_ones(len(model_kwargs["input_ids"]), length) if mask is None else mask[:, -length:]).bool()
+    document = restarts(real, None, {"position_ids": positions}).cumsum(1)
+    if not document.any():
+        return mask
+    if cache is not None and cache.get_seq_length() > 0:
+        raise ValueError("position_ids cannot restart after a used cache: give the new document alone, and no cache")
+    return (real & (document == document[:, -1:])).long()
+
+
 class DeltaGenerationMixin(GenerationMixin):
+    def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        prompt, *rest = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
+        if len(prompt) == 0:
+            raise ValueError(f"generate got an empty batch, of shape {tuple(prompt.shape)}")
+        if prompt.numel() == 0:
+            raise ValueError(f"the prompt is empty, of shape {tuple(prompt.shape)}: {NEEDS_A_TOKEN}")
+        return prompt, *rest
+
+    def _expand_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Given positions are read here, once: in pieces, or continued past padding, they would seem to restart."""
+        if (positions := kwargs.get("position_ids")) is not None:
+            kwargs |= {"position_ids": None, "attention_mask": last_documents(positions, kwargs)}
+        return super()._expand_inputs_for_generation(*args, **kwargs)  # type: ignore[misc]
+
     def _prepare_cache_for_generation(
         self: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -53,7 +99,7 @@ class DeltaGenerationMixin(GenerationMixin):
                 recurrent_cache_layer(cache, layer_idx)
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        """Positions follow from the mask and the cache. Given ones would be searched for restarts."""
+        """Positions follow from the mask and the cache."""
 
     def _get_static_cache_init_shape(self) -> None:
         """No one head shape fits all layers, so each allocates its buffers in the first forward."""
@@ -87,6 +133,7 @@ class DeltaGenerationMixin(GenerationMixin):
                 f"the cache holds {first} tokens, which leaves nothing of a prompt of {length}: give the cached tokens "
                 "and at least one more, or new tokens with an attention_mask that covers both"
             )
+        padded = mask is not None and (generation_config.is_assistant or has_padding(self, mask))
         if cache is None:
             return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)  # type: ignore[misc]
         if chunk_size is None:
@@ -98,7 +145,7 @@ class DeltaGenerationMixin(GenerationMixin):
         if cache.is_compileable and longest > cache.get_max_length():
             if mask is None:  # Its length tells the host when the cache is full.
                 mask = model_kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), total)
-        elif mask is not None and not generation_config.is_assistant and mask.all():
+        elif not padded:
             mask = model_kwargs["attention_mask"] = None  # Every step would read it, for nothing.
 
         logits = None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fla.modules.backend import fused, run, runs_kernels
+from fla.modules.plain import has_peft_hooks
 from fla.modules.projection import is_bare_linear
 from fla.ops.inputs import Impl
 from fla.ops.library import once_differentiable
@@ -20,7 +21,7 @@ FLOAT16_SCALE = 256  # Keeps small probabilities from underflowing before a loss
 
 def next_token_targets(labels: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """Shift labels `[B, T]` left by one. No token predicts across the end of a row or of a packed document."""
-    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)[:, : labels.shape[1]]  # An empty row stays so.
     if cu_seqlens is None:
         return targets
     cu_seqlens = cu_seqlens.to(labels.device)
@@ -90,7 +91,7 @@ def linear_cross_entropy(
     def slice_loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(head(hidden), targets, l2warp, impl)
 
-    if targets.numel() <= tokens:
+    if targets.numel() <= tokens or has_peft_hooks(head):
         return slice_loss(hidden, targets)
     slices = zip(hidden.flatten(0, -2).split(tokens), targets.flatten().split(tokens), strict=True)
     return torch.stack([checkpoint(slice_loss, *pair, use_reentrant=False) for pair in slices]).sum()
