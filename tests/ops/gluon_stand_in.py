@@ -99,6 +99,7 @@ HOPPER = types.SimpleNamespace(
 def load_hopper():
     """The kernels, bound to this module in Gluon's place."""
     tl.block_type.layout = None
+    tl.condition.__bool__ = lambda self: bool(self.condition)
     triton.runtime.jit.type_canonicalisation_dict["gl.constexpr"] = "constexpr"  # 3.6 goes by an annotation's text.
     gluon = types.SimpleNamespace(jit=jit, language=LANGUAGE)
     modules = {

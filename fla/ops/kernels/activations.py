@@ -49,7 +49,8 @@ def log1p(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 @triton.jit
 def sigmoid_and_slope(x: tl.tensor) -> tuple:
     small = tl.exp2(-LOG2E * tl.abs(x))
-    large = 1 / (1 + small)
+    root = tl.rsqrt(1 + small)  # Squared, it takes two instructions where a division takes five.
+    large = root * root
     return tl.where(x > 0, large, small * large), small * large * large
 
 

@@ -2,6 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate, load_parameters
 from fla.ops.kernels.compiler import kernel
@@ -82,7 +83,7 @@ def channel_grads(
 
     # Pairs within the chunk. dG takes the products' own rounded operands, so that a pair's two ends cancel.
     half = gl.to_tensor(SIDE)
-    while half >= last:
+    while condition(half >= last, disable_licm=True):  # What is hoisted out of this loop is spilled.
         start, count = level_columns(closed_at.to(gl.int32), half)
         pairs = columns_before(start + count, gl.bfloat16) - columns_before(start, gl.bfloat16)
         level_q, level_k = share(q_pairs.load(PRODUCT) * pairs), share(k_pairs.load(PRODUCT) * pairs)

@@ -10,6 +10,7 @@ from fla.ops.kernels.hopper.decays import from_start, gap_to_anchor, head_decays
 from fla.ops.kernels.hopper.tiles import (
     COLUMNS,
     LINES,
+    PLAIN,
     PRODUCT,
     SIDE,
     VECTOR,
@@ -18,6 +19,7 @@ from fla.ops.kernels.hopper.tiles import (
     block_of,
     by_column,
     column_index,
+    column_parts,
     column_sums,
     columns_before,
     fetch,
@@ -67,20 +69,22 @@ def store_norm(p: Prepared, s: Span, index: gl.constexpr, tile: Shared) -> gl.te
 @gluon.jit
 def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor, spec: gl.constexpr) -> tuple:
     """Add one block of channels to both score matrices, halving the blocks of tokens until every row has closed."""
-    t, i, j = token_indices()
+    t, i, _ = token_indices()
+    fixed, own = column_parts()
     closed_at, half, more = t * 0, gl.to_tensor(SIDE), gl.to_tensor(True)
     while more:
         gap = gap_to_anchor(gates, half, spec)
         closed_at = close_rows(closed_at, gap, t, half, spec)
-        more = gl.min(gl.convert_layout(closed_at, VECTOR), 0) == 0
+        all_closed_at = gl.allocate_shared_memory(gl.int32, [SIDE], PLAIN, closed_at)  # Between the same barriers
         rows, columns = level_factors(gap, i, half, spec)
         keys = read(k)
         writes, keys, queries = share(keys * columns), left(keys * rows), left(read(q) * rows)
         publish()
         first, count = level_columns(closed_at, half)
-        pairs = (j ^ first[:, None]) < count[:, None]
+        pairs = (fixed ^ (own ^ first[:, None])) < count[:, None]
         qk = gl.where(pairs, qk + product(queries, transposed(writes)), qk)
         kk = gl.where(pairs, kk + product(keys, transposed(writes)), kk)
+        more = gl.min(all_closed_at.load(VECTOR), 0) == 0
         half //= 2
     return qk, kk, closed_at
 

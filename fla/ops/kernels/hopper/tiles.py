@@ -44,6 +44,13 @@ def token_indices() -> tuple:
 
 
 @gluon.jit
+def column_parts() -> tuple:
+    """The row j, which takes 16 registers, as a sum with no common bits: constants, and one number for each thread."""
+    j = column_index(PRODUCT)[None, :]
+    return j & ~6, j & 6
+
+
+@gluon.jit
 def by_row(vector: gl.tensor) -> gl.tensor:
     return gl.convert_layout(vector, gl.SliceLayout(1, PRODUCT))
 
@@ -188,7 +195,7 @@ def columns_before(bound: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
     It is marked impure so that it stays inside loops: kept across one, it would take 16 registers.
     """
-    j = column_index(PRODUCT)[None, :]
-    j, bound = gl.broadcast((j & ~6).to(dtype), (bound[:, None] - (j & 6)).to(dtype))  # j & ~6 is a constant.
+    fixed, own = column_parts()
+    j, bound = gl.broadcast(fixed.to(dtype), (bound[:, None] - own).to(dtype))
     code: gl.constexpr = "set.lt.f16x2.f16x2 $0,$1,$2;" if dtype == gl.float16 else "set.lt.bf16x2.bf16x2 $0,$1,$2;"
     return gl.inline_asm_elementwise(code, "=r,r,r", [j, bound], j.dtype, is_pure=False, pack=2)
