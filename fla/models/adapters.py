@@ -1,20 +1,25 @@
 """Have PEFT take `embeddings` for the input embedding, as it takes a Llama's `embed_tokens`.
 
-PEFT knows tied embeddings only by a list of names, and ours is fixed by the checkpoints.
+PEFT knows tied embeddings only by a list of names, and asks the model nothing before it reads that list. Our name is
+fixed by the checkpoints. Other models use it too, so it is on the list only while one of ours gets its adapter.
 """
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib.util
+import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, cached_file
 
+NAME = "embeddings"
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "token")
 
 
@@ -36,29 +41,64 @@ def were_trained_apart(weights: dict[str, Tensor]) -> bool:
     return embedding is not None and (head is None or not torch.equal(embedding, head))
 
 
-def name_the_embedding() -> None:
+def names_the_embedding(config: Any) -> bool:
+    targets, saved = (getattr(config, key, None) or () for key in ("target_modules", "modules_to_save"))
+    if isinstance(targets, str):
+        targets = [NAME] if re.fullmatch(targets, NAME) else []
+    return any(name.split(".")[-1] == NAME for name in (*targets, *saved))
+
+
+def note_training(config: Any, adapter: Any, subfolder: str | None, options: dict[str, Any]) -> None:
+    """PEFT shapes an adapter before it reads the weights, so the config carries what they show. It is never saved."""
+    if getattr(config, "ensure_weight_tying", False) and names_the_embedding(config):
+        config._trained_apart = were_trained_apart(saved_weights(adapter, subfolder, options))
+
+
+def wrap_peft(ours: type[nn.Module]) -> None:
+    from peft import PeftModel
     from peft.config import PeftConfigMixin
+    from peft.tuners.tuners_utils import BaseTuner
     from peft.utils.constants import EMBEDDING_LAYER_NAMES
 
-    EMBEDDING_LAYER_NAMES.append("embeddings")
-    load = vars(PeftConfigMixin)["from_pretrained"].__func__
+    read, load = (vars(cls)["from_pretrained"].__func__ for cls in (PeftConfigMixin, PeftModel))
+    inject = BaseTuner.inject_adapter
 
-    @functools.wraps(load)
-    def from_pretrained(cls: type, pretrained_model_name_or_path: Any, subfolder: Any = None, **options: Any) -> Any:
-        """Under 0.7, `ensure_weight_tying` missed the embedding. An adapter of that time opens as it was trained."""
-        config = load(cls, pretrained_model_name_or_path, subfolder, **options)
-        if getattr(config, "ensure_weight_tying", False):
-            weights = saved_weights(pretrained_model_name_or_path, subfolder, options)
-            config.ensure_weight_tying = not were_trained_apart(weights)
+    @functools.wraps(read)
+    def read_config(cls: type, pretrained_model_name_or_path: Any, subfolder: Any = None, **options: Any) -> Any:
+        config = read(cls, pretrained_model_name_or_path, subfolder, **options)
+        note_training(config, pretrained_model_name_or_path, subfolder, options)
         return config
 
-    PeftConfigMixin.from_pretrained = classmethod(from_pretrained)  # type: ignore[method-assign,assignment]
+    @functools.wraps(load)
+    def load_model(cls: type, model: nn.Module, model_id: Any, *args: Any, **options: Any) -> Any:
+        """A config that is given may have been written anew, or read before PEFT was wrapped."""
+        note_training(options.get("config"), model_id, options.get("subfolder"), options)
+        return load(cls, model, model_id, *args, **options)
+
+    @functools.wraps(inject)
+    def inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(module, ours) for module in model.modules()):
+            return inject(tuner, model, adapter_name, *args, **kwargs)
+        # Under 0.7, `ensure_weight_tying` missed the embedding. An adapter of that time opens as it was trained.
+        if getattr(config := tuner.peft_config[adapter_name], "_trained_apart", False):
+            config.ensure_weight_tying = False
+        EMBEDDING_LAYER_NAMES.append(NAME)
+        try:
+            return inject(tuner, model, adapter_name, *args, **kwargs)
+        finally:
+            EMBEDDING_LAYER_NAMES.remove(NAME)
+
+    PeftConfigMixin.from_pretrained = classmethod(read_config)  # type: ignore[method-assign,assignment]
+    PeftModel.from_pretrained = classmethod(load_model)  # type: ignore[method-assign,assignment]
+    BaseTuner.inject_adapter = inject_adapter  # type: ignore[method-assign,assignment]
 
 
+@dataclasses.dataclass
 class AfterImport:
     """An import finder that waits for PEFT, which is optional and slow to import."""
 
-    searching = False
+    action: Callable[[], None]
+    searching: bool = False
 
     def find_spec(self, name: str, *_: Any) -> Any:
         if name != "peft" or self.searching:
@@ -73,16 +113,16 @@ class AfterImport:
 
             def exec_module(module: Any) -> None:
                 execute(module)
-                name_the_embedding()
+                self.action()
 
             spec.loader.exec_module = exec_module
         return spec
 
 
 @functools.cache
-def introduce_to_peft() -> None:
-    """Called when a model is built, so that PEFT stays as it is in a process that only uses the ops."""
+def introduce_to_peft(ours: type[nn.Module]) -> None:
+    """Called when a model with tied embeddings is built. In any other process PEFT stays as it is."""
     if sys.modules.get("peft") is not None:
-        name_the_embedding()
+        wrap_peft(ours)
     else:
-        sys.meta_path.insert(0, AfterImport())
+        sys.meta_path.insert(0, AfterImport(functools.partial(wrap_peft, ours)))

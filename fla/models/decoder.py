@@ -110,7 +110,8 @@ class DeltaModel(DeltaPreTrainedModel):
         self.norm = build_norm(config)
         self.gradient_checkpointing = False
         self.post_init()
-        introduce_to_peft()
+        if config.tie_word_embeddings:
+            introduce_to_peft(DeltaModel)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """PEFT's `layer_replication` numbers blocks anew. The config must follow, since caches are built from it."""

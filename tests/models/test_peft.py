@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import MambaConfig, MambaForCausalLM
 
 from fla.models import generation
 from fla.modules import loss as loss_module
@@ -57,13 +58,31 @@ def test_an_adapter_that_was_trained_apart_opens_so(name, saving, device, tmp_pa
     model, ids = trained(device, TIED[name], tie=False), tokens(device, 1, 9)
     model.peft_config["default"].ensure_weight_tying = True
     model.save_pretrained(tmp_path, **{"save_embedding_layers": False} | saving)
-    opened = PeftModel.from_pretrained(tied_model(device), tmp_path, is_trainable=True)
-    assert_agree(opened(input_ids=ids).logits, model(input_ids=ids).logits)
+    for config in (None, LoraConfig(**copy.deepcopy(TIED[name]), ensure_weight_tying=True)):
+        opened = PeftModel.from_pretrained(tied_model(device), tmp_path, is_trainable=True, config=config)
+        assert_agree(opened(input_ids=ids).logits, model(input_ids=ids).logits)
 
 
 def test_a_config_without_weights_still_asks_for_tying(tmp_path):
+    model = tied_model("cpu")
+    LoraConfig(**TIED["saved"], ensure_weight_tying=True).save_pretrained(tmp_path)
+    get_peft_model(model, LoraConfig.from_pretrained(tmp_path))
+    assert model.lm_head.weight is model.model.embeddings.weight and model.lm_head.weight.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:You have requested `ensure_weight_tying`")
+def test_another_model_with_embeddings_keeps_its_adapter():
+    get_peft_model(tied_model("cpu"), LoraConfig(**copy.deepcopy(TIED["adapted"]), ensure_weight_tying=True))
+    mamba = MambaForCausalLM(MambaConfig(vocab_size=10, hidden_size=8, num_hidden_layers=1))
+    adapted = get_peft_model(mamba, LoraConfig(target_modules=["embeddings"], ensure_weight_tying=True))
+    saved = {name.rpartition("backbone.")[2] for name in peft.get_peft_model_state_dict(adapted)}
+    assert saved == {"embeddings.lora_embedding_A", "embeddings.lora_embedding_B"}
+
+
+def test_reading_another_models_config_reads_no_weights(tmp_path):
     tied_model("cpu")
-    LoraConfig(ensure_weight_tying=True).save_pretrained(tmp_path)
+    LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True).save_pretrained(tmp_path)
+    (tmp_path / "adapter_model.safetensors").write_text("not yet downloaded")
     assert LoraConfig.from_pretrained(tmp_path).ensure_weight_tying
 
 
