@@ -72,7 +72,7 @@ def line_up(real: Tensor | None) -> Line:
 
 def can_wait(x: Tensor) -> bool:
     """Whether the host may read values from x's device now."""
-    return not (torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def require(holds: Tensor, message: str, wait: bool) -> None:

@@ -69,9 +69,11 @@ class DeltaBlock(GradientCheckpointingLayer):
         return hidden_states + self.mlp(x), weights
 
 
-def are_numbered_in_order(blocks: Any) -> bool:
-    """Whether each block's place is also that of its entry in a cache."""
-    return isinstance(blocks, nn.ModuleList) and all(
+def are_renumbered(blocks: Any, before: nn.ModuleList) -> bool:
+    """Whether other blocks take the places of those before, each with the cache's entry of its new place."""
+    if not isinstance(blocks, nn.ModuleList) or all(new is old for new, old in zip(blocks, before, strict=False)):
+        return False
+    return all(
         isinstance(block, DeltaBlock) and getattr(block.attn, "layer_idx", None) == i for i, block in enumerate(blocks)
     )
 
@@ -114,8 +116,8 @@ class DeltaModel(DeltaPreTrainedModel):
             introduce_to_peft(DeltaModel)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """PEFT's `layer_replication` numbers blocks anew. The config must follow, since caches are built from it."""
-        if name == "layers" and name in self._modules and self.config.attn and are_numbered_in_order(value):
+        """PEFT's `layer_replication` numbers copies anew. The config must follow, since caches are built from it."""
+        if name == "layers" and name in self._modules and self.config.attn and are_renumbered(value, self.layers):
             self.config.attn = [{"layers": [i]} | block.softmax for i, block in enumerate(value) if block.softmax]
         super().__setattr__(name, value)
 

@@ -223,6 +223,25 @@ def test_a_hybrid_runs_without_its_first_block(device):
     assert_agree(model(ids).logits, expected)
 
 
+@torch.no_grad()
+def test_cutting_blocks_leaves_a_shared_config_alone(device):
+    model, ids = tiny_model("gdn-hybrid", device), tokens(device, 2, 6)
+    attn, expected = copy.deepcopy(model.config.attn), model(ids).logits
+    draft = type(model)(model.config)
+    blocks = draft.model.layers
+    for kept in (blocks[:1], blocks):
+        draft.model.layers = kept
+        assert model.config.attn == attn
+        assert_agree(model(ids).logits, expected)
+
+
+def test_the_meta_device_takes_positions_beside_a_mask():
+    """Operations are counted there, with a tokenizer's whole batch."""
+    model, ids = tiny_model("kda", "meta", impl="reference"), tokens("meta", 2, 6)
+    inputs = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(6, device="meta")[None]}
+    assert model(ids, **inputs).logits.shape == (2, 6, 100)
+
+
 def test_bad_input_is_refused(device):
     model, ids = tiny_model("gdn-hybrid", device), tokens(device, 2, 10)
     cache = model(ids).past_key_values
