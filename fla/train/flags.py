@@ -14,6 +14,8 @@ class Parser(argparse.ArgumentParser):
 
 class _StoreOnce(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
-        if flag and (first := vars(namespace).setdefault("_given", {}).setdefault(self.dest, value)) != value:
+        given = vars(namespace).setdefault("_given", {})
+        if flag and self.dest in given and (first := given[self.dest]) != value:
             raise SystemExit(f"error: {flag} is given twice, as {first} and as {value}; it takes one value")
+        given[self.dest] = value
         setattr(namespace, self.dest, value)
