@@ -3,7 +3,6 @@
 The control is the Gated DeltaNet model with its state wiped at every token, which leaves only its convolutions.
 """
 
-import argparse
 import json
 import math
 import sys
@@ -20,6 +19,8 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fla.train.atomic import writing
+from fla.train.flags import Parser
 from fla.utils import check_choice, check_positive, check_sizes
 
 __all__ = ["main"]
@@ -180,8 +181,8 @@ def evaluate(name: str, task: Task, recipe: Recipe, device: torch.device) -> dic
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m fla.evals.recall", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--models", nargs="+", choices=MODEL_TYPES, default=list(MODEL_TYPES), help="(default: all)")
+    parser = Parser("python -m fla.evals.recall", __doc__)
+    parser.add_argument("--models", nargs="+", choices=MODEL_TYPES, action="extend", help="(default: all)")
     for key in (*fields(Task), *fields(Recipe)):
         flag, meaning = "--" + key.name.replace("_", "-"), f"{key.metadata['help']} (default: {key.default})"
         parser.add_argument(flag, type=type(key.default), default=key.default, metavar="N", help=meaning)
@@ -200,12 +201,13 @@ def main(argv: list[str] | None = None) -> None:
         print(f"{task.pairs} pairs in {task.length} tokens, {task.words} words, on {hardware}")
         print(f"{'model':<8}{'accuracy':>10}{'steps':>8}{'seconds':>9}", flush=True)
         results = {}
-        for name in dict.fromkeys(args.models):
+        for name in dict.fromkeys(args.models or MODEL_TYPES):
             row = results[name] = evaluate(name, task, recipe, device)
             print(f"{name:<8}{row['accuracy']:>10.2%}{row['steps']:>8}{row['seconds']:>9.1f}", flush=True)
         if args.output:
             report = {"task": asdict(task), "recipe": asdict(recipe), "device": hardware, "results": results}
-            args.output.write_text(json.dumps(report, indent=2) + "\n")
+            with writing(args.output):
+                args.output.write_text(json.dumps(report, indent=2) + "\n")
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +47,19 @@ def test_the_command_reports_each_model(tmp_path, capsys):
     assert (report["task"], report["recipe"]["width"]) == ({"words": 64, "length": 48, "pairs": 4}, 64)
     rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines()[2:]]
     assert rows == [[name, f"{report['results'][name]['accuracy']:.2%}", "4"] for name in ("kda", "gdn", "control")]
+
+
+def test_a_repeated_flag_drops_nothing(capsys):
+    main([*flags(**SMALL, steps=1, test_examples=1), "--models", "gdn", "--models", "control"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == ["gdn", "control"]
+    with pytest.raises(SystemExit, match="--steps is given twice, as 1 and as 0"):
+        main(["--steps", "1", "--steps", "0"])
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_failed_write_names_its_path():
+    with pytest.raises(SystemExit, match="No space left on device: '/dev/full'"):
+        main(flags(**SMALL, steps=1, test_examples=1, models="gdn", output="/dev/full"))
 
 
 @pytest.mark.slow
