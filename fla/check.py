@@ -20,8 +20,8 @@ from torch.nn import functional as F
 import fla
 from fla import ops
 
-CHUNKED = {"kda": ops.chunk_kda, "gdn": ops.chunk_gdn}
-RECURRENT = {"kda": ops.fused_recurrent_kda, "gdn": ops.fused_recurrent_gdn}
+CHUNKED: dict[str, Callable] = {"kda": ops.chunk_kda, "gdn": ops.chunk_gdn}
+RECURRENT: dict[str, Callable] = {"kda": ops.fused_recurrent_kda, "gdn": ops.fused_recurrent_gdn}
 TOKENS, OFFSETS, SPLIT_SIZE = 330, (0, 37, 330), 128  # Several chunks, and short ones
 CALLS = 3  # The third call of a kind is the first to be replayed.
 
