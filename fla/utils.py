@@ -1,6 +1,7 @@
 """Small helpers that depend on nothing else in the package."""
 
 import functools
+import os
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
@@ -55,6 +56,14 @@ def check_flags(**flags: object) -> None:
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
+
+
+@functools.cache
+def is_switched_on(variable: str) -> bool:
+    """A switch in the environment, which is on by default. It is read once."""
+    if (setting := os.environ.get(variable, "1")) not in ("0", "1"):
+        raise ValueError(f"{variable} must be 0 or 1, got {setting!r}")
+    return setting == "1"
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,8 @@ from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fla.layers.utils import Line, allowed, can_wait, line_up, packed_offsets
-from fla.modules.projection import project
+from fla.modules.backend import runs_kernels
+from fla.modules.projection import freeze_linear, project
 from fla.ops.inputs import read_offsets
 from fla.utils import autocast_once, widened
 
@@ -104,7 +105,8 @@ class Attention(nn.Module):
         index = torch.arange(x.shape[1], device=x.device) + layout.seen
         positions = index[None] if layout.positions is None else layout.positions[:, index]
 
-        projected = project(x, [self.q_proj, self.k_proj, self.v_proj], self.config.impl)
+        layers = [self.q_proj, self.k_proj, self.v_proj]
+        projected = project(x, list(map(freeze_linear, layers)) if runs_kernels(self.config.impl, x) else layers)
         q, k, v = (part.unflatten(2, (-1, self.head_dim)) for part in projected)
         q, k = rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

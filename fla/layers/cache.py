@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, StaticLayer
 
+from fla.runtime.tracing import mark_static_address
+
 
 class State(NamedTuple):
     """All that a layer remembers of N sequences."""
@@ -50,10 +52,10 @@ class RecurrentCacheLayer(CacheLayerMixin):
 
     def __copy__(self) -> Self:
         """A copy gets states of its own, since a step overwrites them."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), history=list(self.history), seen=self.seen + 0)
-        twin.state = None if self.state is None else self.state.map(torch.clone)
-        return twin
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), history=list(self.history), seen=self.seen + 0)
+        copy.state = None if self.state is None else self.state.map(torch.clone)
+        return copy
 
     @property
     def is_compileable(self) -> bool:  # type: ignore[override]
@@ -101,7 +103,7 @@ class RecurrentCacheLayer(CacheLayerMixin):
             self.seen = torch.zeros((), dtype=torch.long, device=state.recurrent.device)
             if not torch.compiler.is_compiling():
                 for buffer in (*self.state.tensors(), self.seen):
-                    torch._dynamo.mark_static_address(buffer)
+                    mark_static_address(buffer)
         self.is_initialized = self.state is not None
 
     def activate_past_recording(self, **kwargs: Any) -> None:

@@ -4,24 +4,22 @@ from typing import Any
 
 from torch import nn
 
-from fla.layers.delta import LAYER_SETTINGS, DeltaLayer
+from fla.layers.delta import DeltaLayer
 from fla.modules import FusedRMSNormGated, RMSNorm
 from fla.modules.norms import GATE_ACTIVATIONS
-from fla.modules.plain import plain
-from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fla.ops.rules import GDN
 from fla.utils import check_choice, check_flags
 
 __all__ = ["GatedDeltaNet"]
 
 
-@plain(*LAYER_SETTINGS)
 class GatedDeltaNet(DeltaLayer):
     """The GDN layer. Its log decay is `-exp(A_log) * softplus(a_proj(x) + dt_bias)`.
 
     `use_gate=False` drops the output gate. The keyword `impl` goes to the ops and modules.
     """
 
-    per_channel_decay, decay_projection = False, "a_proj"
+    rule, decay_projection = GDN, "a_proj"
 
     def __init__(
         self,
@@ -61,8 +59,3 @@ class GatedDeltaNet(DeltaLayer):
 
     def _rate_range(self) -> tuple[float, float]:
         return 0, 16
-
-    def _rule(self, recurrent: bool, **arguments: Any) -> tuple[Any, ...]:
-        if recurrent:
-            return fused_recurrent_gated_delta_rule(**arguments)
-        return chunk_gated_delta_rule(**arguments)

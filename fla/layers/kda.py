@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from fla.layers.delta import LAYER_SETTINGS, DeltaLayer
+from fla.layers.delta import DeltaLayer
 from fla.modules import FusedRMSNormGated
-from fla.modules.plain import plain
-from fla.ops.kda import chunk_kda, fused_recurrent_kda
+from fla.ops.rules import KDA
 from fla.utils import check_flags
 
 __all__ = ["KimiDeltaAttention"]
@@ -21,7 +20,6 @@ def check_gate_bound(safe_gate: bool, lower_bound: float | None) -> None:
         raise ValueError(f"safe_gate needs -5 <= lower_bound < 0, got lower_bound={lower_bound!r}")
 
 
-@plain(*LAYER_SETTINGS, "lower_bound", "safe_gate")
 class KimiDeltaAttention(DeltaLayer):
     """The KDA layer. Its decay and its sigmoid output gate come from projections of rank V.
 
@@ -29,7 +27,7 @@ class KimiDeltaAttention(DeltaLayer):
     `lower_bound * sigmoid(exp(A_log) * (f_proj(x) + dt_bias))`. The keyword `impl` goes to the ops and modules.
     """
 
-    per_channel_decay, decay_projection = True, "f_proj"
+    rule, decay_projection = KDA, "f_proj"
 
     def __init__(
         self,
@@ -65,8 +63,3 @@ class KimiDeltaAttention(DeltaLayer):
 
     def _rate_range(self) -> tuple[float, float]:
         return (1, 1) if self.safe_gate else (1, 16)
-
-    def _rule(self, recurrent: bool, **arguments: Any) -> tuple[Any, ...]:
-        if recurrent:
-            return fused_recurrent_kda(**arguments, lower_bound=self.lower_bound)
-        return chunk_kda(**arguments, lower_bound=self.lower_bound, safe_gate=self.safe_gate)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.utils.index import prepare_cu_seqlens_from_mask
+from fla.runtime.tracing import assert_on_device
 
 __all__ = ["get_unpad_data", "index_first_axis", "pad_input"]
 
@@ -78,7 +79,7 @@ def can_wait(x: Tensor) -> bool:
 def require(holds: Tensor, message: str, wait: bool) -> None:
     """Raise a ValueError or, without waiting, assert on the device."""
     if not wait:
-        torch._assert_async(holds, message)
+        assert_on_device(holds, message)
     elif not holds:
         raise ValueError(message)
 

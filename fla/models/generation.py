@@ -12,7 +12,7 @@ from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
 from fla.models.documents import restarts
 from fla.models.utils import Cache
-from fla.modules.plain import has_peft_hooks
+from fla.runtime.modules import has_peft_hooks
 from fla.utils import check_sizes
 
 TOKENS_AT_ONCE = 2**15  # Of a pure model's prompts, over the whole batch

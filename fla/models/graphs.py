@@ -1,6 +1,5 @@
 """Replay a decoding step as a CUDA graph."""
 
-import contextlib
 import warnings
 import weakref
 from collections import defaultdict
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fla.models.decoder import CACHE_KEY
-from fla.modules.plain import has_global_hooks, has_hooks
+from fla.runtime.modules import has_global_hooks, has_hooks
+from fla.runtime.tracing import release_allocator
 
 # The streams and graphs of finished calls, for each GPU. Torch does not soon free a graph's pool of memory, nor cuBLAS
 # a stream's workspace, so a new capture takes over an old one's.
@@ -27,8 +27,7 @@ def end_capture(graph: Any, pool: Any) -> None:
     try:
         graph.capture_end()
     except RuntimeError:
-        with contextlib.suppress(RuntimeError):  # Raised if the allocator has stopped already.
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        release_allocator(pool)
         trivial = torch.cuda.CUDAGraph()  # Only a capture that succeeds releases the generator.
         trivial.capture_begin(capture_error_mode="relaxed")
         torch.zeros(1, device="cuda")

@@ -6,19 +6,20 @@ Its state `[N, D, W]` holds each sequence's last W inputs, oldest first.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
 from fla.modules.backend import IMPLS
-from fla.modules.convolution_twin import zero_tail
-from fla.modules.convolve import Branch, ConvolveOptions, convolve
-from fla.modules.plain import has_peft_hooks, plain
-from fla.ops.dispatch import needs_grad
+from fla.modules.convolution_reference import zero_tail
+from fla.modules.convolve import convolve
+from fla.modules.inputs import Branch, ConvolveOptions
 from fla.ops.inputs import Impl, read_offsets
+from fla.runtime.autograd import needs_grad
+from fla.runtime.modules import has_peft_hooks, unmodified_weights
 from fla.utils import check_choice, check_flags
 
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
@@ -69,7 +70,8 @@ def causal_conv1d(
     if cu_seqlens_cpu is not None and x.ndim == 3 and not torch.compiler.is_compiling():
         read_offsets(cu_seqlens_cpu, x.shape[1], "cu_seqlens_cpu")
     cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(x.device)
-    (y,), states = convolve([branch], ConvolveOptions(activation is not None, output_final_state), impl, cu_seqlens)
+    options = ConvolveOptions(activation is not None, bool(output_final_state))
+    (y,), states = convolve([branch], options, impl, cu_seqlens)
     return _add_residual(y, residual, cu_seqlens), states[0] if output_final_state else None
 
 
@@ -100,7 +102,7 @@ def check_wrapper(module: nn.Module) -> None:
     """Refuse those of PEFT's wrappers that would take a `ShortConvolution` for an `nn.Conv1d`."""
     if type(module).__name__ == "Conv1d" and type(module).__module__.startswith("peft."):
         raise ValueError(NO_ADAPTERS)
-    if has_peft_hooks(module):
+    if type(module) is not ShortConvolution and has_peft_hooks(module):
         raise ValueError("adapter_names cannot choose a short convolution for each row: run one adapter at a time")
 
 
@@ -116,7 +118,6 @@ def _refusing_lora(init: Callable[..., None]) -> Callable[..., None]:
     return checked
 
 
-@plain("activation", "impl")
 class ShortConvolution(nn.Conv1d):
     """`causal_conv1d` with its parameters, stored as a depthwise `nn.Conv1d` stores them."""
 
@@ -173,6 +174,24 @@ class ShortConvolution(nn.Conv1d):
         branch = Branch(x, _check_call(self.activation, self.weight, kwargs.get("cp_context")), self.bias, cache)
         inplace = inplace and cache is not None and len(cache) == x.shape[:2].numel() and not needs_grad(branch)
         cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(x.device)
-        options = ConvolveOptions(self.activation is not None, output_final_state or inplace, inplace)
+        options = ConvolveOptions(self.activation is not None, bool(output_final_state or inplace), bool(inplace))
         (y,), states = convolve([branch], options, self.impl, cu_seqlens)
         return _add_residual(y, residual, cu_seqlens), states[0] if states else None
+
+
+class Filter(NamedTuple):
+    """A frozen `ShortConvolution` with silu."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+def freeze_filters(modules: Sequence[Any], impl: Impl | str | None) -> tuple:
+    """A `Filter` for each if they can share a launch, and else the modules themselves."""
+    filters = []
+    for module in modules:
+        weights = unmodified_weights(module, ShortConvolution, "weight", "bias")
+        if weights is None or module.activation != "silu" or module.impl != impl:
+            return tuple(modules)
+        filters.append(Filter(*weights))
+    return tuple(filters)

@@ -1,34 +1,19 @@
 """Check and run one short convolution, or several side by side."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fla.modules.backend import fused, is_fused, run, runs_kernels
-from fla.modules.convolution_twin import convolve_one
+from fla.modules.backend import fused, is_fused, kernels, runs_kernels
+from fla.modules.convolution_reference import convolve_one
+from fla.modules.inputs import Branch, ConvolveOptions
 from fla.ops.checks import check_offsets
-from fla.ops.dispatch import is_eager, is_transformed
 from fla.ops.inputs import Impl, read_offsets
-from fla.ops.library import present
-
-
-class Branch(NamedTuple):
-    x: Tensor  # [B,T,D]
-    weight: Tensor  # [D,W] or [D,1,W]
-    bias: Tensor | None  # [D]
-    state: Tensor | None  # [N,D,W]
-
-    def kind(self) -> tuple:
-        """What the branches of one launch have in common."""
-        return self.x.shape[:2], self.weight.shape[-1], *(None if y is None else y.dtype for y in self)
-
-
-class ConvolveOptions(NamedTuple):
-    silu: bool
-    output_final_state: bool
-    inplace: bool = False  # The given states take the final ones.
+from fla.ops.library import present, with_blanks, without_blanks
+from fla.runtime.tracing import is_eager, is_transformed
+from fla.runtime.trees import leaves
 
 
 def check_branch(branch: Branch, cu_seqlens: Tensor | None) -> None:
@@ -45,6 +30,15 @@ def check_branch(branch: Branch, cu_seqlens: Tensor | None) -> None:
         raise ValueError(f"the state must be {shape}, got {tuple(state.shape)}")
 
 
+def check_branches(branches: Sequence[Branch], cu_seqlens: Tensor | None) -> bool:
+    """Returns whether they can share a launch."""
+    for branch in branches:
+        check_branch(branch, cu_seqlens)
+    if cu_seqlens is not None and cu_seqlens.is_cpu and is_eager(cu_seqlens):
+        read_offsets(cu_seqlens, branches[0].x.shape[1])
+    return all(branch.kind() == branches[0].kind() for branch in branches[1:])
+
+
 def convolve(
     branches: Sequence[Branch],
     options: ConvolveOptions,
@@ -54,24 +48,21 @@ def convolve(
 ) -> tuple[list[Tensor], list[Any]]:
     """Each branch's y, and its final state if asked for. In place, a negative entry of `slots` spares its state."""
     x, count = branches[0].x, len(branches)
-    for branch in branches:
-        check_branch(branch, cu_seqlens)
-    if cu_seqlens is not None and cu_seqlens.is_cpu and is_eager(cu_seqlens):
-        read_offsets(cu_seqlens, x.shape[1])
-    if count > 1 and any(branch.kind() != branches[0].kind() for branch in branches):
+    if not check_branches(branches, cu_seqlens):
         apart = [convolve([branch], options, impl, cu_seqlens, slots) for branch in branches]
         return [ys[0] for ys, _ in apart], [state for _, states in apart for state in states]
 
-    tensors, given = [y for field in zip(*branches, strict=True) for y in field], [y.state for y in branches]
+    given = [y.state for y in branches]
     if runs_kernels(impl, x):
-        results = fused("convolve", options, *tensors, cu_seqlens, slots)
+        k = kernels()
+        results = fused(k.convolve_forward, k.convolve_backward, options, tuple(branches), cu_seqlens, slots)
         if options.inplace:
             torch.autograd.graph.increment_version(present(given))
         return list(results[:count]), given if options.inplace else list(results[count:])
     if is_transformed():
         raise RuntimeError("the short convolution has no forward-mode derivative and takes no torch.func transform")
-    if is_fused(impl, x):  # A compiler makes slow work of the twin.
-        blanks = [x.new_empty(0) if y is None else y for y in (*tensors, cu_seqlens)]
+    if is_fused(impl, x):  # A compiler makes slow work of the reference.
+        blanks = with_blanks(leaves((*branches, cu_seqlens)), x)
         results = traced(blanks, options.silu, options.output_final_state or options.inplace)
         ys, finals = results[:count], results[count:]
     else:
@@ -83,25 +74,28 @@ def convolve(
     return list(ys), given
 
 
-def without_blanks(tensors: Sequence[Tensor]) -> list[Tensor | None]:
-    """An op's list cannot hold None, so an empty vector stands for it."""
-    return [None if x.shape == (0,) else x for x in tensors]
+def unflattened(tensors: Sequence[Tensor]) -> tuple[tuple[Branch, ...], Tensor | None]:
+    """The branches and cu_seqlens, from an op's list."""
+    *fields, cu_seqlens = without_blanks(tensors)
+    return tuple(Branch(*fields[i : i + 4]) for i in range(0, len(fields), 4)), cu_seqlens
 
 
 @torch.library.custom_op("fla::convolve", mutates_args=())
 def traced(tensors: list[Tensor], silu: bool, final: bool) -> list[Tensor]:
-    return list(run("convolve_forward", ConvolveOptions(silu, final), *without_blanks(tensors), None))
+    return list(kernels().convolve_forward(ConvolveOptions(silu, final), *unflattened(tensors), None))
 
 
 @torch.library.custom_op("fla::convolve_backward", mutates_args=())
 def traced_backward(tensors: list[Tensor], grads: list[Tensor], silu: bool, final: bool) -> list[Tensor]:
-    return present(run("convolve_backward", (ConvolveOptions(silu, final),), *without_blanks(tensors), None, *grads))
+    options = ConvolveOptions(silu, final)
+    return present(leaves(kernels().convolve_backward(options, (), *unflattened(tensors), None, *grads)))
 
 
 @traced.register_fake
 def fake(tensors: list[Tensor], silu: bool, final: bool) -> list[Tensor]:
-    xs, cu_seqlens = tensors[: len(tensors) // 4], without_blanks(tensors)[-1]
-    N, W = xs[0].shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1, tensors[len(xs)].shape[-1]
+    branches, cu_seqlens = unflattened(tensors)
+    xs, W = [branch.x for branch in branches], branches[0].weight.shape[-1]
+    N = xs[0].shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     return [x.new_empty(x.shape) for x in xs] + [x.new_empty(N, x.shape[2], W) for x in xs if final]
 
 

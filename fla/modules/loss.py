@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fla.modules.backend import fused, run, runs_kernels
-from fla.modules.plain import has_peft_hooks
-from fla.modules.projection import is_bare_linear
+from fla.modules.backend import fused, kernels, runs_kernels
+from fla.modules.projection import are_bare, freeze_linear
 from fla.ops.inputs import Impl
-from fla.ops.library import once_differentiable
+from fla.runtime.autograd import once_differentiable
+from fla.runtime.modules import has_peft_hooks
 from fla.utils import autocast_once, widened
 
 IGNORED = -100
@@ -43,7 +43,8 @@ def cross_entropy(logits: Tensor, targets: Tensor, l2warp: float | Tensor | None
     """The loss summed over tokens. `l2warp * z` joins the gradient of each token's top logit z, but not the value."""
     logits, (targets, factor) = logits.flatten(0, -2), flat_targets(targets, l2warp, logits)
     if runs_kernels(impl, logits):
-        return fused("cross_entropy", IGNORED, logits, targets, factor)[0].sum()
+        k = kernels()
+        return fused(k.cross_entropy_forward, k.cross_entropy_backward, IGNORED, logits, targets, factor)[0].sum()
     loss = F.cross_entropy(widened(logits), targets, ignore_index=IGNORED, reduction="sum")
     if factor is None:
         return loss
@@ -55,9 +56,11 @@ class LinearCrossEntropy(torch.autograd.Function):
     """The forward finds the gradients while it has the logits, which spares forming those again."""
 
     @staticmethod
-    def forward(ctx: Any, settings: tuple, hidden: Tensor, weight: Tensor, *labels: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: tuple, size: int, wanted: tuple[bool, bool]
+    ) -> Tensor:
         ctx.scale = FLOAT16_SCALE if hidden.dtype == torch.float16 else 1
-        loss, *grads = run("linear_cross_entropy", (*settings, ctx.scale), hidden, weight, *labels)
+        loss, *grads = kernels().linear_cross_entropy(hidden, weight, *labels, IGNORED, size, wanted, ctx.scale)
         ctx.dtypes = hidden.dtype, weight.dtype
         ctx.save_for_backward(*grads)
         return loss
@@ -66,7 +69,7 @@ class LinearCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         pairs, dloss = zip(ctx.saved_tensors, ctx.dtypes, strict=True), dloss / ctx.scale
-        return None, *(x if x is None else run("rescale", dtype, x, dloss)[0] for x, dtype in pairs), None, None
+        return *(x if x is None else kernels().rescale(x, dloss, dtype) for x, dtype in pairs), None, None, None
 
 
 def linear_cross_entropy(
@@ -79,14 +82,14 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(head(hidden), targets)`, a slice of tokens at a time.
 
-    A head that is not plain is called, so adapters and hooks take part, and the backward forms its logits again.
+    A head with adapters or hooks is called, so that they take part, and the backward forms its logits again.
     """
     tokens = 1 << (max(1, LOGITS_AT_ONCE // vocab_size).bit_length() - 1)  # A power of two, to fill the products' tiles
     hidden = autocast_once(hidden)
-    if runs_kernels(impl, hidden) and is_bare_linear(head, hidden):
-        wanted = (torch.is_grad_enabled() and x.requires_grad for x in (hidden, head.weight))
+    if runs_kernels(impl, hidden) and are_bare(hidden, freeze_linear(head)):
+        wanted = tuple(torch.is_grad_enabled() and x.requires_grad for x in (hidden, head.weight))
         labels = flat_targets(targets, l2warp, hidden)
-        return LinearCrossEntropy.apply((IGNORED, tokens, *wanted), hidden.flatten(0, -2), head.weight, *labels)
+        return LinearCrossEntropy.apply(hidden.flatten(0, -2), head.weight, labels, tokens, wanted)
 
     def slice_loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(head(hidden), targets, l2warp, impl)

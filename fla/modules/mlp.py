@@ -3,13 +3,15 @@
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.modules.backend import IMPLS, fused, runs_kernels
-from fla.modules.plain import plain, replayed
-from fla.modules.projection import is_bare_linear, project
+from fla.modules.backend import IMPLS, fused, kernels, runs_kernels
+from fla.modules.projection import are_bare, freeze_linear, project
 from fla.ops.inputs import Impl
+from fla.runtime.modules import are_frozen, children
+from fla.runtime.replay import replayed
 from fla.utils import autocast_once, check_choice, check_flags, check_positive, check_sizes
 
 
@@ -25,7 +27,21 @@ def mlp_width(hidden_size: int, hidden_ratio: float | None, intermediate_size: i
     return intermediate_size
 
 
-@plain("impl")
+def gated_mlp(x: Tensor, gate_proj: Any, up_proj: Any, down_proj: Any, impl: Impl | str | None) -> Tensor:
+    gate, up = project(x, [gate_proj, up_proj])
+    if not runs_kernels(impl, gate):
+        return down_proj(F.silu(gate) * up)
+    if gate.shape != up.shape:
+        raise ValueError(f"gate_proj and up_proj must give one shape, got {gate.shape} and {up.shape}")
+    k = kernels()
+    if are_bare(up, down_proj):
+        return fused(k.swiglu_linear_forward, k.swiglu_linear_backward, None, gate, up, down_proj.weight)[0]
+    return down_proj(fused(k.swiglu_forward, k.swiglu_backward, None, gate, up)[0])
+
+
+replayed_gated_mlp = replayed(gated_mlp, autocast=True)
+
+
 class GatedMLP(nn.Module):
     """`down_proj(silu(gate_proj(x)) * up_proj(x))`. `fuse_swiglu=False` means `impl="reference"`.
 
@@ -54,14 +70,8 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
         x = autocast_once(x)
-        return replayed(self, lambda: [self._mix(x)], None, x)[0]
-
-    def _mix(self, x: Tensor) -> Tensor:
-        gate, up = project(x, [self.gate_proj, self.up_proj], self.impl)
-        if not runs_kernels(self.impl, gate):
-            return self.down_proj(F.silu(gate) * up)
-        if gate.shape != up.shape:
-            raise ValueError(f"gate_proj and up_proj must give one shape, got {gate.shape} and {up.shape}")
-        if is_bare_linear(self.down_proj, up):
-            return fused("then_linear", ("swiglu", None, -1), gate, up, self.down_proj.weight)[0]
-        return self.down_proj(fused("swiglu", None, gate, up)[0])
+        parts = children(self)
+        layers, fusing = [parts["gate_proj"], parts["up_proj"], parts["down_proj"]], runs_kernels(self.impl, x)
+        layers = list(map(freeze_linear, layers)) if fusing else layers
+        replays = fusing and not torch.is_grad_enabled() and are_frozen(*layers)
+        return (replayed_gated_mlp if replays else gated_mlp)(x, *layers, self.impl)

@@ -7,21 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
-from fla.modules.backend import IMPLS, fused, runs_kernels
-from fla.modules.plain import is_plain, plain
-from fla.modules.projection import is_bare_linear
+from fla.modules.backend import IMPLS, fused, kernels, runs_kernels
+from fla.modules.inputs import NormOptions
+from fla.modules.projection import are_bare
 from fla.ops.inputs import Impl
+from fla.runtime.modules import unmodified_weights
 from fla.utils import autocast_dtype, check_choice, check_flags, widened
 
 GATE_ACTIVATIONS = ("swish", "silu", "sigmoid")
-
-
-class NormOptions(NamedTuple):
-    eps: float
-    gate: str | None  # Its activation
-    dtype: torch.dtype
-    total_dtype: torch.dtype | None  # None: s is not returned
-    shares_x: bool = False  # Whether x itself may stand for s, where they are equal
 
 
 def reference(options: NormOptions, x: Tensor, *others: Tensor | None) -> tuple[Tensor, Any]:
@@ -34,6 +27,41 @@ def reference(options: NormOptions, x: Tensor, *others: Tensor | None) -> tuple[
     if gate is not None:
         y = y * (torch.sigmoid if options.gate == "sigmoid" else F.silu)(widened(gate))
     return y.to(options.dtype), options.total_dtype and total.to(options.total_dtype, copy=total is x)
+
+
+class Norm(NamedTuple):
+    """A frozen norm."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    hidden_size: int
+    eps: float
+    activation: str | None
+    impl: Impl | str | None
+
+    def __call__(
+        self,
+        x: Tensor,
+        gate: Tensor | None = None,
+        residual: Tensor | None = None,
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
+        in_block: bool = False,
+    ) -> Any:
+        if x.shape[-1:] != (self.hidden_size,):
+            raise ValueError(f"x must end in hidden_size = {self.hidden_size}, got shape {tuple(x.shape)}")
+        for name, other in (("g", gate), ("residual", residual)):
+            if other is not None and other.shape != x.shape:
+                raise ValueError(f"{name} must have x's shape {tuple(x.shape)}, got {tuple(other.shape)}")
+        total_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
+        dtype = autocast_dtype(x) if in_block else x.dtype
+        options = NormOptions(self.eps, self.activation, dtype, total_dtype if prenorm else None, in_block)
+        inputs = x, residual, gate, self.weight, self.bias
+        if runs_kernels(self.impl, x):
+            y, total = fused(kernels().norm_forward, kernels().norm_backward, options, *inputs)
+        else:
+            y, total = reference(options, *inputs)
+        return (y, total) if prenorm else y
 
 
 class BaseRMSNorm(nn.Module):
@@ -58,32 +86,10 @@ class BaseRMSNorm(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.eps}"
 
-    def _normalize(
-        self,
-        x: Tensor,
-        gate: Tensor | None,
-        residual: Tensor | None,
-        prenorm: bool,
-        residual_in_fp32: bool = False,
-        in_block: bool = False,
-    ) -> Any:
-        weight, bias = self.weight, self.bias
-        if x.shape[-1:] != (self.hidden_size,):
-            raise ValueError(f"x must end in hidden_size = {self.hidden_size}, got shape {tuple(x.shape)}")
-        for name, other in (("g", gate), ("residual", residual)):
-            if other is not None and other.shape != x.shape:
-                raise ValueError(f"{name} must have x's shape {tuple(x.shape)}, got {tuple(other.shape)}")
-        total_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
-        dtype = autocast_dtype(x) if in_block else x.dtype
-        options = NormOptions(float(self.eps), self.activation, dtype, total_dtype if prenorm else None, in_block)
-        if runs_kernels(self.impl, x):
-            y, total = fused("norm", options, x, residual, gate, weight, bias)
-        else:
-            y, total = reference(options, x, residual, gate, weight, bias)
-        return (y, total) if prenorm else y
+    def _frozen(self, weight: Tensor | None, bias: Tensor | None) -> Norm:
+        return Norm(weight, bias, self.hidden_size, float(self.eps), self.activation, self.impl)
 
 
-@plain("hidden_size", "eps", "impl")
 class RMSNorm(BaseRMSNorm):
     """`s / sqrt(mean(s²) + eps) * weight + bias`, where `s = x + residual`. With `prenorm` it also returns `s`."""
 
@@ -103,10 +109,9 @@ class RMSNorm(BaseRMSNorm):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
-        return self._normalize(x, None, residual, prenorm, residual_in_fp32)
+        return self._frozen(self.weight, self.bias)(x, None, residual, prenorm, residual_in_fp32)
 
 
-@plain("hidden_size", "eps", "impl", "activation")
 class FusedRMSNormGated(BaseRMSNorm):
     """`RMSNorm` without a bias, times `silu(g)` or `sigmoid(g)`."""
 
@@ -133,24 +138,29 @@ class FusedRMSNormGated(BaseRMSNorm):
         prenorm: bool = False,
         residual_in_fp32: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        return self._normalize(x, g, residual, prenorm, residual_in_fp32)
+        return self._frozen(self.weight, self.bias)(x, g, residual, prenorm, residual_in_fp32)
 
 
-def normalize_and_project(norm: nn.Module, x: Tensor, gate: Tensor | None, linear: Any) -> Tensor:
-    """`linear(norm(x, gate).flatten(2))` for heads `[B, T, H, D]`. If both are plain, the norm's result is not kept."""
-    if isinstance(norm, BaseRMSNorm) and runs_kernels(norm.impl, x) and is_plain(norm):  # noqa: SIM102
-        if (gate is None) == (norm.activation is None) and is_bare_linear(linear, x.flatten(2)):
-            options = NormOptions(float(norm.eps), norm.activation, x.dtype, None)
-            return fused("then_linear", ("norm", options, 2), x, None, gate, norm.weight, norm.bias, linear.weight)[0]
+def freeze_norm(module: Any, kind: type[BaseRMSNorm]) -> Any:
+    """A `Norm` if the module is an unmodified `kind`, and else the module itself."""
+    return module._frozen(*weights) if (weights := unmodified_weights(module, kind, "weight", "bias")) else module
+
+
+def normalize_and_project(norm: Any, x: Tensor, gate: Tensor | None, linear: Any) -> Tensor:
+    """`linear(norm(x, gate).flatten(2))` for heads `[B, T, H, D]`. If both are frozen, the norm's result is not kept."""
+    if type(norm) is Norm and runs_kernels(norm.impl, x) and are_bare(x.flatten(2), linear):
+        options, k = NormOptions(norm.eps, norm.activation, x.dtype, None), kernels()
+        inputs = x, None, gate, norm.weight, norm.bias
+        return fused(k.norm_linear_forward, k.norm_linear_backward, options, inputs, linear.weight)[0]
     return linear((norm(x) if gate is None else norm(x, gate)).flatten(2))
 
 
-def add_and_normalize(norm: nn.Module, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`norm(s)`, for linear layers to read, and `s = x + residual`.
 
-    A plain norm does it in one pass with autocast's cast, and its backward adds up the two results' gradients.
+    An unmodified norm does it in one pass with autocast's cast, and its backward adds up the two results' gradients.
     """
-    if isinstance(norm, RMSNorm) and runs_kernels(norm.impl, x) and is_plain(norm):
-        return norm._normalize(x, None, residual, prenorm=True, in_block=True)
+    if type(norm) is RMSNorm and runs_kernels(norm.impl, x) and type(norm := freeze_norm(norm, RMSNorm)) is Norm:
+        return norm(x, None, residual, prenorm=True, in_block=True)
     total = x if residual is None else residual + x
     return norm(total), total

@@ -1,21 +1,51 @@
-"""Apply several linear layers to one input."""
+"""Apply several linear layers to one input.
+
+To freeze an unmodified module is to take its weights and settings as an immutable value, which can be called like the
+module. Only frozen modules are fused or replayed.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.modules.backend import fused, run, runs_kernels
-from fla.modules.plain import is_plain
-from fla.ops.inputs import Impl
+from fla.modules.backend import fused, kernels
+from fla.modules.inputs import FEW_TOKENS
+from fla.runtime.modules import children, unmodified_weights
 
-FEW_TOKENS = 16  # The products are then bound by their launches, so one kernel does them all.
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class LowRank(NamedTuple):
+    first: Linear
+    second: Linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x))
+
+
+def freeze_linear(module: Any) -> Any:
+    """A `Linear` or a `LowRank`, or else the module itself."""
+    if weights := unmodified_weights(module, nn.Linear, "weight", "bias"):
+        return Linear(*weights)
+    if unmodified_weights(module, nn.Sequential) is not None:
+        pair = list(map(freeze_linear, children(module).values()))
+        if list(map(type, pair)) == [Linear, Linear]:
+            return LowRank(*pair)
+    return module
 
 
 def are_alike(x: Tensor, layers: Sequence[Any]) -> bool:
-    """Whether these are linear layers that take x as it is, with weights of one dtype."""
-    if any(type(layer) is not nn.Linear or layer.weight.shape[1:] != x.shape[-1:] for layer in layers):
+    """Whether these are frozen linear layers that take x as it is, with weights of one dtype."""
+    if any(type(layer) is not Linear or layer.weight.shape[1:] != x.shape[-1:] for layer in layers):
         return False
     dtypes, device = {layer.weight.dtype for layer in layers}, x.device.type
     if torch.is_autocast_enabled(device):
@@ -23,31 +53,27 @@ def are_alike(x: Tensor, layers: Sequence[Any]) -> bool:
     return dtypes == {x.dtype}
 
 
-def is_bare_linear(layer: Any, x: Tensor) -> bool:
-    """Whether a product with its weight is all that the layer would do to x."""
-    return is_plain(layer) and are_alike(x, [layer]) and layer.bias is None
+def are_bare(x: Tensor, *layers: Any) -> bool:
+    """Whether a product with its weight is all that each layer would do to x."""
+    return are_alike(x, layers) and all(layer.bias is None for layer in layers)
 
 
-def project(x: Tensor, modules: Sequence[nn.Module], impl: Impl | str | None) -> list[Tensor]:
-    """`module(x)` for each."""
-    if not (runs_kernels(impl, x) and is_plain(*modules)):
-        return [module(x) for module in modules]
-    # A low-rank projection is a pair of layers.
-    pairs: dict[int, Any] = {i: m for i, m in enumerate(modules) if type(m) is nn.Sequential and len(m) == 2}
-    first: list[Any] = [pairs[i][0] if i in pairs else module for i, module in enumerate(modules)]
-    if not are_alike(x, first) or any(layer.bias is not None for layer in first):
-        return [module(x) for module in modules]
-    weights, training = [layer.weight for layer in first], torch.is_grad_enabled()
-    if training and not any(weight.requires_grad for weight in weights):
-        return [module(x) for module in modules]  # Frozen layers keep no input.
+def project(x: Tensor, layers: Sequence[Any]) -> list[Tensor]:
+    """`layer(x)` for each."""
+    first = [layer.first if type(layer) is LowRank else layer for layer in layers]
+    training = torch.is_grad_enabled()
+    # Layers that are not trained keep no input.
+    if not are_bare(x, *first) or (training and not any(layer.weight.requires_grad for layer in first)):
+        return [layer(x) for layer in layers]
 
-    few = not training and x.shape[:-1].numel() <= FEW_TOKENS
-    ys = list(fused("project", few, x, *weights))
-    inputs, second = [ys[i] for i in pairs], [pair[1] for pair in pairs.values()]
-    if few and pairs and are_alike(inputs[0], second):
-        outputs = run("project_few", None, *inputs, *(m.weight for m in second), *(m.bias for m in second))
+    few, k = not training and x.shape[:-1].numel() <= FEW_TOKENS, kernels()
+    ys = list(fused(k.project_forward, k.project_backward, few, x, tuple(layer.weight for layer in first)))
+    second = {i: layer.second for i, layer in enumerate(layers) if type(layer) is LowRank}
+    inputs = tuple(ys[i] for i in second)
+    if few and second and are_alike(inputs[0], list(second.values())):
+        outputs = k.project_few(inputs, *zip(*second.values(), strict=True))
     else:
-        outputs = [layer(y) for layer, y in zip(second, inputs, strict=True)]
-    for i, y in zip(pairs, outputs, strict=True):
+        outputs = [layer(y) for layer, y in zip(second.values(), inputs, strict=True)]
+    for i, y in zip(second, outputs, strict=True):
         ys[i] = y
     return ys

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,11 +15,12 @@ from fla.ops.inputs import GateTensors, Impl, Tensors, read_offsets
 def load_kernels() -> Any:
     """The kernels are imported on first use, so that `import fla` needs no Triton."""
     try:
-        return importlib.import_module("fla.ops.kernels")
+        import fla.ops.kernels as kernels
     except ImportError as error:
         raise RuntimeError(
             f"the fused ops need Triton 3.6 or newer, which failed to import ({error}); use impl='reference'"
         ) from error
+    return kernels
 
 
 @torch.compiler.assume_constant_result
@@ -45,15 +45,13 @@ def resolve_impl(impl: Impl | str | None, device: torch.device) -> Impl:
 
 @contextlib.contextmanager
 def backend(impl: str, x: Tensors | GateTensors) -> Iterator[Any]:
-    """`fla.ops.kernels` with x's GPU current, or `fla.ops.reference` with autocast off."""
-    device = x.g.device
+    """`fla.ops.kernels`, or `fla.ops.reference` with autocast off."""
     if isinstance(x, Tensors) and x.cu_seqlens_cpu is not None:
         read_offsets(x.cu_seqlens_cpu, x.q.shape[1], "cu_seqlens_cpu")
     if impl == Impl.REFERENCE:
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(x.g.device.type, enabled=False):
             yield reference
         return
     if x.cu_seqlens is not None and x.cu_seqlens.is_cpu:
         read_offsets(x.cu_seqlens, x.g.shape[1])
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        yield load_kernels()
+    yield load_kernels()

@@ -1,4 +1,4 @@
-"""Turn the public ops' arguments into the values of inputs.py, or refuse them by name."""
+"""Turn the public ops' arguments into the values of inputs.py and rules.py, or refuse them by name."""
 
 import math
 import numbers
@@ -11,22 +11,12 @@ import torch
 from torch import Tensor
 
 from fla.ops.inputs import Impl, Options, Tensors
+from fla.ops.rules import Rule
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 MAX_KEY_SIZE, MAX_VALUE_SIZE = 256, 512
 Shape = Sequence[int | str]  # A string names an axis of any size.
-
-
-class Activations(NamedTuple):
-    """The delta rules' options for what is computed inside the op."""
-
-    use_qk_l2norm_in_kernel: bool = False
-    use_gate_in_kernel: bool = False
-    use_beta_sigmoid_in_kernel: bool = False
-    allow_neg_eigval: bool = False
-    lower_bound: float | None = None
-    safe_gate: bool = False
 
 
 class Common(NamedTuple):
@@ -105,24 +95,48 @@ def check_offsets(cu_seqlens: Tensor | None, tokens: Tensor) -> None:
         raise ValueError(f"cu_seqlens needs the sequences packed into batch size 1, got batch size {tokens.shape[0]}")
 
 
-def check_gate(
-    g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
-) -> tuple[str, float, Tensor | None, Tensor | None]:
-    """The gate's kind, its bound, A_log as [H] and dt_bias as [H,D], for g of shape [...,H,D]."""
+def check_bound(lower_bound: float | None) -> tuple[str, float]:
+    """The gate's kind and its bound."""
+    if lower_bound is None:
+        return "softplus", 0.0
+    if check_number("lower_bound", lower_bound) > 0:
+        raise ValueError(f"lower_bound is a log decay and must not be positive, got {lower_bound}")
+    return "bounded", float(lower_bound)
+
+
+def check_gate(gate: str, g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None) -> tuple[Any, Any]:
+    """A_log as [H] and dt_bias as [H,D], for g of shape [...,H,D]. Without a gate they are unused."""
+    if gate == "none":
+        return None, None
     H, D = g.shape[-2:]
     if A_log is not None:
         if has_shape(check_tensor("A_log", A_log, device=g.device), (1, 1, H, 1)):
             A_log = A_log.reshape(H)
         check_tensor("A_log", A_log, (H,))
+    elif gate == "softplus":
+        raise ValueError(f"the gate needs A_log of shape [{H}] unless lower_bound is set, got None")
     if dt_bias is not None and not has_shape(check_tensor("dt_bias", dt_bias, device=g.device), (H, D)):
         dt_bias = check_tensor("dt_bias", dt_bias, (H * D,)).view(H, D)
-    if lower_bound is None:
-        if A_log is None:
-            raise ValueError(f"the gate needs A_log of shape [{H}] unless lower_bound is set, got None")
-        return "softplus", 0.0, A_log, dt_bias
-    if check_number("lower_bound", lower_bound) > 0:
-        raise ValueError(f"lower_bound is a log decay and must not be positive, got {lower_bound}")
-    return "bounded", float(lower_bound), A_log, dt_bias
+    return A_log, dt_bias
+
+
+def activated(
+    rule: Rule,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    safe_gate: bool = False,
+) -> Rule:
+    """The rule of a public call."""
+    gate, bound = check_bound(lower_bound) if use_gate_in_kernel else ("none", 0.0)
+    if use_gate_in_kernel and safe_gate and not -5 <= bound < 0:
+        raise ValueError(f"safe_gate needs -5 <= lower_bound < 0, got lower_bound={lower_bound}")
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True, got False")
+    beta_range = (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else 0
+    return Rule(rule.decay, rule.erase, rule.write, bool(use_qk_l2norm_in_kernel), gate, bound, beta_range)
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[int, int, int, int, int]:
@@ -172,16 +186,14 @@ def check_layout(common: Common) -> bool:
     return bool(common.transpose_state_layout)
 
 
-def check_inputs(
-    rule: str, x: Tensors, activations: Activations, common: Common, impl: Impl, pooled: bool = False
-) -> tuple[Tensors, Options]:
-    """Validate a call of the rule "kda", "gdn" or "gla". With `pooled`, initial_state may have any number of rows."""
+def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: bool = False) -> tuple[Tensors, Options]:
+    """Validate a call. With `pooled`, initial_state may have any number of rows."""
     check_leftovers(common.head_first, common.kwargs)
-    B, T, HV, K, V = check_qkv(x.q, x.k, x.v, grouped=rule != "gla")
+    B, T, HV, K, V = check_qkv(x.q, x.k, x.v, grouped=rule.delta)
     device, v_first = x.q.device, check_layout(common)
-    g = check_tensor("g", x.g, (B, T, HV, K) if rule == "kda" else (B, T, HV), device)
-    g = g if rule == "kda" else g.unsqueeze(-1)
-    beta = None if rule == "gla" else check_tensor("beta", x.beta, (B, T, HV), device).unsqueeze(-1)
+    g = check_tensor("g", x.g, (B, T, HV, K) if rule.decay == "channel" else (B, T, HV), device)
+    g = g if rule.decay == "channel" else g.unsqueeze(-1)
+    beta = check_tensor("beta", x.beta, (B, T, HV), device).unsqueeze(-1) if rule.write == "beta" else None
     check_offsets(x.cu_seqlens, x.q)
     if x.cu_seqlens_cpu is not None:
         if x.cu_seqlens is None:
@@ -191,26 +203,11 @@ def check_inputs(
         shape = ("slots" if pooled else x.sequences, HV, *((V, K) if v_first else (K, V)))
         check_tensor("initial_state", x.initial_state, shape, device)
 
-    gate, lower_bound, A_log, dt_bias = "none", 0.0, None, None
-    if activations.use_gate_in_kernel:
-        gate, lower_bound, A_log, dt_bias = check_gate(g, x.A_log, x.dt_bias, activations.lower_bound)
-        if activations.safe_gate and not -5 <= lower_bound < 0:
-            raise ValueError(f"safe_gate needs -5 <= lower_bound < 0, got lower_bound={activations.lower_bound}")
-    if activations.allow_neg_eigval and not activations.use_beta_sigmoid_in_kernel:
-        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True, got False")
-
+    A_log, dt_bias = check_gate(rule.gate, g, x.A_log, x.dt_bias)
     dtype = common_dtype(x)
     q, k, v = (y if y.dtype == dtype else y.to(dtype) for y in (x.q, x.k, x.v))
     x = Tensors(q, k, v, g, beta, A_log, dt_bias, x.initial_state, x.cu_seqlens, x.cu_seqlens_cpu)
     if impl == Impl.FUSED:
         check_kernel_limits(dtype, K, V)
-    return x, Options(
-        impl=impl.value,
-        scale=K**-0.5 if common.scale is None else check_number("scale", common.scale),
-        l2norm=bool(activations.use_qk_l2norm_in_kernel),
-        gate=gate,
-        lower_bound=lower_bound,
-        beta_range=(2 if activations.allow_neg_eigval else 1) if activations.use_beta_sigmoid_in_kernel else 0,
-        state_v_first=v_first,
-        output_final_state=bool(common.output_final_state),
-    )
+    scale = K**-0.5 if common.scale is None else check_number("scale", common.scale)
+    return x, Options(impl.value, scale, v_first, bool(common.output_final_state))

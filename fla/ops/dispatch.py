@@ -1,21 +1,22 @@
 """What the public chunked and recurrent ops do with their arguments."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fla.ops import library
 from fla.ops.backend import backend, resolve_impl
-from fla.ops.checks import INTEGERS, Activations, Common, check_chunk_size, check_inputs, check_tensor
+from fla.ops.checks import INTEGERS, Common, check_chunk_size, check_inputs, check_tensor
 from fla.ops.inputs import Impl, Options, Tensors, working_dtype
-from fla.ops.replay import THREAD
+from fla.ops.rules import Rule
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
 from fla.ops.splitting import choose_split_size
+from fla.runtime.autograd import needs_grad
+from fla.runtime.tracing import is_eager, is_transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,27 +40,12 @@ class Pool(NamedTuple):
     inplace_final_state: bool = False
 
 
-def needs_grad(x: Iterable[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in x)
-
-
-def is_eager(x: Tensor) -> bool:
-    """Whether x holds data and nothing but a replay's recorder traces it, so that a call may skip the dispatcher."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > (THREAD.recorder is not None):
-        return False
-    return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
-
-
-def is_transformed() -> bool:
-    """Under forward-mode differentiation or torch.func, which autograd is left to refuse."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def chunk_options(x: Tensors, options: Options, chunks: Chunks) -> Options:
+def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> tuple[Tensors, Options]:
+    x, options = check_inputs(given, rule, common, resolve_impl(common.impl, check_tensor("q", given.q).device))
     size, split_size = 64 if chunks.chunk_size is None else check_chunk_size(chunks.chunk_size), chunks.split_size
     if split_size is not None and (not isinstance(split_size, Integral) or split_size < 0 or split_size % size):
         raise ValueError(f"split_size must be None, 0 or a positive multiple of chunk_size {size}, got {split_size!r}")
@@ -69,30 +55,28 @@ def chunk_options(x: Tensors, options: Options, chunks: Chunks) -> Options:
         raise ValueError(
             "return_intermediate_states=True has no backward, but an input requires a gradient: use torch.no_grad()"
         )
-    return options._replace(
+    return x, options._replace(
         chunk_size=size,
-        split_size=choose_split_size(x, size, split_size) if options.impl == Impl.FUSED else 0,
+        split_size=choose_split_size(x, rule, size, split_size) if options.impl == Impl.FUSED else 0,
         fastmath=bool(chunks.fastmath),
         output_states=bool(chunks.return_intermediate_states),
     )
 
 
-def chunk(rule: str, given: Tensors, activations: Activations, common: Common, chunks: Chunks) -> ChunkResult:
-    impl = resolve_impl(common.impl, check_tensor("q", given.q).device)
-    x, options = check_inputs(rule, given, activations, common, impl)
-    options = chunk_options(x, options, chunks)
+def chunk(rule: Rule, given: Tensors, common: Common, chunks: Chunks) -> ChunkResult:
+    x, options = check_chunk(given, rule, common, chunks)
     if not is_eager(x.q):
-        results = library.chunk(*x, *options)
+        o, final_state, states, _ = library.named(library.chunk(*x, *rule, *options), options)
     elif needs_grad(x) or is_transformed():
-        results = library.EagerChunk.apply(options, *x)
+        o, final_state, states = library.EagerChunk.apply(rule, options, *x)
     else:
         with backend(options.impl, x) as ops:
-            results = library.present(ops.chunk_forward(x, options)[:3])
-    o, final_state = cast(results[0], given.q.dtype), results[1] if options.output_final_state else None
-    if not options.output_states:
-        return o, final_state
-    states = compact_states(results[1 + options.output_final_state], x, options.chunk_size)
-    return o, final_state, cast(states if options.state_v_first else states.mT.contiguous(), given.k.dtype)
+            o, final_state, states, _ = ops.chunk_forward(x, rule, options)
+    if states is None:
+        return cast(o, given.q.dtype), final_state
+    states = compact_states(states, x, options.chunk_size)
+    states = states if options.state_v_first else states.mT.contiguous()
+    return cast(o, given.q.dtype), final_state, cast(states, given.k.dtype)
 
 
 def unsplit(op: Callable[P, R], module: str) -> Callable[P, R]:
@@ -126,40 +110,39 @@ def check_pool(x: Tensors, pool: Pool) -> None:
             )
 
 
-def step(x: Tensors, options: Options, pool: Pool) -> Sequence[Any]:
+def step(x: Tensors, rule: Rule, options: Options, pool: Pool) -> Sequence[Any]:
     slots, inplace = pool
     if is_eager(x.q) and not needs_grad(x):
         if options.impl == Impl.FUSED and is_transformed():
             raise NotImplementedError("the kernels have no jvp and no rule for torch.func: use impl='reference'")
         with backend(options.impl, x) as ops:
-            return ops.step(x, options, slots, inplace)
+            return ops.step(x, rule, options, slots, inplace)
     if inplace:
-        return library.step_inplace(*x._replace(initial_state=None), *options, slots, x.initial_state), x.initial_state
+        o = library.step_inplace(*x._replace(initial_state=None), *rule, *options, slots, x.initial_state)
+        return o, x.initial_state
     if slots is None:
-        return *library.step(*x, *options), None
+        return *library.step(*x, *rule, *options), None
     if not needs_grad(x):
-        return *library.step_pooled(*x, *options, slots), None
+        return *library.step_pooled(*x, *rule, *options, slots), None
     on_host = is_eager(x.q) and (options.impl == Impl.REFERENCE or slots.is_cpu)
-    o, *final_state = library.step(*read_slots(x, slots, on_host), *options)
+    o, *final_state = library.step(*read_slots(x, slots, on_host), *rule, *options)
     return zero_padded(o, final_state[0] if final_state else None, slots, x.cu_seqlens)
 
 
-def recurrent(
-    rule: str, given: Tensors, activations: Activations, common: Common, pool: Pool, reverse: bool = False
-) -> Result:
+def recurrent(rule: Rule, given: Tensors, common: Common, pool: Pool, reverse: bool = False) -> Result:
     impl = resolve_impl(common.impl, check_tensor("q", given.q).device)
-    x, options = check_inputs(rule, given, activations, common, impl, pooled=pool.state_indices is not None)
+    x, options = check_inputs(given, rule, common, impl, pooled=pool.state_indices is not None)
     check_pool(x, pool)
     if reverse:
         order = reversed_tokens(x.q, x.cu_seqlens)
         x = x._replace(q=x.q[:, order], k=x.k[:, order], v=x.v[:, order], g=x.g[:, order])
-    o, final_state = step(x, options, pool)[:2]
-    return cast(o[:, order] if reverse else o, (given.q if rule == "gla" else given.v).dtype), final_state
+    o, final_state = step(x, rule, options, pool)[:2]
+    return cast(o[:, order] if reverse else o, (given.v if rule.delta else given.q).dtype), final_state
 
 
-def naive(rule: str, given: Tensors, common: Common) -> Result:
+def naive(rule: Rule, given: Tensors, common: Common) -> Result:
     """The token-by-token reference, differentiated by autograd."""
-    x, options = check_inputs(rule, given, Activations(), common, Impl.REFERENCE)
+    x, options = check_inputs(given, rule, common, Impl.REFERENCE)
     with backend(options.impl, x) as ops:
-        o, final_state = ops.step(x, options)
-    return cast(o, (given.q if rule == "gla" else given.v).dtype), final_state
+        o, final_state = ops.step(x, rule, options)
+    return cast(o, (given.v if rule.delta else given.q).dtype), final_state

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fla.ops import library
 from fla.ops.backend import resolve_impl
-from fla.ops.checks import FLOATS, check_gate, check_number, check_offsets, check_tensor
+from fla.ops.checks import FLOATS, check_bound, check_gate, check_number, check_offsets, check_tensor
 from fla.ops.inputs import GateOptions, GateTensors, Impl
 
 
@@ -37,7 +37,8 @@ def run(
         )
     if g.shape[2] == 0 or g.shape[3] == 0:
         raise ValueError(f"g needs at least one head and one channel, got {g.shape[2]} heads of {g.shape[3]}")
-    kind, lower_bound, A_log, dt_bias = ("none", 0.0, None, None) if gate is None else check_gate(g, *gate)
+    kind, lower_bound = ("none", 0.0) if gate is None else check_bound(gate.lower_bound)
+    A_log, dt_bias = (None, None) if gate is None else check_gate(kind, g, gate.A_log, gate.dt_bias)
     options = GateOptions(impl.value, dtype, kind, lower_bound, *cumsum)  # type: ignore[arg-type]
     return library.gate(*GateTensors(g, A_log, dt_bias, cu_seqlens), *options)[0]
 

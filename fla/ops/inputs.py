@@ -1,12 +1,8 @@
-"""The validated arguments that the kernels and the reference both take.
-
-The three rules differ only in these values: g has a decay per channel (KDA) or per head (GDN, GLA), and the delta
-rules have a beta where GLA has None.
-"""
+"""The validated arguments that the kernels and the reference both take besides a rule, and what both return."""
 
 import enum
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,16 +41,44 @@ class Tensors(NamedTuple):
 class Options(NamedTuple):
     impl: str
     scale: float
-    l2norm: bool = False
-    gate: str = "none"  # "none", "softplus" or "bounded"
-    lower_bound: float = 0.0
-    beta_range: int = 0  # beta becomes beta_range * sigmoid(beta); 0 leaves it as it is
     state_v_first: bool = False
     output_final_state: bool = False
     output_states: bool = False
     chunk_size: int = 64
     split_size: int = 0
     fastmath: bool = False
+
+
+class Saved(NamedTuple):
+    """What the chunked forward finds and the backward does not find again. `new_saved` gives the kernels' shapes.
+
+    What a call does not use is None. The reference saves only the scores and the inverse.
+    """
+
+    factors: Any = None  # For one decay a head: what turns each token's q, k and k into Qg, Kg and Wd
+    decay: Any = None  # Over each chunk
+    scores: Any = None  # Aqw
+    inverse: Any = None  # Y
+    norms: Any = None  # 1 / |q| and 1 / |k|
+    closed_at: Any = None  # For a decay per channel: each token's last level
+    transitions: Any = None  # Those of the segments' maps
+    starts: Any = None  # The state entering each segment
+
+
+class Results(NamedTuple):
+    """Those of the chunked forward."""
+
+    o: Tensor
+    final_state: Tensor | None
+    states: Tensor | None  # [slots,HV,V,K], entering each chunk
+    saved: Saved
+
+
+class Maps(NamedTuple):
+    """A segment of a sequence takes a [V,K] state S to `S M + N`, and its gradient back to `dS M^T + N`."""
+
+    transitions: Tensor  # M: [segments,HV,K,K] or, with no erase, the decay [segments,HV,1,1]
+    shifts: Tensor  # N: [segments,HV,V,K]
 
 
 class GateTensors(NamedTuple):
@@ -98,6 +122,11 @@ def span_slots(tokens: Tensor, cu_seqlens: Tensor | None, size: int) -> int:
     """
     B, T = tokens.shape[:2]
     return B * ((T + size - 1) // size) if cu_seqlens is None else T // size + cu_seqlens.shape[0] - 1
+
+
+def segment_slots(x: Tensors, options: Options) -> int:
+    """A sequence that is not split is one segment."""
+    return span_slots(x.q, x.cu_seqlens, options.split_size) if options.split_size else x.sequences
 
 
 def read_offsets(cu_seqlens: Tensor, T: int, name: str = "cu_seqlens") -> list[int]:

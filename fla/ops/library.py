@@ -1,17 +1,20 @@
-"""The torch.library ops, their fakes and their autograd.
+"""The torch.library ops, their fakes and their autograd, and the chunked op's autograd outside a compiler.
 
-Each op takes the fields of a tuple of tensors and of a tuple of options from inputs.py, in order. An op cannot return
-None, so absent results are left out of its list.
+An op's arguments are flat: the fields of its tensors, its rule and its options, in order. It cannot return None, so
+absent results are left out of its list.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fla.ops.backend import backend, load_kernels
-from fla.ops.inputs import GateOptions, GateTensors, Impl, Options, Tensors, new_state, span_slots
+from fla.ops.inputs import GateOptions, GateTensors, Impl, Options, Results, Saved, Tensors, new_state, span_slots
+from fla.ops.rules import Rule
+from fla.runtime.autograd import keep, kept, once_differentiable
 
 SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -22,22 +25,26 @@ SCHEMA_TYPES = {
     int: "SymInt",
     torch.dtype: "ScalarType",
 }
+CALL, GATE_CALL = (Tensors, Rule, Options), (GateTensors, GateOptions)
 Grads = tuple[Tensor | None, ...]
 
 
-def define(name: str, groups: tuple[Any, Any], extra: str = "", *, fake: Callable, mutates: Iterable[str] = ()) -> Any:
-    """Register `function(tensors, options, *extra)` as the op fla::name."""
-    tensors, options = groups
-    first, second = len(tensors._fields), len(tensors._fields) + len(options._fields)
+def grouped(groups: Sequence[Any], args: Iterable[Any]) -> list[Any]:
+    """An op's flat arguments as a named tuple for each of the groups, and then any further ones."""
+    rest = iter(args)
+    return [*(group(*itertools.islice(rest, len(group._fields))) for group in groups), *rest]
+
+
+def define(name: str, groups: Sequence[Any], extra: str = "", *, fake: Callable, mutates: Iterable[str] = ()) -> Any:
+    """Register `function(*groups, *extra)` as the op fla::name."""
     fields = [f"{SCHEMA_TYPES[kind]} {field}" for group in groups for field, kind in group.__annotations__.items()]
     schema = f"({', '.join([*fields, extra] if extra else fields)}) -> {'Tensor' if mutates else 'Tensor[]'}"
 
-    def flat(function: Callable) -> Callable:
-        return lambda *args: function(tensors(*args[:first]), options(*args[first:second]), *args[second:])
-
     def register(function: Callable) -> Any:
-        op = torch.library.custom_op(f"fla::{name}", flat(function), mutates_args=mutates, schema=schema)
-        op.register_fake(flat(fake))
+        op = torch.library.custom_op(
+            f"fla::{name}", lambda *args: function(*grouped(groups, args)), mutates_args=mutates, schema=schema
+        )
+        op.register_fake(lambda *args: fake(*grouped(groups, args)))
         return op
 
     return register
@@ -47,166 +54,168 @@ def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [x for x in tensors if x is not None]
 
 
-def with_blanks(saved: Iterable[Tensor | None], x: Tensors) -> list[Tensor]:
-    """The kernels' saved tensors go by position, so a vector stands for each that is None. No real one is a vector."""
-    return [x.q.new_empty(0) if y is None else y for y in saved]
+def with_blanks(tensors: Iterable[Tensor | None], like: Tensor) -> list[Tensor]:
+    """An op's list cannot hold None, so an empty vector stands for it."""
+    return [like.new_empty(0) if x is None else x for x in tensors]
 
 
-def spread(grads: Sequence[Tensor], x: Tensors | GateTensors, options: Options | GateOptions) -> Grads:
+def without_blanks(tensors: Iterable[Tensor]) -> list[Any]:
+    return [None if x.ndim == 1 and x.shape[0] == 0 else x for x in tensors]
+
+
+def listed(results: Results, options: Options) -> list[Tensor]:
+    """The shapes of what the reference saves depend on the offsets' values, so there the backward redoes that work."""
+    saved = with_blanks(results.saved, results.o) if options.impl == Impl.FUSED else []
+    return present([results.o, results.final_state, results.states]) + saved
+
+
+def named(results: Iterable[Any], options: Options) -> Results:
+    """The inverse of `listed`. It also names the results' gradients."""
+    rest = iter(results)
+    o, final_state = next(rest), next(rest) if options.output_final_state else None
+    return Results(o, final_state, next(rest) if options.output_states else None, Saved(*without_blanks(rest)))
+
+
+def spread(grads: Sequence[Tensor], x: Tensors | GateTensors, *others: tuple) -> Grads:
     """One gradient for each argument of an op, from those of its floating-point tensors."""
     rest = iter(grads)
-    return *(next(rest) if y is not None and y.is_floating_point() else None for y in x), *(None for _ in options)
+    of_tensors = [next(rest) if y is not None and y.is_floating_point() else None for y in x]
+    return *of_tensors, *(None for group in others for _ in group)
 
 
 def fake_grads(x: Tensors | GateTensors, *_: Any) -> list[Tensor]:
     return [y.new_empty(y.shape) for y in present(x) if y.is_floating_point()]
 
 
-def fake_step(x: Tensors, options: Options, *_: Any) -> list[Tensor]:
+def fake_step(x: Tensors, rule: Rule, options: Options, *_: Any) -> list[Tensor]:
     return present([x.v.new_empty(x.v.shape), new_state(x, options) if options.output_final_state else None])
 
 
-def fake_chunk(x: Tensors, options: Options) -> list[Tensor]:
-    results = fake_step(x, options)
-    if options.output_states:
-        results.append(x.k.new_empty(span_slots(x.q, x.cu_seqlens, options.chunk_size), *x.v.shape[2:], x.k.shape[3]))
-    return results + (with_blanks(load_kernels().new_saved(x, options), x) if options.impl == Impl.FUSED else [])
+def fake_chunk(x: Tensors, rule: Rule, options: Options) -> list[Tensor]:
+    states = x.k.new_empty(span_slots(x.q, x.cu_seqlens, options.chunk_size), *x.v.shape[2:], x.k.shape[3])
+    saved = load_kernels().new_saved(x, rule, options) if options.impl == Impl.FUSED else Saved()
+    o, *final_state = fake_step(x, rule, options)
+    results = Results(o, final_state[0] if final_state else None, states if options.output_states else None, saved)
+    return listed(results, options)
 
 
-@define("chunk", (Tensors, Options), fake=fake_chunk)
-def chunk(x: Tensors, options: Options) -> list[Tensor]:
-    """o, the final state, the chunks' states, and what the kernels keep for the backward."""
+@define("chunk", CALL, fake=fake_chunk)
+def chunk(x: Tensors, rule: Rule, options: Options) -> list[Tensor]:
     with backend(options.impl, x) as ops:
-        *results, saved = ops.chunk_forward(x, options)
-    # The shapes of what the reference keeps depend on the offsets' values, so its backward redoes that work.
-    return present(results) + (with_blanks(saved, x) if options.impl == Impl.FUSED else [])
+        return listed(ops.chunk_forward(x, rule, options), options)
 
 
-@define("chunk_backward", (Tensors, Options), "Tensor? o, Tensor[] saved, Tensor do, Tensor? dfinal", fake=fake_grads)
-def chunk_backward(x: Tensors, options: Options, o: Tensor | None, saved: list[Tensor], *grads: Any) -> list[Tensor]:
+@define("chunk_backward", CALL, "Tensor? o, Tensor[] saved, Tensor? do, Tensor? dfinal", fake=fake_grads)
+def chunk_backward(x: Tensors, rule: Rule, options: Options, o: Tensor, saved: list, *grads: Any) -> list[Tensor]:
     with backend(options.impl, x) as ops:
-        return present(ops.chunk_backward(x, options, o, [None if y.ndim == 1 else y for y in saved], *grads))
+        return present(ops.chunk_backward(x, rule, options, o, [Saved(*without_blanks(saved))], *grads))
 
 
-@define("step", (Tensors, Options), fake=fake_step)
-def step(x: Tensors, options: Options) -> list[Tensor]:
+@define("step", CALL, fake=fake_step)
+def step(x: Tensors, rule: Rule, options: Options) -> list[Tensor]:
     with backend(options.impl, x) as ops:
-        return present(ops.step(x, options))
+        return present(ops.step(x, rule, options))
 
 
-@define("step_pooled", (Tensors, Options), "Tensor slots", fake=fake_step)
-def step_pooled(x: Tensors, options: Options, slots: Tensor) -> list[Tensor]:
+@define("step_pooled", CALL, "Tensor slots", fake=fake_step)
+def step_pooled(x: Tensors, rule: Rule, options: Options, slots: Tensor) -> list[Tensor]:
     with backend(options.impl, x) as ops:
-        return present(ops.step(x, options, slots))
+        return present(ops.step(x, rule, options, slots))
 
 
 @define(
     "step_inplace",
-    (Tensors, Options),
+    CALL,
     "Tensor? slots, Tensor(a!) pool",
     fake=lambda x, *_: x.v.new_empty(x.v.shape),
     mutates=["pool"],
 )
-def step_inplace(x: Tensors, options: Options, slots: Tensor | None, pool: Tensor) -> Tensor:
+def step_inplace(x: Tensors, rule: Rule, options: Options, slots: Tensor | None, pool: Tensor) -> Tensor:
     with backend(options.impl, x) as ops:
-        return ops.step(x._replace(initial_state=pool), options, slots, inplace=True)[0]
+        return ops.step(x._replace(initial_state=pool), rule, options, slots, inplace=True)[0]
 
 
-@define("gate", (GateTensors, GateOptions), fake=lambda x, options: [x.g.new_empty(x.g.shape, dtype=options.dtype)])
+@define("gate", GATE_CALL, fake=lambda x, options: [x.g.new_empty(x.g.shape, dtype=options.dtype)])
 def gate(x: GateTensors, options: GateOptions) -> list[Tensor]:
     with backend(options.impl, x) as ops:
         return [ops.gate_forward(x, options)]
 
 
-@define("gate_backward", (GateTensors, GateOptions), "Tensor dy", fake=fake_grads)
+@define("gate_backward", GATE_CALL, "Tensor dy", fake=fake_grads)
 def gate_backward(x: GateTensors, options: GateOptions, dy: Tensor) -> list[Tensor]:
     with backend(options.impl, x) as ops:
         return present(ops.gate_backward(x, options, dy))
 
 
-def save_inputs(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor], keep: Sequence[Tensor | None] = ()) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.options = Options(*inputs[len(Tensors._fields) :])
-    ctx.save_for_backward(*inputs[: len(Tensors._fields)], *keep)
+class Kept(NamedTuple):
+    """What a chunked op holds from its forward to its backward."""
+
+    x: Tensors
+    o: Tensor | None
+    saved: Saved
+
+
+def to_keep(x: Tensors, rule: Rule, options: Options, results: Results) -> Kept:
+    """The kernels get l2norm's backward from q.dq = do.o."""
+    return Kept(x, results.o if rule.l2norm and options.impl == Impl.FUSED else None, results.saved)
 
 
 def save_chunk(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    options = Options(*inputs[len(Tensors._fields) :])
-    saved = output[1 + options.output_final_state + options.output_states :]
-    ctx.mark_non_differentiable(*output[1 + options.output_final_state :])
-    save_inputs(ctx, inputs, output, [output[0] if needs_output(options) else None, *saved])
+    x, ctx.rule, ctx.options = grouped(CALL, inputs)
+    ctx.mark_non_differentiable(*output[1 + ctx.options.output_final_state :])
+    keep(ctx, to_keep(x, ctx.rule, ctx.options, named(output, ctx.options)))
 
 
-def needs_output(options: Options) -> bool:
-    """The kernels get l2norm's backward from q.dq = do.o."""
-    return options.l2norm and options.impl == Impl.FUSED
+def save_step(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    x, ctx.rule, ctx.options = grouped(CALL, inputs)
+    keep(ctx, x)
 
 
-def result_grads(x: Tensors, options: Options, grads: Sequence[Tensor | None]) -> tuple[Tensor, Tensor | None]:
-    return torch.zeros_like(x.v) if grads[0] is None else grads[0], grads[1] if options.output_final_state else None
+def save_gate(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    x, ctx.options = grouped(GATE_CALL, inputs)
+    keep(ctx, x)
+    ctx.set_materialize_grads(True)
 
 
-def unpack(ctx: Any) -> tuple[Tensors, Options, list[Any]]:
-    tensors, count = ctx.saved_tensors, len(Tensors._fields)
-    return Tensors(*tensors[:count]), ctx.options, list(tensors[count:])
-
-
-def chunk_grads(ctx: Any, grads: Sequence[Tensor | None]) -> Grads:
-    x, options, (o, *saved) = unpack(ctx)
-    return spread(chunk_backward(*x, *options, o, saved, *result_grads(x, options, grads)), x, options)
+def input_grads(held: Kept, rule: Rule, options: Options, grads: Sequence[Tensor | None]) -> Grads:
+    saved, dfinal = with_blanks(held.saved, held.x.q), grads[1] if options.output_final_state else None
+    return spread(chunk_backward(*held.x, *rule, *options, held.o, saved, grads[0], dfinal), held.x, rule, options)
 
 
 def step_grads(ctx: Any, grads: Sequence[Tensor | None]) -> Grads:
     """The step kernel keeps nothing, so its gradients come from the chunked forward and backward."""
-    x, options, _ = unpack(ctx)
-    o, *saved = chunk(*x, *options._replace(output_final_state=False)) if options.impl == Impl.FUSED else [None]
-    return spread(chunk_backward(*x, *options, o, saved, *result_grads(x, options, grads)), x, options)
-
-
-def save_gate(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.options = GateOptions(*inputs[len(GateTensors._fields) :])
-    ctx.save_for_backward(*inputs[: len(GateTensors._fields)])
+    held, again = Kept(kept(ctx), None, Saved()), ctx.options._replace(output_final_state=False)
+    if again.impl == Impl.FUSED:
+        held = to_keep(held.x, ctx.rule, again, named(chunk(*held.x, *ctx.rule, *again), again))
+    return input_grads(held, ctx.rule, ctx.options, grads)
 
 
 def gate_grads(ctx: Any, grads: Sequence[Tensor]) -> Grads:
-    x = GateTensors(*ctx.saved_tensors)
+    x = kept(ctx)
     return spread(gate_backward(*x, *ctx.options, grads[0]), x, ctx.options)
 
 
-chunk.register_autograd(chunk_grads, setup_context=save_chunk)
-step.register_autograd(step_grads, setup_context=save_inputs)
+chunk.register_autograd(
+    lambda ctx, grads: input_grads(kept(ctx), ctx.rule, ctx.options, grads), setup_context=save_chunk
+)
+step.register_autograd(step_grads, setup_context=save_step)
 gate.register_autograd(gate_grads, setup_context=save_gate)
-
-
-def once_differentiable(backward: Callable) -> Callable:
-    """Torch's decorator would pass off a gradient as a constant whenever the incoming one is."""
-
-    def guarded(*args: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "create_graph=True asks for a second derivative, which layers and models lack. Only the "
-                "naive_recurrent ops have one, and fla.modules with impl='reference'"
-            )
-        return backward(*args)
-
-    return guarded
 
 
 class EagerChunk(torch.autograd.Function):
     """The chunk op without the dispatcher's cost."""
 
     @staticmethod
-    def forward(ctx: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
-        x = Tensors(*tensors)
+    def forward(ctx: Any, rule: Rule, options: Options, *tensors: Any) -> tuple[Any, ...]:
+        x, ctx.rule, ctx.options = Tensors(*tensors), rule, options
         with backend(options.impl, x) as ops:
-            o, final_state, states, saved = ops.chunk_forward(x, options)
-        save_inputs(ctx, (*x, *options), (), [o if needs_output(options) else None, *saved])
-        return tuple(present([o, final_state, states]))
+            results = ops.chunk_forward(x, rule, options)
+        keep(ctx, to_keep(x, rule, options, results))
+        return results.o, results.final_state, results.states
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor | None) -> Grads:
-        x, options, (o, *saved) = unpack(ctx)
-        ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, the backward then holds the last reference.
-        with backend(options.impl, x) as ops:
-            return None, *ops.chunk_backward(x, options, o, saved, *result_grads(x, options, grads)), None, None
+    def backward(ctx: Any, do: Tensor | None, dfinal: Tensor | None, _: None) -> Grads:
+        x, o, *saved = kept(ctx, release=True)
+        with backend(ctx.options.impl, x) as ops:
+            return None, None, *ops.chunk_backward(x, ctx.rule, ctx.options, o, saved, do, dfinal)

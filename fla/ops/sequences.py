@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.inputs import Tensors
+from fla.runtime.tracing import assert_on_device
 
 
 def sequence_of_tokens(T: int, cu_seqlens: Tensor) -> Tensor:
@@ -33,7 +34,7 @@ def read_slots(x: Tensors, slots: Tensor, on_host: bool) -> Tensors:
         if len(set(used)) < len(used) or max(used, default=0) >= len(pool):
             raise ValueError(f"state_indices must be distinct and below the pool's size {len(pool)}, got {used}")
     else:
-        torch._assert_async((slots < len(pool)).all(), "state_indices must be below the pool's size")
+        assert_on_device((slots < len(pool)).all(), "state_indices must be below the pool's size")
     return x._replace(initial_state=pool[slots.clamp(min=0)])
 
 

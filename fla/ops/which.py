@@ -7,7 +7,10 @@ import torch
 from fla.ops.backend import load_kernels, resolve_impl
 from fla.ops.checks import FLOATS, check_chunk_size, check_kernel_limits
 from fla.ops.inputs import Impl
+from fla.ops.rules import GDN, GLA, KDA
 from fla.utils import check_choice, check_sizes
+
+RULES = {"kda": KDA, "gdn": GDN, "gla": GLA}
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,10 @@ def which_kernels(
     `dtype` is that of q, k and v. The device is the current GPU by default, or the CPU without one. Nothing is
     compiled, and what the op would refuse is refused here too.
     """
-    check_choice("rule", rule, ("kda", "gdn", "gla"))
+    check_choice("rule", rule, RULES)
     check_choice("dtype", dtype, FLOATS)
     check_sizes(K=K, V=V)
-    C, delta = check_chunk_size(chunk_size), rule != "gla"
+    C, delta = check_chunk_size(chunk_size), RULES[rule].delta
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     if resolve_impl(impl, device) == Impl.REFERENCE:
         reason = "impl='reference' is set" if impl else f"the kernels need an NVIDIA GPU, not the device {device}"

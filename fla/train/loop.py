@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fla.ops.backend import resolve_impl
+from fla.runtime.tracing import mark_dynamic
 from fla.train import atomic, checkpoints, usage
 from fla.train.config import TrainConfig
 from fla.train.data.batches import Batch, Sequences
@@ -168,7 +169,7 @@ class Trainer:
     def _loss(self, model: nn.Module, batch: Batch) -> Tensor:
         ids, targets, offsets = (torch.from_numpy(part).to(self.device, non_blocking=True) for part in batch)
         if self.config.compile:
-            torch._dynamo.maybe_mark_dynamic(offsets, 0)
+            mark_dynamic(offsets, 0)
         with self.processes.autocast():
             # Outside training the model would return every logit.
             options = {"use_cache": False, "logits_to_keep": int(not model.training)}

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from fla.ops.replay import Recorder, replay
+from fla.runtime.replay import Recorder, replay
 from tests.ops.cases import DEVICE, LAYOUTS, RULES, TOKENS, assert_same_bits, draw, op, results
 
 pytest.importorskip("triton")

@@ -7,15 +7,15 @@ import triton.language as tl
 
 from fla.ops.kernels.activations import LOG2E
 from fla.ops.kernels.tiles import contiguous
-from fla.ops.replay import Operands
+from fla.runtime.trees import leaves, with_leaves
 
 
-def gather(operands: Operands) -> list[Any]:
-    """The operands as the kernels take them: contiguous, and on one device."""
-    devices = {x.device for x in operands if x is not None}
+def gather(*inputs: Any) -> Any:
+    """Nests of tensors as the kernels take them: contiguous, and on one device."""
+    devices = {x.device for x in leaves(inputs) if x is not None}
     if len(devices) > 1:
         raise ValueError(f"inputs and parameters must be on one device, got {sorted(map(str, devices))}")
-    return [contiguous(x) for x in operands]
+    return with_leaves(inputs, map(contiguous, leaves(inputs)))
 
 
 @triton.jit

@@ -8,6 +8,7 @@ sequence's own start lie in its state.
 # mypy: disable-error-code="assignment, misc"
 # ruff: noqa: RUF005, SIM102
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +16,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla.modules.inputs import Branch, ConvolveOptions
 from fla.modules.kernels.common import activate, gather, locate_block, pick
 from fla.ops.inputs import span_slots
-from fla.ops.kernels.compiler import kernel
-from fla.ops.kernels.configs import card_of
 from fla.ops.kernels.packing import sequence_bounds, span_tables, zero_tails
 from fla.ops.kernels.tiles import cdiv, like
-from fla.ops.replay import Operands, launch
+from fla.runtime.card import card_of
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch, replayed
 
 SPAN = 32  # The shortest. No filter is longer, so only a sequence's first span touches its state.
 CONFIG = {"BD": 512, "AHEAD": 8}  # AHEAD tokens are loaded at once.
@@ -222,9 +224,9 @@ def convolve_back_kernel(
         tl.store(at + W * WIDEST, dbias, live)
 
 
-def groups(tensors: list[Any], count: int) -> list[Any]:
-    """Tuples with a tensor for each convolution, or None where they have none."""
-    return [None if tensors[i] is None else tuple(tensors[i : i + count]) for i in range(0, len(tensors), count)]
+def by_field(branches: Sequence[Branch]) -> list[Any]:
+    """The xs, weights, biases and states: each a tuple over the convolutions, or None where they have none."""
+    return [None if field[0] is None else field for field in zip(*branches, strict=True)]
 
 
 def plan(xs: tuple, weight: Tensor, cu_seqlens: Tensor | None, size: int, config: dict) -> tuple[int, int, tuple]:
@@ -238,9 +240,11 @@ def plan(xs: tuple, weight: Tensor, cu_seqlens: Tensor | None, size: int, config
     return spans, programs, (table, cu_seqlens, N, T, size, widths, W)
 
 
-def convolve_forward(options: Any, operands: Operands) -> list[Tensor]:
-    *tensors, cu_seqlens, slots = gather(operands)
-    xs, weights, biases, states = groups(tensors, count := len(tensors) // 4)
+@replayed
+def convolve_forward(options: ConvolveOptions, given: tuple[Branch, ...], cu_seqlens: Any, slots: Any) -> tuple:
+    """Each branch's y, and then their final states unless those overwrite the given ones."""
+    branches, cu_seqlens, slots = gather(given, cu_seqlens, slots)
+    xs, weights, biases, states = by_field(branches)
     config = ONE_TOKEN if xs[0].shape[1] == 1 else CONFIG
     _, programs, walk = plan(xs, weights[0], cu_seqlens, SPAN, config)
     ys, finals = tuple(map(like, xs)), states if options.inplace else None
@@ -249,22 +253,24 @@ def convolve_forward(options: Any, operands: Operands) -> list[Tensor]:
     launch(convolve_kernel, programs, xs, weights, biases, states, ys, finals, slots, *walk, options.silu, **config)
     zero_tails(cu_seqlens, *ys)
     if not options.inplace:
-        return [*ys, *(finals or ())]
-    for given, written in zip(operands[3 * count : 4 * count], states, strict=True):
-        if given is not written:
-            given.copy_(written)
-    return list(ys)
+        return *ys, *(finals or ())
+    for branch, written in zip(given, states, strict=True):
+        if branch.state is not None and branch.state is not written:
+            branch.state.copy_(written)
+    return ys
 
 
-def convolve_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
-    options, tensors = settings[0], gather(operands)
-    count = (len(tensors) - 2) // (5 + options.output_final_state)
-    (xs, weights, biases, states), cu_seqlens = groups(tensors[: 4 * count], count), tensors[4 * count]
+@replayed
+def convolve_backward(
+    options: ConvolveOptions, wanted: tuple, branches: tuple, cu_seqlens: Any, slots: None, *grads: Any
+) -> tuple:
+    branches, cu_seqlens, grads = gather(branches, cu_seqlens, grads)
+    (xs, weights, biases, states), count = by_field(branches), len(branches)
     size, elements = 8 * SPAN, sum(x.numel() for x in xs)
     while size > SPAN and elements < 8 * card_of(xs[0].device).multiprocessors * size * CONFIG["BD"]:
         size //= 2  # Longer spans repeat less work, as long as there are enough to fill the card.
     spans, programs, walk = plan(xs, weights[0], cu_seqlens, size, CONFIG)
-    (_, _, N, _, _, widths, W), grads = walk, tensors[4 * count + 2 :]
+    _, _, N, _, _, widths, W = walk
     dys = tuple(torch.zeros_like(x) if dy is None else dy for x, dy in zip(xs, grads, strict=False))
     dfinals = None
     if any(grad is not None for grad in grads[count:]):
@@ -278,4 +284,4 @@ def convolve_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
     totals, nothing = sums.sum(0), [None] * count
     dweights = [like(w).copy_(totals[i, :W, : len(w)].T.reshape(w.shape)) for i, w in enumerate(weights)]
     dbiases = biases and [like(b).copy_(totals[i, W, : len(b)]) for i, b in enumerate(biases)]
-    return [*dxs, *dweights, *(dbiases or nothing), *(dstates or nothing), None, None]
+    return tuple(map(Branch, dxs, dweights, dbiases or nothing, dstates or nothing)), None, None

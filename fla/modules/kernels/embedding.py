@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.modules.kernels.common import gather
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.tiles import cdiv, like
-from fla.ops.replay import Operands, launch
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch, replayed
 
 CONFIG = {"BT": 8, "BD": 512, "num_warps": 2}
 
@@ -34,10 +34,11 @@ def embed_back_kernel(
     tl.store(dweight + word.to(tl.int64) * D + d, total, d < D)
 
 
-def embed_backward(settings: tuple[int, int], operands: Operands) -> list[Tensor]:
-    (words, padding), (dy, ids), D = settings, gather(operands), operands[0].shape[-1]
+@replayed
+def embed_backward(dy: Tensor, ids: Tensor, words: int, padding: int) -> Tensor:
+    (dy, ids), D = gather(dy, ids), dy.shape[-1]
     ids, order = ids.flatten().int().sort(stable=True)
     offsets = torch.searchsorted(ids, torch.arange(words + 1, dtype=ids.dtype, device=ids.device), out_int32=True)
     dweight = like(dy, words, D)
     launch(embed_back_kernel, words * cdiv(D, CONFIG["BD"]), dy, order, offsets, dweight, padding, D, **CONFIG)
-    return [dweight]
+    return dweight

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fla.modules.kernels.common import gather
 from fla.ops.kernels.activations import LOG2E
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import CHECKED
 from fla.ops.kernels.tiles import cdiv, like
-from fla.ops.replay import Operands, launch
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch, replayed
 
 
 @triton.jit
@@ -72,11 +72,12 @@ def rescale_kernel(x: tl.tensor, factor: tl.tensor, y: tl.tensor, size: int, BLO
     tl.store(y + at, tl.load(x + at, at < size).to(tl.float32) * tl.load(factor), at < size)
 
 
-def rescale(dtype: torch.dtype, operands: Operands) -> list[Tensor]:
+@replayed
+def rescale(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """x times a float32 scalar. Torch takes three times as long over mixed dtypes."""
-    x, factor = gather(operands)
+    x, factor = gather(x, factor)
     launch(rescale_kernel, cdiv(x.numel(), 2048), x, factor, y := like(x, dtype=dtype), x.numel(), 2048)
-    return [y]
+    return y
 
 
 def run(ignored: int, logits: Tensor, *tensors: Tensor | None) -> None:
@@ -85,16 +86,20 @@ def run(ignored: int, logits: Tensor, *tensors: Tensor | None) -> None:
     launch(cross_entropy_kernel, tokens, logits, *tensors, ignored, V, BV, num_warps=max(BV // 512, 1), **CHECKED)
 
 
-def cross_entropy_forward(ignored: int, operands: Operands) -> list[Tensor]:
-    logits, targets, l2warp = gather(operands)
+@replayed
+def cross_entropy_forward(ignored: int, logits: Tensor, targets: Tensor, l2warp: Tensor | None) -> tuple[Tensor]:
+    logits, targets, l2warp = gather(logits, targets, l2warp)
     run(ignored, logits, targets, l2warp, losses := like(targets, dtype=torch.float32), None, None)
-    return [losses]
+    return (losses,)
 
 
-def cross_entropy_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
-    logits, targets, l2warp, dlosses = gather(operands)
-    run(settings[0], logits, targets, l2warp, None, dlosses, dlogits := like(logits))
-    return [dlogits, None, None]
+@replayed
+def cross_entropy_backward(
+    ignored: int, wanted: tuple, logits: Tensor, targets: Tensor, l2warp: Tensor | None, dlosses: Tensor
+) -> tuple:
+    logits, targets, l2warp, dlosses = gather(logits, targets, l2warp, dlosses)
+    run(ignored, logits, targets, l2warp, None, dlosses, dlogits := like(logits))
+    return dlogits, None, None
 
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
@@ -104,9 +109,12 @@ def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, **wide) if total is None else torch.addmm(total, a, b, **wide, out=total)
 
 
-def linear_cross_entropy(settings: tuple[int, int, bool, bool, int], operands: Operands) -> list[Tensor | None]:
+@replayed
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, l2warp: Any, ignored: int, size: int, wanted: tuple, scale: int
+) -> tuple:
     """The summed loss of `hidden @ weight.T`, and `scale` times the wanted gradients, `size` tokens at a time."""
-    (hidden, weight, targets, l2warp), (ignored, size, *wanted, scale) = gather(operands), settings
+    hidden, weight, targets, l2warp = gather(hidden, weight, targets, l2warp)
     weight, losses, dweight = weight.to(hidden.dtype), like(targets, dtype=torch.float32), None
     dhidden, buffer = like(hidden) if wanted[0] else None, like(hidden, min(size, len(hidden)), len(weight))
     dlosses = None if scale == 1 else torch.full_like(losses[:size], scale)
@@ -118,4 +126,4 @@ def linear_cross_entropy(settings: tuple[int, int, bool, bool, int], operands: O
             torch.mm(logits, weight, out=dhidden[rows])
         if wanted[1]:
             dweight = add_product(dweight, logits.T, hidden[rows])
-    return [losses.sum(), dhidden, dweight]
+    return losses.sum(), dhidden, dweight

@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla.modules.inputs import NormOptions
 from fla.modules.kernels.common import activate, gather
-from fla.ops.kernels.compiler import kernel
-from fla.ops.kernels.configs import card_of
 from fla.ops.kernels.tiles import cdiv, like
-from fla.ops.replay import Operands, launch
+from fla.runtime.card import card_of
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch, replayed
 
 MAX_WIDTH = 32768
 TILE = 1024
@@ -106,7 +107,7 @@ def norm_back_kernel(
         tl.store(grads[4] + tl.program_id(0) * D + d, tl.sum(dbias, 0)[None, :], d < D)
 
 
-def config_of(inputs: Sequence[Any], options: Any) -> dict[str, Any]:
+def config_of(inputs: Sequence[Any], options: NormOptions) -> dict[str, Any]:
     D = inputs[0].shape[-1]
     if any(p is not None and p.shape != (D,) for p in inputs[3:]):
         raise ValueError(f"the norm's parameters must be [{D}], got {[p.shape for p in inputs[3:] if p is not None]}")
@@ -116,19 +117,31 @@ def config_of(inputs: Sequence[Any], options: Any) -> dict[str, Any]:
     return {"ACTIVATION": options.gate, "D": D, "R": cdiv(TILE, BD), "BD": BD, "num_warps": min(max(BD // 512, 4), 16)}
 
 
-def norm_forward(options: Any, operands: Operands) -> list[Tensor | None]:
-    x, residual, *_ = inputs = tuple(gather(operands))
+@replayed
+def norm_forward(options: NormOptions, x: Tensor, residual: Any, gate: Any, weight: Any, bias: Any) -> tuple:
+    inputs = gather(x, residual, gate, weight, bias)
     config, rows = config_of(inputs, options), x.numel() // x.shape[-1]
     unchanged = options.shares_x and residual is None and options.total_dtype == x.dtype
     y = like(x, dtype=options.dtype)
     total = None if unchanged or options.total_dtype is None else like(x, dtype=options.total_dtype)
     launch(norm_kernel, cdiv(rows, config["R"]), inputs, y, total, rows, options.eps, **config)
-    return [y, operands[0] if unchanged else total]
+    return y, x if unchanged else total
 
 
-def norm_backward(settings: Any, operands: Operands, y: Tensor | None = None) -> list[Tensor | None]:
-    *inputs, dy, dtotal = gather(operands)
-    (x, residual, gate, *parameters), options = inputs, settings[0]
+@replayed
+def norm_backward(
+    options: NormOptions,
+    wanted: tuple,
+    x: Tensor,
+    residual: Any,
+    gate: Any,
+    weight: Any,
+    bias: Any,
+    dy: Any,
+    dtotal: Any,
+    y: Tensor | None = None,
+) -> tuple:
+    (inputs, dy, dtotal), parameters = gather((x, residual, gate, weight, bias), dy, dtotal), (weight, bias)
     config, rows = config_of(inputs, options), x.numel() // x.shape[-1]
     programs = min(cdiv(rows, config["R"]), PROGRAMS * card_of(x.device).multiprocessors)
     dx, dgate = like(x), None if gate is None else like(gate)
@@ -136,6 +149,6 @@ def norm_backward(settings: Any, operands: Operands, y: Tensor | None = None) ->
     dresidual = None if residual is None or shared else like(residual)
     parts = [None if p is None else like(p, programs, len(p), dtype=torch.float32) for p in parameters]
     grads = dx, dresidual, dgate, *parts
-    launch(norm_back_kernel, programs, tuple(inputs), y, dy, dtotal, grads, rows, options.eps, **config)
+    launch(norm_back_kernel, programs, inputs, y, dy, dtotal, grads, rows, options.eps, **config)
     sums = [None if part is None else part.sum(0).to(p.dtype) for part, p in zip(parts, parameters, strict=True)]
-    return [dx, dx if shared else dresidual, dgate, *sums]
+    return dx, dx if shared else dresidual, dgate, *sums

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla.modules.inputs import FEW_TOKENS
 from fla.modules.kernels.common import gather, locate_block, pick
-from fla.modules.projection import FEW_TOKENS
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.tiles import cdiv, like
-from fla.ops.replay import Operands, launch
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch, replayed
 
 FEW = tl.constexpr(FEW_TOKENS)  # The tokens of one tile
 CONFIG = {"BN": 32, "num_stages": 3}
@@ -44,10 +44,10 @@ def project_kernel(
     tl.store(pick(ys, branch) + t * width + n[None, :], total, (t < tokens) & (n[None, :] < width))
 
 
-def project_few(_: None, operands: Operands) -> list[Tensor]:
-    """Inputs of one shape and of at most FEW tokens, then as many weights and biases."""
-    count, tensors = len(operands) // 3, tuple(gather(operands))
-    xs, weights, biases = tensors[:count], tensors[count:-count], tensors[-count:]
+@replayed
+def project_few(xs: tuple, weights: tuple, biases: tuple) -> tuple[Tensor, ...]:
+    """For inputs of one shape and of at most FEW tokens."""
+    xs, weights, biases = gather(xs, weights, biases)
     widths, (*shape, K) = tuple(map(len, weights)), xs[0].shape
     tokens = xs[0].numel() // K
     pieces = like(xs[0], sum(sizes := [FEW.value * width for width in widths])).split(sizes)  # One allocation
@@ -55,10 +55,10 @@ def project_few(_: None, operands: Operands) -> list[Tensor]:
     BK = min(max(16, triton.next_power_of_2(K)), 512 // weights[0].itemsize)
     programs = sum(cdiv(width, CONFIG["BN"]) for width in widths)
     launch(project_kernel, programs, xs, weights, biases, ys, tokens, widths, K, BK, **CONFIG)
-    return list(ys)
+    return ys
 
 
-def bundle(weights: list[Tensor], dtype: torch.dtype) -> list[tuple[list[int], Tensor]]:
+def bundle(weights: tuple, dtype: torch.dtype) -> list[tuple[list[int], Tensor]]:
     """The matrices to multiply by, each with the layers that it holds.
 
     A narrow layer's product takes as long as reading the input, so those share one, if its rows stay aligned.
@@ -70,23 +70,23 @@ def bundle(weights: list[Tensor], dtype: torch.dtype) -> list[tuple[list[int], T
     return [(narrow, torch.cat([weights[i] for i in narrow]).to(dtype)), *alone] if narrow else alone
 
 
-def project_forward(for_decoding: bool, operands: Operands) -> list[Tensor]:
-    """x, then the weights."""
-    x, *weights = gather(operands)
+@replayed
+def project_forward(for_decoding: bool, x: Tensor, weights: tuple) -> tuple[Tensor, ...]:
+    x, weights = gather(x, weights)
     if for_decoding:
-        return project_few(None, [*(x for _ in weights), *weights, *(None for _ in weights)])
+        return project_few((x,) * len(weights), weights, (None,) * len(weights))
     ys: dict[int, Tensor] = {}
     for layers, matrix in bundle(weights, x.dtype):
         y, widths = F.linear(x, matrix), [len(weights[i]) for i in layers]
         ys |= zip(layers, torch.split_with_sizes_copy(y, widths, -1) if len(layers) > 1 else [y], strict=True)  # type: ignore[arg-type, func-returns-value]
-    return [ys[i] for i in range(len(weights))]
+    return tuple(ys[i] for i in range(len(weights)))
 
 
-def project_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
+@replayed
+def project_backward(_: bool, wanted: tuple, x: Tensor, weights: tuple, *dys: Any) -> tuple:
     """The products add into x's gradient as they go, which spares a pass over it for each layer."""
-    count, wanted = len(operands) // 2, settings[1]
-    x, *weights = gather(operands[: count + 1])
-    inputs, dys, grads = x.view(-1, x.shape[-1]), operands[count + 1 :], [None] * (count + 1)
+    x, weights = gather(x, weights)
+    inputs, dweights = x.view(-1, x.shape[-1]), [None] * len(weights)
     dx: Any = None
     for layers, matrix in bundle(weights, x.dtype):
         widths = [len(weights[i]) for i in layers]
@@ -97,5 +97,5 @@ def project_backward(settings: Any, operands: Operands) -> list[Tensor | None]:
             dx = dy @ matrix if dx is None else dx.addmm_(dy, matrix)
         if any(wanted[1 + i] for i in layers):
             for i, grad in zip(layers, (dy.T @ inputs).split(widths), strict=True):
-                grads[1 + i] = grad.to(weights[i].dtype)
-    return [None if dx is None else dx.view(x.shape), *grads[1:]]
+                dweights[i] = grad.to(weights[i].dtype)
+    return None if dx is None else dx.view(x.shape), tuple(dweights)

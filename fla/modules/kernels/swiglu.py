@@ -1,14 +1,12 @@
 """y = silu(gate) * up."""
 
-from typing import Any
-
 import triton.language as tl
 from torch import Tensor
 
 from fla.modules.kernels.common import activate, gather
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.tiles import cdiv, like
-from fla.ops.replay import Operands, launch
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch, replayed
 
 BLOCK = tl.constexpr(2048)
 
@@ -31,14 +29,16 @@ def swiglu_kernel(
         tl.store(y + at, silu * factor, at < size)
 
 
-def swiglu_forward(_: None, operands: Operands) -> list[Tensor]:
-    gate, up = gather(operands)
+@replayed
+def swiglu_forward(_: None, gate: Tensor, up: Tensor) -> tuple[Tensor]:
+    gate, up = gather(gate, up)
     launch(swiglu_kernel, cdiv(up.numel(), BLOCK.value), gate, up, y := like(up), None, None, None, up.numel())
-    return [y]
+    return (y,)
 
 
-def swiglu_backward(_: Any, operands: Operands, y: Tensor | None = None) -> list[Tensor]:
-    gate, up, dy = gather(operands)
+@replayed
+def swiglu_backward(_: None, wanted: tuple, gate: Tensor, up: Tensor, dy: Tensor, y: Tensor | None = None) -> tuple:
+    gate, up, dy = gather(gate, up, dy)
     dgate, dup = like(gate), like(up)
     launch(swiglu_kernel, cdiv(up.numel(), BLOCK.value), gate, up, y, dy, dgate, dup, up.numel())
-    return [dgate, dup]
+    return dgate, dup

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Activations, Common
+from fla.ops.checks import Common, activated
 from fla.ops.dispatch import ChunkResult, Chunks
 from fla.ops.inputs import Impl, Tensors
+from fla.ops.rules import GDN
 
 __all__ = ["chunk_gated_delta_rule", "chunk_gdn"]
 
@@ -61,9 +62,8 @@ def chunk_gated_delta_rule(
         o [B,T,HV,V], and the float32 final state [N,HV,K,V] or None. docs/ops.md describes every option.
     """
     return dispatch.chunk(
-        "gdn",
+        activated(GDN, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),
-        Activations(use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         Common(
             scale,
             output_final_state,

@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Activations, Common, check_qkv, check_tensor
+from fla.ops.checks import Common, activated, check_qkv, check_tensor
 from fla.ops.dispatch import Pool, Result
 from fla.ops.gated_delta_rule.gate import fused_gdn_gate
 from fla.ops.inputs import Impl, Tensors, working_dtype
+from fla.ops.rules import GDN, KDA
 
 __all__ = ["fused_recurrent_gated_delta_rule", "fused_recurrent_gdn"]
 
@@ -63,9 +64,14 @@ def fused_recurrent_gated_delta_rule(
             g, use_gate_in_kernel = fused_gdn_gate(g, A_log, dt_bias, g.dtype, impl=impl), False
         g = g.unsqueeze(-1) + check_tensor("gk", gk, (B, T, HV, K), q.device)
     return dispatch.recurrent(
-        "gdn" if gk is None else "kda",
+        activated(
+            GDN if gk is None else KDA,
+            use_qk_l2norm_in_kernel,
+            use_gate_in_kernel,
+            use_beta_sigmoid_in_kernel,
+            allow_neg_eigval,
+        ),
         Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
-        Activations(use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Pool(state_indices, inplace_final_state),
     )

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Activations, Common
+from fla.ops.checks import Common
 from fla.ops.dispatch import ChunkResult, Chunks, Result
 from fla.ops.inputs import Tensors
+from fla.ops.rules import GDN
 
 __all__ = ["naive_chunk_gated_delta_rule", "naive_recurrent_gated_delta_rule"]
 
@@ -22,7 +23,7 @@ def naive_recurrent_gated_delta_rule(
 ) -> Result:
     """`fused_recurrent_gated_delta_rule` as a loop over tokens. beta comes before g."""
     x = Tensors(q, k, v, g, beta, initial_state=initial_state)
-    return dispatch.naive("gdn", x, Common(scale, output_final_state))
+    return dispatch.naive(GDN, x, Common(scale, output_final_state))
 
 
 def naive_chunk_gated_delta_rule(
@@ -38,4 +39,4 @@ def naive_chunk_gated_delta_rule(
 ) -> ChunkResult:
     """`chunk_gated_delta_rule` with `impl="reference"`."""
     x = Tensors(q, k, v, g, beta, initial_state=initial_state)
-    return dispatch.chunk("gdn", x, Activations(), Common(scale, output_final_state), Chunks(chunk_size))
+    return dispatch.chunk(GDN, x, Common(scale, output_final_state), Chunks(chunk_size))

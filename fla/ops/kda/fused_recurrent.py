@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Activations, Common
+from fla.ops.checks import Common, activated
 from fla.ops.dispatch import Pool, Result
 from fla.ops.inputs import Impl, Tensors
+from fla.ops.rules import KDA
 
 __all__ = ["fused_recurrent_kda"]
 
@@ -44,11 +45,10 @@ def fused_recurrent_kda(
     padding. `inplace_final_state` writes the final state over the initial one and returns that tensor.
     """
     return dispatch.recurrent(
-        "kda",
-        Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
-        Activations(
-            use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound
+        activated(
+            KDA, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound
         ),
+        Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Pool(state_indices, inplace_final_state),
     )

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Activations, Common
+from fla.ops.checks import Common
 from fla.ops.dispatch import ChunkResult, Chunks, Result
 from fla.ops.inputs import Tensors
+from fla.ops.rules import KDA
 
 __all__ = ["naive_chunk_kda", "naive_recurrent_kda"]
 
@@ -22,7 +23,7 @@ def naive_recurrent_kda(
 ) -> Result:
     """`fused_recurrent_kda` as a loop over tokens."""
     x = Tensors(q, k, v, g, beta, initial_state=initial_state)
-    return dispatch.naive("kda", x, Common(scale, output_final_state))
+    return dispatch.naive(KDA, x, Common(scale, output_final_state))
 
 
 def naive_chunk_kda(
@@ -38,4 +39,4 @@ def naive_chunk_kda(
 ) -> ChunkResult:
     """`chunk_kda` with `impl="reference"`."""
     x = Tensors(q, k, v, g, beta, initial_state=initial_state)
-    return dispatch.chunk("kda", x, Activations(), Common(scale, output_final_state), Chunks(chunk_size))
+    return dispatch.chunk(KDA, x, Common(scale, output_final_state), Chunks(chunk_size))

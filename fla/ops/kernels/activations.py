@@ -7,6 +7,7 @@ import triton.language as tl
 
 from fla.ops import inputs
 from fla.ops.kernels.tiles import Rows, Span, contiguous, inside, load_scalars, load_tile, ones_like
+from fla.ops.rules import Rule
 
 LOG2E, MIN_LOG2_DECAY = tl.constexpr(inputs.LOG2E), tl.constexpr(inputs.MIN_LOG2_DECAY)
 MAX_A_LOG, NORM_EPS = tl.constexpr(inputs.MAX_A_LOG), tl.constexpr(inputs.NORM_EPS)
@@ -29,8 +30,8 @@ class Inputs(NamedTuple):
     last: None = None
 
 
-def gate_of(x: inputs.Tensors | inputs.GateTensors, options: inputs.Options | inputs.GateOptions) -> Gate:
-    return Gate(contiguous(x.A_log), contiguous(x.dt_bias), options.lower_bound)
+def gate_of(x: inputs.Tensors | inputs.GateTensors, rule: Rule | inputs.GateOptions) -> Gate:
+    return Gate(contiguous(x.A_log), contiguous(x.dt_bias), rule.lower_bound)
 
 
 @triton.jit

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.configs import LEVEL_BLOCK
 from fla.ops.kernels.decays import gap_to_anchor, level_factors, level_operand, level_pairs, sum_gates, summable
 from fla.ops.kernels.grads import InputGrads, Scanned, chunk_score_grads, diagonal_of, times_state
@@ -24,6 +23,7 @@ from fla.ops.kernels.tiles import (
     token_indices,
     vector_at,
 )
+from fla.runtime.compiler import kernel
 
 
 class ScoreGrads(NamedTuple):

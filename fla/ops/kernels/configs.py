@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -10,32 +10,19 @@ import triton.language as tl
 
 from fla.ops.inputs import Options, Tensors
 from fla.ops.kernels.tiles import cdiv
+from fla.ops.rules import Rule
+from fla.runtime.card import KIB, Card
 
 OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
-KIB = 1024
 LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
 # For every portable kernel that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
 ALL_REGISTERS = {"maxnreg": 255}
 
 
-class Card(NamedTuple):
-    capability: int  # 90 for sm_90
-    multiprocessors: int
-    shared_memory: int  # Bytes that one program may use
-
-
-@functools.cache
-def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
-        return Card(90, 132, 227 * KIB)  # The interpreter runs an H100's configurations.
-    card: Any = torch.cuda.get_device_properties(device)
-    return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
-
-
 @dataclasses.dataclass(eq=False)
 class Spec:
-    """The kernels' one compile-time argument. No field depends on the batch size or a length."""
+    """What a kernel is specialised for: its one compile-time argument. No field depends on the batch size or a length."""
 
     C: int  # Tokens in a chunk
     heads: int  # Value heads
@@ -78,18 +65,18 @@ def splits_tf32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
-def spec_of(x: Tensors, options: Options, recurrent: bool = False) -> Spec:
+def spec_of(x: Tensors, rule: Rule, options: Options, recurrent: bool = False) -> Spec:
     exact = recurrent or x.q.dtype == torch.float32
     return make_spec(
         C=options.chunk_size,
         heads=x.v.shape[2],
         K=x.k.shape[3],
         V=x.v.shape[3],
-        per_channel=x.g.shape[3] > 1,
-        delta=x.beta is not None,
-        l2norm=options.l2norm,
-        gate=options.gate,
-        beta_range=options.beta_range,
+        per_channel=rule.per_channel(x.k.shape[3]),
+        delta=rule.delta,
+        l2norm=rule.l2norm,
+        gate=rule.gate,
+        beta_range=rule.beta_range,
         softplus="fast" if options.fastmath else "exact" if exact else "close",
         operand=OPERANDS[x.q.dtype],
         precision="tf32x3" if splits_tf32(x.q.dtype) else "tf32",
@@ -134,7 +121,7 @@ def step_config(spec: Spec) -> dict[str, int]:
     return {"BV": 32, "num_warps": cdiv(spec.whole_key, 128), "num_stages": 1}
 
 
-def combine_config(spec: Spec, card: Card) -> dict[str, int]:
+def chain_config(spec: Spec, card: Card) -> dict[str, int]:
     stages = 2 if spec.whole_key <= 128 and card.shared_memory >= LARGE_SHARED_MEMORY else 1
     return {"BV": 16, "num_warps": 4, "num_stages": stages, **ALL_REGISTERS}
 

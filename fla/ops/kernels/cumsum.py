@@ -10,11 +10,11 @@ from torch import Tensor
 from fla.ops.inputs import GateOptions, GateTensors, span_slots
 from fla.ops.kernels import configs
 from fla.ops.kernels.activations import Gate, activate_gate, gate_of, load_parameters
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import span_tables, zero_tails
 from fla.ops.kernels.sums import parameter_grads
 from fla.ops.kernels.tiles import Rows, like, load_tile, locate_chunk, rows, store_tile
-from fla.ops.replay import launch
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch, replayed
 
 
 @kernel("T")
@@ -82,12 +82,14 @@ def run(x: GateTensors, options: GateOptions, out: Tensor, dy: Tensor | None = N
     return sums
 
 
+@replayed
 def gate_forward(x: GateTensors, options: GateOptions) -> Tensor:
     y = like(x.g, dtype=options.dtype)
     run(x, options, y)
     return y
 
 
-def gate_backward(x: GateTensors, options: GateOptions, dy: Tensor) -> list[Tensor | None]:
+@replayed
+def gate_backward(x: GateTensors, options: GateOptions, dy: Tensor) -> tuple[Tensor | None, ...]:
     dg = like(x.g)
-    return [dg, *parameter_grads(x, run(x, options, dg, dy))]
+    return dg, *parameter_grads(x, run(x, options, dg, dy))

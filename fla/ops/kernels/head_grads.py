@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import head_decays
 from fla.ops.kernels.grads import InputGrads, Scanned, chunk_score_grads, diagonal_of, row_products, times_state
 from fla.ops.kernels.prepare import Prepared, load_norms
@@ -19,6 +18,7 @@ from fla.ops.kernels.tiles import (
     store_tile,
     token_indices,
 )
+from fla.runtime.compiler import kernel
 
 
 @triton.jit

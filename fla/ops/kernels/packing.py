@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.ops.inputs import span_slots
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.tiles import cdiv, constant
-from fla.ops.replay import launch
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch
 
 CHECKED = {"debug": True, "sanitize_overflow": False}  # Triton compiles device_assert only in debug mode.
 BLOCK = tl.constexpr(1024)

@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate, inverse_norm
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.configs import LEVEL_BLOCK
 from fla.ops.kernels.decays import (
     close_rows,
@@ -34,6 +33,7 @@ from fla.ops.kernels.tiles import (
     token_indices,
     vector_at,
 )
+from fla.runtime.compiler import kernel
 
 
 class Prepared(NamedTuple):

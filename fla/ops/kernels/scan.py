@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from fla.ops.kernels.activations import Inputs
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import head_decays
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.tiles import (
@@ -30,6 +29,7 @@ from fla.ops.kernels.tiles import (
     store_tile,
     vector_at,
 )
+from fla.runtime.compiler import kernel
 
 
 class ScanResults(NamedTuple):

@@ -16,7 +16,6 @@ from fla.ops.kernels.activations import (
     inverse_norm,
     load_parameters,
 )
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import CHECKED, sequence_bounds, zero_tail
 from fla.ops.kernels.tiles import (
     Rows,
@@ -30,7 +29,9 @@ from fla.ops.kernels.tiles import (
     state_mask,
     states,
 )
-from fla.ops.replay import Operands, launch, replay
+from fla.ops.rules import Rule
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch, replayed
 
 
 @triton.jit
@@ -101,42 +102,27 @@ def any_rows(x: Tensor, heads: int) -> Rows:
     return Rows(x, batch, token, head, channel, constant(x.shape[3]), constant(heads // x.shape[2]))
 
 
-def run(settings: tuple[Options, bool], operands: Operands) -> tuple[Tensor, Tensor | None]:
-    x, slots, (options, inplace) = Tensors(*operands[:-1]), operands[-1], settings
-    spec, N, o = configs.spec_of(x, options, recurrent=True), x.sequences, like(x.v)
+@replayed
+def run(x: Tensors, rule: Rule, options: Options, slots: Tensor | None, inplace: bool) -> tuple[Tensor, Tensor | None]:
+    spec, N, o = configs.spec_of(x, rule, options, recurrent=True), x.sequences, like(x.v)
     final_state = new_state(x, options) if options.output_final_state and not inplace else None
     q, k, v, g, output = (any_rows(y, spec.heads) for y in (x.q, x.k, x.v, x.g, o))
-    inputs = Inputs(
-        q, k, v, g, None if x.beta is None else any_rows(x.beta, spec.heads), gate_of(x, options), options.scale
-    )
+    beta = None if x.beta is None else any_rows(x.beta, spec.heads)
+    inputs = Inputs(q, k, v, g, beta, gate_of(x, rule), options.scale)
     start, end = (states(state, options.state_v_first) for state in (x.initial_state, final_state))
     config = configs.step_config(spec) | ({} if slots is None and x.cu_seqlens is None else CHECKED)
     programs = (N if x.cu_seqlens is None else max(N, 1)) * spec.heads * cdiv(spec.V, config["BV"])
-    pool_size = 0 if x.initial_state is None else len(x.initial_state)
-    launch(
-        step_kernel,
-        programs,
-        inputs,
-        output,
-        start,
-        end,
-        contiguous(slots),
-        pool_size,
-        contiguous(x.cu_seqlens),
-        N,
-        x.q.shape[1],
-        spec,
-        INPLACE=inplace,
-        **config,
-    )
+    pool = contiguous(slots), 0 if x.initial_state is None else len(x.initial_state)
+    sequences = contiguous(x.cu_seqlens), N, x.q.shape[1]
+    launch(step_kernel, programs, inputs, output, start, end, *pool, *sequences, spec, INPLACE=inplace, **config)
     return o, final_state
 
 
 def step(
-    x: Tensors, options: Options, slots: Tensor | None = None, inplace: bool = False
+    x: Tensors, rule: Rule, options: Options, slots: Tensor | None = None, inplace: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """o and the final state. With slots, initial_state is a pool that they index."""
-    o, final_state = replay(run, (options, inplace), [*x, slots])
+    o, final_state = run(x, rule, options, slots, bool(inplace))
     if inplace and x.initial_state is not None:
         torch.autograd.graph.increment_version(x.initial_state)
         return o, x.initial_state

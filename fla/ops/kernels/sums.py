@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.ops.inputs import GateTensors, Tensors
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.tiles import cdiv, constant, like
-from fla.ops.replay import launch
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch
 
 BLOCK = tl.constexpr(2048)
 
@@ -40,7 +40,7 @@ def sum_parts_kernel(sums: "tuple", tokens: int) -> None:
         add_parts(sums[index], tokens)
 
 
-def sum_parts(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+def sum_parts(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> list[Any]:
     """Each gradient in its input's shape. A larger one has a part for each value head or block of channels."""
     totals, sums = list(grads), []
     for index, (grad, x) in enumerate(zip(grads, inputs, strict=True)):
@@ -83,7 +83,7 @@ def parameter_grads_kernel(
         tl.store(ddt_bias + head, overall, tl.program_id(0) % 2 == 1)
 
 
-def parameter_grads(x: Tensors | GateTensors, sums: Tensor | None) -> list[Tensor | None]:
+def parameter_grads(x: Tensors | GateTensors, sums: Tensor | None) -> list[Any]:
     """The gradients of A_log and dt_bias, from the kernels' partial sums [slots,HV,2,D or parts]."""
     if sums is None:
         return [None, None]

@@ -1,4 +1,7 @@
-"""The ops in plain torch. Each function here has a twin of the same name in `fla.ops.kernels`."""
+"""The ops in torch. Start with equations.py, which has the recurrence and its chunked form on one page.
+
+The other files add batches, packing, the activations and a backward, in functions named as in `fla.ops.kernels`.
+"""
 
 from fla.ops.reference.chunk import chunk_backward, chunk_forward
 from fla.ops.reference.gate import gate_backward, gate_forward

@@ -1,11 +1,14 @@
 """From the ops' inputs to the q, k, g and beta of the recurrence, and the gradients back."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fla.ops.inputs import LOG2E, MIN_LOG2_DECAY, NORM_EPS, Options, Tensors, new_state, values_first, working_dtype
 from fla.ops.reference.chunking import Chunking
 from fla.ops.reference.gate import gate, gate_grads
+from fla.ops.rules import Rule
 
 
 def inverse_norm(x: Tensor) -> Tensor:
@@ -15,18 +18,18 @@ def inverse_norm(x: Tensor) -> Tensor:
 class Activated:
     """The inputs as [chunks,HV,C,...] in the working dtype. q lacks the scale; g is the floored log2 of the decay."""
 
-    def __init__(self, x: Tensors, options: Options, size: int) -> None:
-        self.x, self.options, self.dtype = x, options, working_dtype(x.q)
+    def __init__(self, x: Tensors, rule: Rule, options: Options, size: int) -> None:
+        self.x, self.rule, self.options, self.dtype = x, rule, options, working_dtype(x.q)
         self.chunking = Chunking(x.q, x.cu_seqlens, size)
         self.q, self.k, self.v, self.raw_gate = map(self.split, (x.q, x.k, x.v, x.g))
-        if options.l2norm:
+        if rule.l2norm:
             self.q_norm, self.k_norm = inverse_norm(self.q), inverse_norm(self.k)
             self.q, self.k = self.q * self.q_norm, self.k * self.k_norm
-        self.g = self.chunking.clear_padding((gate(self.raw_gate, x, options) * LOG2E).clamp(min=MIN_LOG2_DECAY))
-        self.beta = None if x.beta is None else self.split(x.beta)
-        if self.beta is not None and options.beta_range:
-            self.beta = options.beta_range * self.beta.sigmoid()
-        self.w = self.k if self.beta is None else self.beta * self.k
+        self.g = self.chunking.clear_padding((gate(self.raw_gate, x, rule) * LOG2E).clamp(min=MIN_LOG2_DECAY))
+        self.beta: Any = None if x.beta is None else self.split(x.beta)
+        if self.beta is not None and rule.beta_range:
+            self.beta = rule.beta_range * self.beta.sigmoid()
+        self.w = self.beta * self.k if rule.write == "beta" else self.k
 
     def split(self, y: Tensor) -> Tensor:
         return self.chunking.split(y, self.dtype, heads=self.x.v.shape[2])
@@ -42,22 +45,22 @@ class Activated:
         values_first(result, self.options).mT[self.chunking.order] = state
         return result
 
-    def input_grads(self, dq: Tensor, dk: Tensor, dw: Tensor, dv: Tensor, dg: Tensor) -> list[Tensor | None]:
-        """The gradients of q, k, v, g, beta, A_log and dt_bias as the caller gave them."""
-        x, options, merge = self.x, self.options, self.chunking.merge
+    def input_grads(self, dq: Tensor, dk: Tensor, dw: Tensor, dv: Tensor, dg: Tensor) -> Tensors:
+        """The gradients of all inputs but the initial state, as the caller gave them."""
+        x, rule, merge = self.x, self.rule, self.chunking.merge
         dbeta = None
         if self.beta is not None and x.beta is not None:
             dbeta, dw = (self.k * dw).sum(-1, keepdim=True), self.beta * dw
-            if options.beta_range:
+            if rule.beta_range:
                 dbeta = dbeta * self.beta * (-self.split(x.beta)).sigmoid()
             dbeta = merge(dbeta, x.beta.dtype)
         dk = dk + dw
-        if options.l2norm:
+        if rule.l2norm:
             dq = self.q_norm * (dq - self.q * (self.q * dq).sum(-1, keepdim=True))
             dk = self.k_norm * (dk - self.k * (self.k * dk).sum(-1, keepdim=True))
         if x.q.shape[2] != x.v.shape[2]:
             dq, dk = (y.unflatten(1, (x.q.shape[2], -1)).sum(2) for y in (dq, dk))
         dg = self.chunking.clear_padding(torch.where(self.g <= MIN_LOG2_DECAY, 0, dg))
-        dg, dA_log, ddt_bias = gate_grads(self.raw_gate, dg, x, options)
-        tokens = [merge(grad, y.dtype) for grad, y in ((dq, x.q), (dk, x.k), (dv, x.v), (dg, x.g))]
-        return [*tokens, dbeta, dA_log, ddt_bias]
+        dg, dA_log, ddt_bias = gate_grads(self.raw_gate, dg, x, rule)
+        dq, dk, dv, dg = (merge(grad, y.dtype) for grad, y in ((dq, x.q), (dk, x.k), (dv, x.v), (dg, x.g)))
+        return Tensors(dq, dk, dv, dg, dbeta, dA_log, ddt_bias)

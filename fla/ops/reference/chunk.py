@@ -1,159 +1,34 @@
-"""The chunked algorithm of docs/algorithm.md, one function for each kernel. Tensors are [chunks,HV,C,...]."""
-
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+"""The chunked op, from its stages. It never splits a sequence, which would only cost it time."""
 
 import torch
 from torch import Tensor
 
-from fla.ops.inputs import LEVEL_SPAN, Options, Tensors, span_slots
+from fla.ops.inputs import Options, Results, Saved, Tensors, span_slots
+from fla.ops.reference import stages
 from fla.ops.reference.activations import Activated
+from fla.ops.rules import Rule
 
 
-class Prepared(NamedTuple):
-    from_start: Tensor  # 2^G
-    to_end: Tensor  # 2^(G_end - G)
-    queries: Tensor  # Qg
-    keys: Tensor  # Kg
-    writes: Tensor  # Wd
-    decay: Tensor  # 2^G_end, as a column
-    scores: Tensor  # Aqw
-    inverse: Tensor | None = None  # Y; GLA has none
-
-
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    """A product that the kernels do on tensor cores."""
-    return a @ b
-
-
-def token_pairs(like: Tensor) -> tuple[Tensor, Tensor]:
-    t = torch.arange(like.shape[-2], device=like.device)
-    return t[:, None], t[None, :]
-
-
-def masked_sum(weights: Tensor, x: Tensor) -> Tensor:
-    """Sums over tokens. Unlike a difference of two cumsums, it adds only the terms that are asked for."""
-    return weights.to(x.dtype) @ x
-
-
-def levels(g: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield (rows, columns, pairs) with rows[i] * columns[j] = 2^(G[i] - G[j]) on the pairs, which tile j < i."""
-    i, j = token_pairs(g)
-    half, anchor, is_open = len(i), torch.zeros_like(i), torch.ones_like(g[..., :1], dtype=torch.bool)
-    while is_open.any():
-        gap = masked_sum((j <= i).int() - (j <= anchor).int(), g)
-        served = is_open & (i >= anchor)
-        closes = served & ~(gap.amin(-1, keepdim=True) < -LEVEL_SPAN)
-        pairs = (anchor == anchor.T) & (j < torch.where(closes, i, anchor * served))
-        rows = (gap + torch.where(served, LEVEL_SPAN / 2, -torch.inf).to(g.dtype)).exp2_()
-        yield rows, (-LEVEL_SPAN / 2 - gap).clamp_(max=LEVEL_SPAN / 2).exp2_(), pairs
-        half, is_open = half // 2, is_open & ~closes
-        anchor = (i & -(2 * half)) + half
-
-
-def pair_scores(a: Activated) -> list[Tensor]:
-    """Aqw and, for the delta rules, Y = (I + Akw)^-1."""
-    q = a.q * a.options.scale
-    scores, key_scores = torch.diag_embed((q * a.w).sum(-1)), a.q.new_zeros(())
-    for rows, columns, pairs in levels(a.g):
-        writes = (a.w * columns).mT
-        scores = torch.where(pairs, dot(q * rows, writes), scores)
-        if a.beta is not None:
-            key_scores = torch.where(pairs, dot(a.k * rows, writes), key_scores)
-    if a.beta is None:
-        return [scores]
-    identity = torch.eye(scores.shape[-1], dtype=scores.dtype, device=scores.device)
-    return [
-        scores,
-        torch.linalg.solve_triangular(key_scores.expand_as(scores), identity, upper=False, unitriangular=True),
-    ]
-
-
-def prepare(a: Activated, saved: Sequence[Tensor] = ()) -> Prepared:
-    """All that a chunk can work out without the state."""
-    i, j = token_pairs(a.g)
-    from_start, to_end = masked_sum(j <= i, a.g).exp2_(), masked_sum(j > i, a.g).exp2_()
-    scores, *inverse = saved or pair_scores(a)
-    queries, decay = a.q * from_start * a.options.scale, from_start[..., -1, :, None]
-    return Prepared(from_start, to_end, queries, a.k * from_start, a.w * to_end, decay, scores, *inverse)
-
-
-def scan(a: Activated, p: Prepared, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Carry the state through the chunks, in place. Returns the state entering each chunk, and E."""
-    states = state.new_empty(len(a.v), *state.shape[1:])
-    errors = a.v if p.inverse is None else torch.empty_like(a.v)
-    for c, running in a.chunking.steps:
-        S = states[c].copy_(state[:running])
-        if p.inverse is not None:
-            errors[c] = dot(p.inverse[c], a.v[c] - dot(p.keys[c], S))  # E = Y (V - Kg S)
-        state[:running] = p.decay[c] * S + dot(p.writes[c].mT, errors[c])  # S = decay S + Wd^T E
-    return states, errors
-
-
-def scan_back(a: Activated, p: Prepared, do: Tensor, state_grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Carry the state's gradient back, in place. Returns the gradient of the state leaving each chunk, and dV."""
-    state_grads = state_grad.new_empty(len(do), *state_grad.shape[1:])
-    dv = dot(p.scores.mT, do)
-    for c, running in reversed(a.chunking.steps):
-        dS = state_grads[c].copy_(state_grad[:running])
-        dv[c] += dot(p.writes[c], dS)
-        dS = p.decay[c] * dS + dot(p.queries[c].mT, do[c])
-        if p.inverse is not None:
-            dv[c] = dot(p.inverse[c].mT, dv[c])  # dV = Y^T (Aqw^T dO + Wd dS)
-            dS -= dot(p.keys[c].mT, dv[c])  # dS = decay dS + Qg^T dO - Kg^T dV
-        state_grad[:running] = dS
-    return state_grads, dv
-
-
-def score_grads(errors: Tensor, dq_reads: Tensor, dk_reads: Tensor) -> tuple[Tensor, Tensor]:
-    """dAqw and dAkw, from the gradients of what q and k read from the state: scale dO and -dV."""
-    return dot(dq_reads, errors.mT), dot(dk_reads, errors.mT)
-
-
-def grads(
-    a: Activated, p: Prepared, states: Tensor, state_grads: Tensor, errors: Tensor, do: Tensor, dv: Tensor
-) -> list[Tensor | None]:
-    """The gradients of the inputs. Chunks are independent."""
-    i, j = token_pairs(a.g)
-    dq_reads, dk_reads = do * a.options.scale, torch.zeros_like(dv) if p.inverse is None else -dv
-    dq, dk = dot(dq_reads, states.mT) * p.from_start, dot(dk_reads, states.mT) * p.from_start
-    dw = dot(errors, state_grads.mT) * p.to_end
-    # g[t] scales whatever is written before t and read from t on. Each kind of term is summed so that none cancels.
-    dG = a.q * dq + a.k * dk
-    dg = masked_sum(j < i, a.w * dw) + p.decay.mT * (states * state_grads).sum(-1)[..., None, :]
-    dAqw, dAkw = score_grads(errors, dq_reads, dk_reads)
-    diagonal = dAqw.diagonal(dim1=-2, dim2=-1)[..., None]  # It has no decay, so it stays out of dG.
-    dq, dw = dq.addcmul_(diagonal, a.w), dw.addcmul_(diagonal, a.q)
-    for rows, columns, pairs in levels(a.g):
-        Q, K, W = a.q * rows, a.k * rows, a.w * columns
-        Pq, Pk = torch.where(pairs, dAqw, 0), torch.where(pairs, dAkw, 0)
-        dQ, dK, dW = dot(Pq, W), dot(Pk, W), dot(Pq.mT, Q).add_(dot(Pk.mT, K))
-        dq, dk, dw = dq.addcmul_(dQ, rows), dk.addcmul_(dK, rows), dw.addcmul_(dW, columns)
-        dG.addcmul_(Q, dQ).addcmul_(K, dK).addcmul_(W, dW, value=-1)
-    return a.input_grads(dq, dk, dw, dv, (dg + masked_sum(j >= i, dG)).sum_to_size(a.g.shape))
-
-
-def chunk_forward(x: Tensors, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None, list[Tensor]]:
-    """o, the final state, the [slots,HV,V,K] states entering the chunks, and what the backward would otherwise redo."""
-    a = Activated(x, options, options.chunk_size)
-    p, state = prepare(a), a.sort_state(x.initial_state)
-    states, errors = scan(a, p, state)
-    o = a.chunking.merge(dot(p.queries, states) + dot(p.scores, errors), x.v.dtype)  # O = Qg S + Aqw E
+def chunk_forward(x: Tensors, rule: Rule, options: Options) -> Results:
+    a = Activated(x, rule, options, options.chunk_size)
+    p, state = stages.prepare(a), a.sort_state(x.initial_state)
+    states, errors = stages.scan(a, p, a.v, state)
+    o = a.chunking.merge(stages.dot(p.queries, states) + stages.dot(p.scores, errors), x.v.dtype)  # O = Qg S + Aqw E
     by_slot = None
     if options.output_states:
         slots = span_slots(x.q, x.cu_seqlens, options.chunk_size)
         by_slot = x.k.new_zeros(slots, *states.mT.shape[1:]).index_copy_(0, a.chunking.slots, states.mT.to(x.k.dtype))
-    saved = [p.scores] if p.inverse is None else [p.scores, p.inverse]
-    return o, a.unsort_state(state) if options.output_final_state else None, by_slot, saved
+    final_state = a.unsort_state(state) if options.output_final_state else None
+    return Results(o, final_state, by_slot, Saved(scores=p.scores, inverse=p.inverse))
 
 
 def chunk_backward(
-    x: Tensors, options: Options, o: Tensor | None, saved: Sequence[Tensor], do: Tensor, final_grad: Tensor | None
-) -> list[Tensor | None]:
-    """The gradients of x's first eight fields. `saved` may be empty; o is for the kernels."""
-    a = Activated(x, options, options.chunk_size)
-    p, do, state_grad = prepare(a, saved), a.split(do), a.sort_state(final_grad)
-    states, errors = scan(a, p, a.sort_state(x.initial_state))
-    state_grads, dv = scan_back(a, p, do, state_grad)
-    initial_grad = None if x.initial_state is None else a.unsort_state(state_grad).to(x.initial_state.dtype)
-    return [*grads(a, p, states, state_grads, errors, do, dv), initial_grad]
+    x: Tensors, rule: Rule, options: Options, o: None, saved: list[Saved], do: Tensor | None, dfinal: Tensor | None
+) -> Tensors:
+    """The gradients of x. What `saved` lacks is found again; o is for the kernels."""
+    a = Activated(x, rule, options, options.chunk_size)
+    p, do = stages.prepare(a, saved.pop()), a.split(torch.zeros_like(x.v) if do is None else do)
+    states, errors = stages.scan(a, p, a.v, a.sort_state(x.initial_state))
+    state_grads, dv = stages.scan_back(a, p, do, dstate := a.sort_state(dfinal))
+    dinitial = None if x.initial_state is None else a.unsort_state(dstate).to(x.initial_state.dtype)
+    return stages.gradients(a, p, states, state_grads, errors, do, dv)._replace(initial_state=dinitial)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fla.ops.inputs import MAX_A_LOG, GateOptions, GateTensors, Options, Tensors, working_dtype
+from fla.ops.inputs import MAX_A_LOG, GateOptions, GateTensors, Tensors, working_dtype
 from fla.ops.reference.chunking import Chunking
+from fla.ops.rules import Rule
 
 
 def gate_terms(raw: Tensor, x: Tensors | GateTensors) -> tuple[Tensor, Tensor]:
@@ -12,25 +13,25 @@ def gate_terms(raw: Tensor, x: Tensors | GateTensors) -> tuple[Tensor, Tensor]:
     return raw if x.dt_bias is None else raw + x.dt_bias.to(raw.dtype)[:, None], rate
 
 
-def gate(raw: Tensor, x: Tensors | GateTensors, options: Options | GateOptions) -> Tensor:
+def gate(raw: Tensor, x: Tensors | GateTensors, rule: Rule | GateOptions) -> Tensor:
     """The log decay of raw gate inputs [chunks,H,C,D]."""
-    if options.gate == "none":
+    if rule.gate == "none":
         return raw
     biased, rate = gate_terms(raw, x)
-    if options.gate == "bounded":
-        return options.lower_bound * (rate * biased).sigmoid()
+    if rule.gate == "bounded":
+        return rule.lower_bound * (rate * biased).sigmoid()
     return -rate * torch.nn.functional.softplus(biased)
 
 
 def gate_grads(
-    raw: Tensor, dg: Tensor, x: Tensors | GateTensors, options: Options | GateOptions
+    raw: Tensor, dg: Tensor, x: Tensors | GateTensors, rule: Rule | GateOptions
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradients of the raw gate inputs, A_log and dt_bias, from that of the log decay."""
-    if options.gate == "none":
+    if rule.gate == "none":
         return dg, None, None
     biased, rate = gate_terms(raw, x)
-    if options.gate == "bounded":
-        draw = dg * (options.lower_bound * rate * (rate * biased).sigmoid() * (-rate * biased).sigmoid())
+    if rule.gate == "bounded":
+        draw = dg * (rule.lower_bound * rate * (rate * biased).sigmoid() * (-rate * biased).sigmoid())
         dA_log = draw * biased
     else:
         draw, dA_log = -rate * dg * biased.sigmoid(), -rate * dg * torch.nn.functional.softplus(biased)

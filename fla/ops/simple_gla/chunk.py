@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Activations, Common
+from fla.ops.checks import Common
 from fla.ops.dispatch import ChunkResult, Chunks
 from fla.ops.inputs import Impl, Tensors
+from fla.ops.rules import GLA
 from fla.ops.simple_gla.decay import log_decay
 
 __all__ = ["chunk_simple_gla"]
@@ -53,9 +54,8 @@ def chunk_simple_gla(
         o [B,T,H,V], and the float32 final state [N,H,K,V] or None. docs/ops.md describes every option.
     """
     return dispatch.chunk(
-        "gla",
+        GLA,
         Tensors(q, k, v, log_decay(q, g, g_gamma), None, None, None, initial_state, cu_seqlens, cu_seqlens_cpu),
-        Activations(),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Chunks(chunk_size, split_size, fastmath, return_intermediate_states),
     )

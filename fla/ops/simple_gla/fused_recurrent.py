@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Activations, Common
+from fla.ops.checks import Common
 from fla.ops.dispatch import Pool, Result
 from fla.ops.inputs import Impl, Tensors
+from fla.ops.rules import GLA
 from fla.ops.simple_gla.decay import log_decay
 
 __all__ = ["fused_recurrent_simple_gla"]
@@ -39,9 +40,8 @@ def fused_recurrent_simple_gla(
     padding. `inplace_final_state` writes the final state over the initial one and returns that tensor.
     """
     return dispatch.recurrent(
-        "gla",
+        GLA,
         Tensors(q, k, v, log_decay(q, g, g_gamma), None, None, None, initial_state, cu_seqlens),
-        Activations(),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Pool(state_indices, inplace_final_state),
         reverse,

@@ -6,6 +6,7 @@ from fla.ops import dispatch
 from fla.ops.checks import Common
 from fla.ops.dispatch import Result
 from fla.ops.inputs import Tensors
+from fla.ops.rules import GLA
 
 __all__ = ["naive_recurrent_simple_gla"]
 
@@ -21,4 +22,4 @@ def naive_recurrent_simple_gla(
 ) -> Result:
     """`fused_recurrent_simple_gla` as a loop over tokens."""
     x = Tensors(q, k, v, g, None, initial_state=initial_state)
-    return dispatch.naive("gla", x, Common(scale, output_final_state))
+    return dispatch.naive(GLA, x, Common(scale, output_final_state))

@@ -5,7 +5,6 @@ from triton.experimental.gluon import language as gl
 from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate, load_parameters
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import level_factors
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.hopper.decays import from_start, gap_to_anchor, level_columns, to_end
@@ -35,6 +34,7 @@ from fla.ops.kernels.hopper.tiles import (
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import load_scalars, locate_chunk, store_tile, vector_at
+from fla.runtime.compiler import kernel
 
 
 @kernel("T", jit=gluon.jit)

@@ -4,7 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.hopper.decays import head_decays
 from fla.ops.kernels.hopper.grads import fetch_all, value_products
@@ -22,6 +21,7 @@ from fla.ops.kernels.hopper.tiles import (
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import load_scalars, locate_chunk, ones_like
+from fla.runtime.compiler import kernel
 
 
 @kernel("T", jit=gluon.jit)

@@ -4,7 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, inverse_norm, load_gate
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.decays import close_rows, level_factors
 from fla.ops.kernels.hopper.decays import from_start, gap_to_anchor, head_decays, level_columns, to_end
 from fla.ops.kernels.hopper.tiles import (
@@ -39,6 +38,7 @@ from fla.ops.kernels.hopper.tiles import (
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import Span, load_scalars, locate_chunk, vector_at
+from fla.runtime.compiler import kernel
 
 
 @gluon.jit

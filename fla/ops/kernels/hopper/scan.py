@@ -11,8 +11,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from fla.ops.kernels.activations import Inputs
-from fla.ops.kernels.compiler import kernel
-from fla.ops.kernels.hopper.renamed import async_load, barrier
 from fla.ops.kernels.hopper.tiles import (
     LINES,
     PLAIN,
@@ -36,6 +34,8 @@ from fla.ops.kernels.hopper.tiles import (
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.scan import ScanResults, load_start, store_chunk_state, store_end, store_transitions
 from fla.ops.kernels.tiles import Rows, Span, States, advance, locate
+from fla.runtime.compiler import kernel
+from fla.runtime.gluon import async_load, barrier
 
 STAGES = gl.constexpr(3)
 

@@ -11,8 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from fla.ops.kernels.hopper.renamed import async_load, barrier, reinterpret
 from fla.ops.kernels.tiles import Rows, Span, row_start, store_tile
+from fla.runtime.gluon import async_load, barrier, reinterpret
 
 SIDE = gl.constexpr(64)  # Tokens in a chunk, and channels in a block
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # Of a product's result

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from fla.ops.kernels.compiler import kernel
 from fla.ops.kernels.packing import sequence_bounds
 from fla.ops.kernels.scan import load_start, store_end
 from fla.ops.kernels.tiles import States, load_matrix, matrix_at, state_mask
+from fla.runtime.compiler import kernel
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def transit(
 
 
 @kernel("N", "T", "size")
-def combine(
+def chain(
     transitions: tl.tensor,
     shifts: tl.tensor,
     start: States,

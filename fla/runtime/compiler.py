@@ -10,9 +10,15 @@ import triton
 from packaging.version import Version
 from triton import knobs
 
+INTERPRETED = bool(knobs.runtime.interpret)
 RELEASE = Version(triton.__version__).base_version
 CHECKED_RELEASES = ("3.6.0", "3.7.1", "3.8.0", "3.9.0")  # On a GPU
 FAULTY_ASSEMBLER = "12.8"
+
+if INTERPRETED:
+    from fla.runtime.interpreter import mend_interpreter
+
+    mend_interpreter()
 
 
 def driver_version() -> tuple[int, int]:

@@ -1,0 +1,181 @@
+"""The delta-rule layer as a function of its config and its weights.
+
+    y = output(norm(rule(conv(q), conv(k), conv(v), g, beta), gate))
+
+Where all is fused, the backward keeps x, the projections' results, o and the op's `Saved`. It finds the convolutions'
+results again in `ConvolveAndScan`, and the norm's in `fla.modules.kernels.linear`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fla.layers.cache import State
+from fla.layers.utils import line_up
+from fla.modules.backend import kernels, runs_kernels
+from fla.modules.convolution import Filter, check_wrapper
+from fla.modules.convolve import check_branches, convolve
+from fla.modules.inputs import Branch, ConvolveOptions
+from fla.modules.norms import normalize_and_project
+from fla.modules.projection import project
+from fla.ops import dispatch, library
+from fla.ops.backend import load_kernels
+from fla.ops.checks import Common
+from fla.ops.dispatch import Chunks, Pool
+from fla.ops.inputs import Impl, Options, Tensors
+from fla.ops.rules import Rule
+from fla.runtime.autograd import are_saved_tensors_hooked, keep, kept, needs_grad, once_differentiable
+from fla.runtime.replay import replayed
+from fla.runtime.trees import leaves
+
+
+class Config(NamedTuple):
+    rule: Rule
+    heads: tuple[int, int, int, int]  # H and HV of them, with K and V channels
+    recurrent: bool
+    impl: Impl | str | None
+
+
+class Weights(NamedTuple):
+    """Each part is frozen, or else a module that must be called because a hook or an adapter has changed it."""
+
+    projections: tuple  # Those of `Tokens`, and then the output gate's if there is one
+    convolutions: tuple  # For q, k and v, or none
+    A_log: Tensor
+    dt_bias: Tensor
+    norm: Any
+    output: Any
+
+
+class Tokens(NamedTuple):
+    """The projections that feed the recurrence, each `[B, T, channels]` and not yet activated."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+
+
+class Layout(NamedTuple):
+    """How a call's tokens form sequences, and what becomes of their states."""
+
+    real: Tensor | None  # [B, T], False at padding
+    cu_seqlens: Tensor | None  # They count the real tokens, row after row.
+    keep_state: bool
+    inplace: bool
+
+
+def delta_layer(x: Tensor, config: Config, weights: Weights, layout: Layout, entry: State | None) -> tuple[Tensor, Any]:
+    """y, and the state after x if it is to be kept and has not overwritten the entry."""
+    tokens, gate = read_in(x, weights)
+    o, state = mix(tokens, config, weights, layout, entry)
+    return read_out(o, gate, weights), None if layout.inplace else state
+
+
+replayed_delta_layer = replayed(delta_layer, autocast=True)
+
+
+def read_in(x: Tensor, weights: Weights) -> tuple[Tokens, Tensor | None]:
+    q, k, v, g, beta, *gate = project(x, weights.projections)
+    return Tokens(q, k, v, g, beta), gate[0] if gate else None
+
+
+def read_out(o: Tensor, gate: Tensor | None, weights: Weights) -> Tensor:
+    return normalize_and_project(weights.norm, o, None if gate is None else gate.reshape(o.shape), weights.output)
+
+
+def mix(tokens: Tokens, config: Config, weights: Weights, layout: Layout, entry: State | None) -> tuple[Tensor, Any]:
+    """Convolution and recurrence over the real tokens. Returns o `[B, T, HV, V]` and the state after them."""
+    (batch, length), (real, cu_seqlens, keep_state, inplace) = tokens.q.shape[:2], layout
+    sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
+    if entry is not None and len(entry.recurrent) != sequences:
+        raise ValueError(f"the cache holds {len(entry.recurrent)} sequences, but the input has {sequences}")
+    slots = line = None
+    if real is not None and inplace:
+        slots = torch.arange(batch, device=real.device).masked_fill_(~real[:, 0], -1)
+    elif real is not None or (cu_seqlens is not None and batch > 1):
+        line = line_up(real)
+        tokens, cu_seqlens = Tokens(*map(line.pack, tokens)), line.rows if cu_seqlens is None else cu_seqlens
+
+    H, HV, K, V = config.heads
+
+    def operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
+        q, k, v = q.unflatten(2, (H, K)), k.unflatten(2, (H, K)), v.unflatten(2, (HV, V))
+        g = tokens.g.unflatten(2, (HV, K)) if config.rule.decay == "channel" else tokens.g
+        state = None if entry is None else entry.recurrent
+        return Tensors(q, k, v, g, tokens.beta, weights.A_log, weights.dt_bias, state, cu_seqlens)
+
+    common = Common(output_final_state=keep_state, impl=config.impl, state_v_first=True)
+    recurrent, convolving = config.recurrent or length == 1, ConvolveOptions(True, keep_state, inplace)
+    inputs = list(zip(weights.convolutions, tokens, (None,) * 3 if entry is None else entry.convolutions, strict=False))
+    branches = tuple(Branch(x, part.weight, part.bias, state) for part, x, state in inputs if type(part) is Filter)
+    if branches and not recurrent and recomputes(branches, cu_seqlens, config.impl):
+        x, options = dispatch.check_chunk(operands(*(y.x.detach() for y in branches)), config.rule, common, Chunks())
+        given = branches, x
+        o, state, *histories = ConvolveAndScan.apply(config.rule, options, convolving, given, *leaves(given))
+    else:
+        if branches:
+            qkv, histories = convolve(branches, convolving, config.impl, cu_seqlens, slots)
+        elif inputs:
+            qkv, histories = call_convolutions(inputs, keep_state, cu_seqlens)
+        else:
+            qkv, histories = [F.silu(y) for y in (tokens.q, tokens.k, tokens.v)], []
+        if recurrent:
+            o, state = dispatch.recurrent(config.rule, operands(*qkv), common, Pool(slots, inplace))
+        else:
+            o, state = dispatch.chunk(config.rule, operands(*qkv), common, Chunks())
+    return o if line is None else line.unpack(o, (batch, length)), State(
+        state, tuple(histories)
+    ) if keep_state else None
+
+
+def call_convolutions(inputs: Sequence[tuple], keep_state: bool, cu_seqlens: Tensor | None) -> tuple[list, list]:
+    for module, _, _ in inputs:
+        check_wrapper(module)
+    arguments = {"output_final_state": keep_state, "cu_seqlens": cu_seqlens, "inplace": False}
+    results = [module(x, cache=state, **arguments) for module, x, state in inputs]
+    return [y for y, _ in results], [state for _, state in results]
+
+
+def recomputes(branches: Sequence[Branch], cu_seqlens: Tensor | None, impl: Impl | str | None) -> bool:
+    """Whether a backward will follow, and is to convolve again. Checkpointing and offloading decide that themselves."""
+    if not runs_kernels(impl, branches[0].x) or not needs_grad(leaves(branches)) or are_saved_tensors_hooked():
+        return False
+    return check_branches(branches, cu_seqlens)
+
+
+def convolve_heads(x: Tensors, branches: Sequence[Branch], options: ConvolveOptions) -> tuple[Tensors, list[Tensor]]:
+    """x with the convolved q, k and v, and the convolutions' states."""
+    q, k, v, *histories = kernels().convolve_forward(options, branches, x.cu_seqlens, None)
+    return x._replace(q=q.view(x.q.shape), k=k.view(x.k.shape), v=v.view(x.v.shape)), histories
+
+
+class ConvolveAndScan(torch.autograd.Function):
+    """The convolutions and the chunked op. The q, k and v that pass between them are not kept.
+
+    `given` holds the branches and the op's tensors, whose q, k and v stand in for those and only lend their shapes.
+    Autograd must see its leaves one by one, so they follow it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rule: Rule, options: Options, convolving: ConvolveOptions, given: tuple, *_: Any) -> tuple:
+        (branches, x), ctx.rule, ctx.options, ctx.convolving = given, rule, options, convolving
+        convolved, histories = convolve_heads(x, branches, convolving)
+        results = load_kernels().chunk_forward(convolved, rule, options)
+        keep(ctx, (branches, library.to_keep(x, rule, options, results)))
+        return results.o, results.final_state, *histories
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, do: Tensor | None, dfinal: Tensor | None, *dhistories: Tensor | None) -> tuple:
+        branches, (x, o, *saved) = kept(ctx, release=True)
+        convolved = convolve_heads(x, branches, ctx.convolving)[0]
+        dx = load_kernels().chunk_backward(convolved, ctx.rule, ctx.options, o, saved, do, dfinal)
+        del convolved, o
+        dqkv = (y.flatten(2) for y in (dx.q, dx.k, dx.v))
+        dbranches = kernels().convolve_backward(ctx.convolving, (), branches, x.cu_seqlens, None, *dqkv, *dhistories)[0]
+        return None, None, None, None, *leaves((dbranches, dx._replace(q=None, k=None, v=None)))

@@ -1,0 +1,35 @@
+"""The arguments that the modules' kernels and their references both take."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FEW_TOKENS = 16  # A linear layer on so few is bound by its launch, so one kernel does several.
+
+
+class NormOptions(NamedTuple):
+    eps: float
+    gate: str | None  # Its activation
+    dtype: torch.dtype
+    total_dtype: torch.dtype | None  # None: s is not returned
+    shares_x: bool = False  # Whether x itself may stand for s, where they are equal
+
+
+class Branch(NamedTuple):
+    """One of several convolutions that run side by side."""
+
+    x: Tensor  # [B,T,D]
+    weight: Tensor  # [D,W] or [D,1,W]
+    bias: Tensor | None  # [D]
+    state: Tensor | None  # [N,D,W]
+
+    def kind(self) -> tuple:
+        """What the branches of one launch have in common."""
+        return self.x.shape[:2], self.weight.shape[-1], *(None if y is None else y.dtype for y in self)
+
+
+class ConvolveOptions(NamedTuple):
+    silu: bool
+    output_final_state: bool
+    inplace: bool = False  # The given states take the final ones.

@@ -1,0 +1,153 @@
+"""The stages of a chunked call, each with its launch. `fla.ops.reference.stages` has them in torch."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fla.ops.inputs import Maps, Options, Saved, Tensors, segment_slots, span_slots
+from fla.ops.kernels.activations import Inputs, gate_of
+from fla.ops.kernels.channel_grads import ScoreGrads
+from fla.ops.kernels.grads import InputGrads, Scanned
+from fla.ops.kernels.packing import span_tables, zero_tails
+from fla.ops.kernels.plan import plan_call, trying_gluon
+from fla.ops.kernels.prepare import Prepared
+from fla.ops.kernels.scan import ScanResults
+from fla.ops.kernels.sums import parameter_grads, sum_parts
+from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, contiguous, like, rows, states
+from fla.ops.rules import Rule
+from fla.runtime.replay import launch
+
+
+class Segments(NamedTuple):
+    """N sequences, dense of T tokens each or packed in T, cut into segments of `size` tokens."""
+
+    cu_seqlens: Tensor | None
+    N: int
+    T: int
+    size: int
+
+
+class Stages:
+    """One forward or backward call. A stage whose Gluon kernel fails to compile plans anew, and runs again."""
+
+    def __init__(self, x: Tensors, rule: Rule, options: Options, saved: Saved) -> None:
+        self.x, self.rule, self.options, self.saved = x, rule, options, saved
+        self.plan = plan_call(x, rule, options)
+        self.spec = spec = self.plan.spec
+        self.T, self.slots = x.q.shape[1], span_slots(x.q, x.cu_seqlens, spec.C)
+        self.segments = Segments(x.cu_seqlens, x.sequences, self.T, options.split_size or self.T + 1)
+        self.chunk_table, self.segment_table = span_tables(x.q, x.cu_seqlens, spec.C, self.segments.size)
+        q, k = self.rows(x.q), self.rows(x.k)
+        g = self.rows(x.g) if spec.per_channel else x.g.contiguous()
+        self.inputs = Inputs(q, k, self.rows(x.v), g, contiguous(x.beta), gate_of(x, rule), options.scale)
+        self.decayed = q, k, k
+
+    def rows(self, x: Tensor) -> Rows:
+        """A tensor of the caller's."""
+        return rows(aligned(x) if self.plan.gluon else x, self.spec.heads)
+
+    def new_keys(self) -> Rows:
+        return rows(like(self.x.k, *self.x.v.shape[:3], self.spec.K))
+
+    def new_chunk_states(self) -> Tensor:
+        return like(self.x.k, self.slots, self.spec.heads, self.spec.V, self.spec.K)
+
+    def new_segment_states(self) -> Tensor:
+        shape = segment_slots(self.x, self.options), self.spec.heads, self.spec.V, self.spec.K
+        return like(self.x.k, *shape, dtype=torch.float32)
+
+    @property
+    def prepared(self) -> Prepared:
+        s = self.saved
+        return Prepared(*self.decayed, s.factors, s.decay, s.scores, s.inverse, s.norms, s.closed_at)
+
+    def trying(self, stage: str) -> AbstractContextManager:
+        return trying_gluon(*self.plan.gluon & {stage})
+
+    def plan_again(self) -> "Stages":
+        self.plan = plan_call(self.x, self.rule, self.options)
+        return self
+
+    def prepare(self, scores: bool) -> None:
+        """Qg, Kg and Wd and, with `scores`, all else that a chunk can work out without the state."""
+        spec, stage = self.spec, self.plan.prepare
+        if stage is None or not (scores or spec.per_channel):
+            return
+        if spec.per_channel:
+            self.decayed = self.new_keys(), self.new_keys(), self.new_keys()
+        config = stage.config | {"SCORES": scores} if spec.per_channel else stage.config
+        args = self.inputs, self.prepared, self.chunk_table, self.T, spec
+        with self.trying("prepare"):
+            return launch(stage.kernel, self.slots * spec.heads, *args, **config)
+        self.plan_again().prepare(scores)
+
+    def scan(self, start: States | None, out: ScanResults, do: Rows | None = None) -> None:
+        """Carry each segment's state from `start` through its chunks or, given dO, the state's gradient back."""
+        spec, stage = self.spec, self.plan.scan if do is None else self.plan.scan_back
+        identity = spec.K if spec.delta and out.transitions is not None else 0  # Further rows of the state
+        blocks = cdiv(spec.V, stage.width) + cdiv(identity, stage.width)
+        args = *(() if do is None else (do,)), start, out, self.segment_table, self.T, self.segments.size, spec
+        with self.trying("scans"):
+            programs = segment_slots(self.x, self.options) * spec.heads * blocks
+            return launch(stage.kernel, programs, self.inputs, self.prepared, *args, **stage.config)
+        self.plan_again().scan(start, out, do)
+
+    def maps(self, transitions: Tensor, do: Rows | None = None) -> Maps:
+        """What each segment does to the state that enters it. That fills `transitions`.
+
+        Given dO, what it does to the gradient of the state that leaves it, which has the same transitions.
+        """
+        shifts = self.new_segment_states()
+        self.scan(None, ScanResults(states(shifts), transitions=transitions if do is None else None), do)
+        return Maps(transitions, shifts)
+
+    def chain(
+        self, maps: Maps, segments: Segments, start: States | None, starts: Tensor, end: States | None, back: bool
+    ) -> None:
+        """Take each sequence's state, or `back` its gradient, through its segments' maps, which may be any calls'.
+
+        Fills `starts` with what each segment's scan starts from, and `end` with what is left after the sequence.
+        """
+        spec, stage, (cu_seqlens, N, T, size) = self.spec, self.plan.chain, segments
+        args = maps.transitions, maps.shifts, start, starts, end, contiguous(cu_seqlens), N, T, size, spec
+        launch(stage.kernel, N * spec.heads * cdiv(spec.V, stage.width), *args, BACK=back, **stage.config)
+
+    def score_grads(self, y: Scanned) -> ScoreGrads:
+        q, shape, C, stage = self.x.q, (self.slots, self.spec.heads), self.spec.C, self.plan.score_grads
+        out = ScoreGrads(like(q, *shape, C, C), like(q, *shape, C, C), like(q, *shape, 3, C, dtype=torch.float32))
+        args = self.inputs, y, out, self.chunk_table, self.T, self.spec
+        launch(stage.kernel, self.slots * self.spec.heads, *args, **stage.config)
+        return out
+
+    def chunk_grads(self, y: Scanned) -> InputGrads:
+        """Each chunk goes to `parts` programs, which leave parts of some gradients."""
+        x, spec, stage, sums = self.x, self.spec, self.plan.gradients, None
+        parts = cdiv(spec.K, stage.width)
+        dg = like(x.g) if spec.per_channel else new_parts(x.g, parts)
+        dbeta = None if x.beta is None else new_parts(x.beta, parts)
+        if spec.gate != "none":
+            sums = like(x.g, self.slots, spec.heads, 2, dg.shape[3], dtype=torch.float32)
+            sums = sums if x.cu_seqlens is None else sums.zero_()  # No program writes an empty slot's.
+        out = InputGrads(self.new_keys(), self.new_keys(), rows(dg) if spec.per_channel else dg, dbeta, sums)
+        scores = [self.score_grads(y)] if self.plan.score_grads else []
+        args = self.inputs, self.prepared, y, *scores, out, self.chunk_table, self.T, spec
+        with self.trying("gradients"):
+            launch(stage.kernel, self.slots * spec.heads * parts, *args, **stage.config)
+            return out
+        return self.plan_again().chunk_grads(y)
+
+    def gradients(self, y: Scanned) -> Tensors:
+        """Those of all inputs but the initial state. It first lets go of what only the scans read."""
+        x, self.decayed = self.x, (self.inputs.q, self.inputs.k, self.inputs.k)
+        self.saved = self.saved._replace(scores=None, inverse=None)
+        out = self.chunk_grads(y)
+        grads: Any = out.q.data, out.k.data, y.dv.data, out.g.data if self.spec.per_channel else out.g, out.beta
+        zero_tails(x.cu_seqlens, *grads)
+        return Tensors(*sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta)), *parameter_grads(x, out.gate))
+
+
+def new_parts(x: Tensor, parts: int) -> Tensor:
+    """For the gradient of a [B,T,HV,1] tensor, to which `parts` programs each add a part."""
+    return like(x) if parts == 1 else like(x, *x.shape[:3], parts, dtype=torch.float32)

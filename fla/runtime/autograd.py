@@ -1,0 +1,48 @@
+"""What the package's autograd functions share."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla.runtime.trees import leaves, with_leaves
+
+
+def needs_grad(x: Iterable[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in x)
+
+
+def keep(ctx: Any, tree: tuple) -> None:
+    """Save a nest of tuples of tensors for the backward, which gets it from `kept` with the same names."""
+    ctx.set_materialize_grads(False)
+    ctx.form = with_leaves(tree, itertools.repeat(None))
+    ctx.save_for_backward(*leaves(tree))
+
+
+def kept(ctx: Any, release: bool = False) -> Any:
+    """With `release` the caller holds the last reference to each tensor, unless the graph is retained."""
+    tree = with_leaves(ctx.form, iter(ctx.saved_tensors))
+    if release:
+        ctx.maybe_clear_saved_tensors()
+    return tree
+
+
+def are_saved_tensors_hooked() -> bool:
+    """Whether checkpointing or offloading decides what a backward keeps."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def once_differentiable(backward: Callable) -> Callable:
+    """Torch's decorator would pass off a gradient as a constant whenever the incoming one is."""
+
+    def guarded(*args: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "create_graph=True asks for a second derivative, which layers and models lack. Only the "
+                "naive_recurrent ops have one, and fla.modules with impl='reference'"
+            )
+        return backward(*args)
+
+    return guarded

@@ -1,0 +1,71 @@
+"""Whether a module is unmodified: no hook, adapter or subclass has changed it, so nothing can tell if it is called.
+
+Only the work of unmodified modules is fused with their neighbours' or replayed. All others are called as usual.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as everywhere
+
+ORDINARY = {nn.Parameter, Tensor, type(None)}  # Not quantized or sharded
+
+
+def has_global_hooks() -> bool:
+    forward = everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks
+    return bool(forward or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Offloading and `device_map` replace the instance's `forward`."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__
+
+
+def has_peft_hooks(module: nn.Module) -> bool:
+    """PEFT's hooks tell adapters what to do by a token's row or place, so the input must not be reshaped or cut up."""
+    hooks = [getattr(hook, "func", hook) for part in module.modules() for hook in part._forward_pre_hooks.values()]
+    return any(str(getattr(hook, "__module__", None)).startswith("peft.") for hook in hooks)
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """By name. Reading one as an attribute takes a microsecond, which adds up in a step of decoding."""
+    return module._modules
+
+
+def unmodified_weights(module: Any, kind: type, *names: str) -> list[Any] | None:
+    """The named parameters of a module that is exactly a `kind` and unmodified. For any other module, None."""
+    if type(module) is not kind or has_hooks(module):
+        return None
+    own = module._parameters
+    weights = [own[name] if name in own else getattr(module, name) for name in names]
+    if torch.compiler.is_compiling():
+        return weights
+    return weights if ORDINARY.issuperset(map(type, weights)) and not has_global_hooks() else None
+
+
+def are_frozen(*parts: Any) -> bool:
+    """Whether none is still a module: each is a tuple of an unmodified one's weights and settings."""
+    return all(isinstance(part, tuple) for part in parts)
+
+
+class MarksParameters(nn.Module):
+    """Loading, leaving the meta device and copying each make new parameter objects, which lack the old ones' marks."""
+
+    def mark_parameters(self) -> None:
+        """Called whenever the parameters may be new."""
+        raise NotImplementedError
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self.mark_parameters()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self.mark_parameters()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.mark_parameters()

@@ -1,0 +1,148 @@
+"""Do a repeated call's work on the GPU without the Python that chose it, which takes most of a short call's time.
+
+Calls with the same options and the same kinds of tensors allocate and launch the same things. The second such call is
+recorded, and the later ones run the recording. Unlike a CUDA graph, it allocates afresh and takes tensors at any
+address. FLA_REPLAY=0 turns this off.
+"""
+
+import contextlib
+import enum
+import functools
+import numbers
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fla.runtime.recorder import Recorder, Recording
+from fla.runtime.trees import leaves
+from fla.utils import is_switched_on
+
+Function = TypeVar("Function", bound=Callable)
+IMMUTABLE = (type(None), numbers.Number, str, torch.dtype, enum.Enum)
+
+
+class Thread(threading.local):
+    recorder: Recorder | None = None
+
+
+THREAD, RECORDING = Thread(), threading.Lock()
+
+
+@dataclass
+class History:
+    """What is known of one kind of call."""
+
+    seen: bool = False
+    recording: Recording | None = None
+
+
+@functools.lru_cache(maxsize=1024)
+def history_of(key: Hashable) -> History:
+    return History()
+
+
+forget_recordings = history_of.cache_clear
+
+
+def describe(tree: tuple | list, tensors: list[Tensor], key: list[Hashable]) -> None:
+    """Collect the tensors, and add to the key all that a function can learn of the tree but their values."""
+    key += type(tree), len(tree)
+    for x in tree:
+        if x is None or type(x) in (int, float, str, bool):
+            key.append(x)
+        elif isinstance(x, Tensor):
+            tensors.append(x)
+            key.append((x.dtype, x.shape, x.stride(), x.data_ptr() % 16, x.get_device()))
+        elif isinstance(x, tuple | list):
+            describe(x, tensors, key)
+        else:
+            key.append(x)
+
+
+def stream_of(index: int) -> int | None:
+    """None for the CPU, whose interpreter compiles nothing to replay."""
+    return torch._C._cuda_getCurrentRawStream(index) if index >= 0 else None
+
+
+def replayed(function: Function, autocast: bool = False) -> Function:
+    """Run the function on its first tensor's GPU, with autocast off unless it is to heed it, and replay it.
+
+    It takes tensors and immutable values in any nest of tuples, and returns such a nest. Those arguments, autocast and
+    the precision of float32 products are all that it may read, and they make the key of its recordings. It must need
+    no gradient and have no effect but on tensors. A list among the arguments is handed over: the function empties it,
+    so that its tensors can be freed early.
+    """
+    if function.__closure__:
+        raise TypeError(f"{function.__qualname__} cannot be replayed: it reads {function.__code__.co_freevars}")
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        tensors: list[Tensor] = []
+        key: list[Hashable] = [function, torch.backends.cuda.matmul.fp32_precision]
+        describe(args, tensors, key)
+        index = tensors[0].get_device()
+        casts = torch.is_autocast_enabled(device := "cuda" if index >= 0 else "cpu")
+        key.append(autocast and casts and torch.get_autocast_dtype(device))
+        if len(set(ids := list(map(id, tensors)))) < len(ids):  # One tensor in two places
+            key += map(ids.index, ids)
+        with torch.cuda.device(index):
+            stream = stream_of(index) if THREAD.recorder is None and is_switched_on("FLA_REPLAY") else None
+            history = History() if stream is None else history_of(tuple(key))
+            try:
+                torch.set_autocast_enabled(device, casts and autocast and history.recording is None)
+                if history.recording and stream is not None:
+                    for handed in args:
+                        if type(handed) is list:
+                            handed.clear()
+                    return history.recording.run(tensors, stream)
+                if not history.seen:
+                    history.seen = True
+                    tensors.clear()
+                    return function(*args)
+                with recording(function, args, tensors) as recorder:
+                    result = function(*args)
+                history.recording = recorder.finish(result)
+                return result
+            finally:
+                torch.set_autocast_enabled(device, casts)
+
+    return call  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def recording(function: Callable, args: tuple, tensors: list[Tensor]) -> Iterator[Recorder]:
+    from triton.runtime.jit import KernelInterface
+
+    recorder = Recorder(function.__qualname__, tensors)
+    tensors.clear()
+    if mutable := {type(x).__name__ for x in leaves(args) if not isinstance(x, (Tensor, *IMMUTABLE))}:
+        raise recorder.refuse(f"takes a {min(mutable)}, which could change unseen")
+
+    def refuse_launch(kernel: Any, grid: Any) -> Any:
+        if THREAD.recorder and not recorder.in_torch:
+            raise recorder.refuse("launches with kernel[grid](...), and not with fla.runtime.replay.launch")
+        return bind_grid(kernel, grid)
+
+    with RECORDING:
+        bind_grid, cached = KernelInterface.__getitem__, torch.is_autocast_cache_enabled()
+        try:
+            KernelInterface.__getitem__, THREAD.recorder = refuse_launch, recorder
+            torch.set_autocast_cache_enabled(False)  # A cached cast would be a tensor of unknown origin.
+            with recorder:
+                yield recorder
+        finally:
+            KernelInterface.__getitem__, THREAD.recorder = bind_grid, None
+            torch.set_autocast_cache_enabled(cached)
+
+
+def launch(kernel: Any, programs: int, *args: Any, **config: Any) -> None:
+    """Launch a Triton kernel. `config` has its remaining arguments, which are constants, and the compiler's options."""
+    # Fusing multiplies and adds is off by default from Triton 3.10 on.
+    variant = kernel.run(*args, grid=(programs,), warmup=False, **config, enable_fp_fusion=True)
+    kernel.used_global_vals = {}  # They never change, and Triton would compare them at every launch.
+    if THREAD.recorder:
+        THREAD.recorder.launch(variant, programs, [*args, *(config[name] for name in kernel.arg_names[len(args) :])])
