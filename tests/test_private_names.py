@@ -32,7 +32,7 @@ OTHERS = {
         _global_forward_pre_hooks""",
     "torch.utils._python_dispatch": "TorchDispatchMode",
     "transformers:GenerationMixin": """_assisted_decoding _prefill _prepare_cache_for_generation
-        _prepare_position_ids_for_generation""",
+        _expand_inputs_for_generation _prepare_model_inputs _prepare_position_ids_for_generation""",
     "transformers:PreTrainedConfig": "_attn_implementation",
     "transformers:PreTrainedModel": """_can_compile_fullgraph _init_weights _input_embed_layer _no_split_modules
         _keep_in_fp32_modules_strict _keys_to_ignore_on_load_unexpected _skip_keys_device_placement _supports_sdpa
@@ -97,7 +97,7 @@ def test_none_is_left_out():
                 used.update(node.module.split("."), (alias.name for alias in node.names))
             elif isinstance(node, ast.FunctionDef | ast.AnnAssign):
                 ours.add(getattr(node, "name", None) or getattr(node.target, "id", ""))
-    used -= ours | {"_no_weight_decay"}  # A convention of trainers, which no library defines
+    used -= ours | {"_no_weight_decay", "_trained_apart"}  # Our marks on others' objects
     for kind in (fla.KDAForCausalLM, fla.KDAModel, fla.KDAConfig, fla.KimiDeltaAttention):
         names = {True: set(), False: set()}
         for base in kind.__mro__:

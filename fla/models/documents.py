@@ -28,7 +28,7 @@ def cache_position(cache: Cache | None, layer_types: list[str]) -> tuple[int | T
     """The tokens so far, and a static cache's length. A cache that the recurrent layers cannot use is refused."""
     if cache is None or "hybrid" in layer_types:
         return position_of(None if cache is None else recurrent_cache_layer(cache, layer_types.index("hybrid")))
-    return cache.get_seq_length(), cache.get_max_length()
+    return cache.get_seq_length(), cache.get_max_length(0)  # Without an index, an empty cache raises.
 
 
 def restarts(real: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
