@@ -13,9 +13,11 @@ endif
 ifeq ($(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo found),found)
 PINS := "torch==2.11.*" "triton==3.6.*"
 OTHER_KERNELS := triton
+OTHER_REPLAY = FLA_REPLAY=0 $(PYTEST)
 else
 PINS := "torch==2.13.0"
 OTHER_KERNELS := gluon
+OTHER_REPLAY = $(PYTEST) --record
 # The releases that the tests compile for, offline: the oldest and the newest, and in test-all those between.
 TRITONS := $(if $(SETUP),$(VENV)/with/triton-3.6 $(VENV)/with/triton-3.9)
 ALL_TRITONS := $(TRITONS) $(if $(SETUP),$(VENV)/with/triton-3.7 $(VENV)/with/triton-3.8)
@@ -37,6 +39,7 @@ test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_
 	$(PYTHON) -m pip install --quiet --upgrade transformers
 	$(PYTEST) $(ALL_TRITONS:%=--triton=%) $(ARGS)
 	$(PYTEST) tests/ops --kernels $(OTHER_KERNELS) $(ARGS)
+	$(OTHER_REPLAY) -m "not slow" tests/ops tests/modules tests/layers tests/models $(ARGS)
 	@# The newer huggingface_hub announces a pytest plugin that the older one lacks.
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) \
 		$(PYTEST) -p xdist $(USES_TRANSFORMERS) $(ARGS)
@@ -46,6 +49,7 @@ test-all:
 	@echo "Testing only the versions of transformers and Triton that $(PYTHON) has."
 	$(PYTEST) $(ARGS)
 	$(PYTEST) tests/ops --kernels $(OTHER_KERNELS) $(ARGS)
+	$(OTHER_REPLAY) -m "not slow" tests/ops tests/modules tests/layers tests/models $(ARGS)
 endif
 
 bench: $(SETUP)

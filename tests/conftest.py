@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -12,6 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", choices=["gluon", "triton"], help="what tests/ops runs where there is a choice")
+    parser.addoption("--record", action="store_true", help="record each call for replay at once, on the CPU too")
     parser.addoption("--triton", action="append", metavar="FOLDER", help="a release for the offline compiles to use")
 
 
@@ -30,23 +32,31 @@ def impl(request):
     return request.param
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """Repeated calls are replayed, in the interpreter too. Gives the list of those that were."""
-    from fla.ops import replay
+@pytest.fixture(autouse=True)
+def fresh_runtime(request, monkeypatch):
+    """A test may pretend to have another card or other kernels, which a recording would outlast."""
+    from fla.runtime import replay
+    from fla.utils import is_switched_on
     from tests import replay_stand_in
 
-    if not torch.cuda.is_available():
+    replay.forget_recordings()
+    is_switched_on.cache_clear()
+    if request.config.getoption("--record") and "replays" not in request.fixturenames:
         replay_stand_in.install(monkeypatch)
-    replayed, compile_body = [], replay.compile_body
+        monkeypatch.setattr(replay, "History", functools.partial(replay.History, seen=True))
 
-    def counting(body):
-        return lambda *args: replayed.append(body) or compile_body(body)(*args)
 
-    monkeypatch.setattr(replay, "compile_body", counting)
-    replay.plan_of.cache_clear()
-    yield replayed
-    replay.plan_of.cache_clear()
+@pytest.fixture
+def replays(monkeypatch):
+    """Repeated calls are replayed, in the interpreter too. Gives the list of the recordings that have run."""
+    from fla.runtime.recorder import Recording
+    from tests import replay_stand_in
+
+    replay_stand_in.install(monkeypatch)
+    replayed, run = [], Recording.run
+    monkeypatch.setenv("FLA_REPLAY", "1")
+    monkeypatch.setattr(Recording, "run", lambda recording, *args: replayed.append(recording) or run(recording, *args))
+    return replayed
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fla.ops import replay
+from fla.runtime import replay
 
 
 def describe(x):
@@ -30,6 +30,8 @@ class Variant:
 
 
 def install(monkeypatch):
+    if torch.cuda.is_available():
+        return
     from triton.runtime.interpreter import InterpretedFunction
 
     interpret = InterpretedFunction.run
@@ -45,4 +47,4 @@ def install(monkeypatch):
         return Variant(launch)
 
     monkeypatch.setattr(InterpretedFunction, "run", run)
-    monkeypatch.setattr(replay, "stream_of", lambda x: 0)
+    monkeypatch.setattr(replay, "stream_of", lambda index: 0)

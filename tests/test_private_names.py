@@ -18,16 +18,17 @@ ROOT = Path(__file__).parents[1]
 TRITON = {
     "triton:JITFunction": "_do_compile cache_key",
     "triton.backends.nvidia.compiler": "get_ptxas_version.cache_clear",
+    "triton.runtime.jit": "KernelInterface.__getitem__",
     "triton.runtime:Autotuner": "_bench check_disk_cache",
     "triton.runtime.interpreter": "_patch_lang _patch_lang_tensor GridExecutor TensorHandle",
     "triton.runtime.interpreter:interpreter_builder": "binary_op cast_impl create_dot options.sanitize_overflow",
 }
 OTHERS = {
     "sys": "_getframe",
-    "torch": "_assert_async Tensor._base ops.aten.add.Tensor._schema",
+    "torch": "_assert_async ops.aten.add.Tensor._schema",
     "torch._C": "_are_functorch_transforms_active _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack",
     "torch._dynamo": "mark_static_address maybe_mark_dynamic",
-    "torch.autograd": "forward_ad._current_level function.BackwardCFunction._raw_saved_tensors Function._backward_cls",
+    "torch.autograd": "forward_ad._current_level function.BackwardCFunction.maybe_clear_saved_tensors",
     "torch.nn.modules.module": """Module._apply _global_backward_hooks _global_backward_pre_hooks _global_forward_hooks
         _global_forward_pre_hooks""",
     "torch.utils._python_dispatch": "TorchDispatchMode",

@@ -141,7 +141,7 @@ def call_convolutions(inputs: Sequence[tuple], keep_state: bool, cu_seqlens: Ten
     return [y for y, _ in results], [state for _, state in results]
 
 
-def recomputes(branches: Sequence[Branch], cu_seqlens: Tensor | None, impl: Impl | str | None) -> bool:
+def recomputes(branches: tuple[Branch, ...], cu_seqlens: Tensor | None, impl: Impl | str | None) -> bool:
     """Whether a backward will follow, and is to convolve again. Checkpointing and offloading decide that themselves."""
     if not runs_kernels(impl, branches[0].x) or not needs_grad(leaves(branches)) or are_saved_tensors_hooked():
         return False

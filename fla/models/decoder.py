@@ -117,7 +117,7 @@ class DeltaModel(DeltaPreTrainedModel):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """PEFT's `layer_replication` numbers copies anew. The config must follow, since caches are built from it."""
-        if name == "layers" and name in self._modules and self.config.attn and are_renumbered(value, self.layers):
+        if name == "layers" and hasattr(self, name) and self.config.attn and are_renumbered(value, self.layers):
             self.config.attn = [{"layers": [i]} | block.softmax for i, block in enumerate(value) if block.softmax]
         super().__setattr__(name, value)
 

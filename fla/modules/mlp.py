@@ -72,6 +72,6 @@ class GatedMLP(nn.Module):
         x = autocast_once(x)
         parts = children(self)
         layers, fusing = [parts["gate_proj"], parts["up_proj"], parts["down_proj"]], runs_kernels(self.impl, x)
-        layers = list(map(freeze_linear, layers)) if fusing else layers
-        replays = fusing and not torch.is_grad_enabled() and are_frozen(*layers)
-        return (replayed_gated_mlp if replays else gated_mlp)(x, *layers, self.impl)
+        gate, up, down = map(freeze_linear, layers) if fusing else layers
+        replays = fusing and not torch.is_grad_enabled() and are_frozen(gate, up, down)
+        return (replayed_gated_mlp if replays else gated_mlp)(x, gate, up, down, self.impl)

@@ -147,7 +147,7 @@ def freeze_norm(module: Any, kind: type[BaseRMSNorm]) -> Any:
 
 
 def normalize_and_project(norm: Any, x: Tensor, gate: Tensor | None, linear: Any) -> Tensor:
-    """`linear(norm(x, gate).flatten(2))` for heads `[B, T, H, D]`. If both are frozen, the norm's result is not kept."""
+    """`linear(norm(x, gate).flatten(2))` for heads `[B, T, H, D]`. If both are frozen, nothing between is kept."""
     if type(norm) is Norm and runs_kernels(norm.impl, x) and are_bare(x.flatten(2), linear):
         options, k = NormOptions(norm.eps, norm.activation, x.dtype, None), kernels()
         inputs = x, None, gate, norm.weight, norm.bias

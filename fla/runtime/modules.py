@@ -34,7 +34,7 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def unmodified_weights(module: Any, kind: type, *names: str) -> list[Any] | None:
+def unmodified_weights(module: Any, kind: Any, *names: str) -> list[Any] | None:
     """The named parameters of a module that is exactly a `kind` and unmodified. For any other module, None."""
     if type(module) is not kind or has_hooks(module):
         return None

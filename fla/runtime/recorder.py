@@ -103,7 +103,7 @@ class Recorder(TorchDispatchMode):
         target = self.constant(None)
         self.last_use[target] = len(self.steps)
         self.last_use |= {slot: len(self.steps) for slot in (*slots, *holding) if slot in self.last_use}
-        arguments = operator.itemgetter(*slots) if len(slots) > 1 else operator.itemgetter(slice(*slots, slots[0] + 1))
+        arguments = operator.itemgetter(*slots if len(slots) > 1 else [slice(slots[0], slots[0] + 1)])
         self.steps.append(Step(target, function, arguments, []))
         return target
 

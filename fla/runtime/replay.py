@@ -91,7 +91,7 @@ def replayed(function: Function, autocast: bool = False) -> Function:
             key += map(ids.index, ids)
         with torch.cuda.device(index):
             stream = stream_of(index) if THREAD.recorder is None and is_switched_on("FLA_REPLAY") else None
-            history = History() if stream is None else history_of(tuple(key))
+            history = History(seen=False) if stream is None else history_of(tuple(key))
             try:
                 torch.set_autocast_enabled(device, casts and autocast and history.recording is None)
                 if history.recording and stream is not None:
@@ -120,7 +120,7 @@ def recording(function: Callable, args: tuple, tensors: list[Tensor]) -> Iterato
     recorder = Recorder(function.__qualname__, tensors)
     tensors.clear()
     if mutable := {type(x).__name__ for x in leaves(args) if not isinstance(x, (Tensor, *IMMUTABLE))}:
-        raise recorder.refuse(f"takes a {min(mutable)}, which could change unseen")
+        raise recorder.refuse(f"takes a value of type {min(mutable)}, which could change unseen")
 
     def refuse_launch(kernel: Any, grid: Any) -> Any:
         if THREAD.recorder and not recorder.in_torch:

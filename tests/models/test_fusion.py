@@ -19,6 +19,11 @@ pure = pytest.mark.parametrize("name", ["kda", "gdn"])
 SMALL = {"num_hidden_layers": 1, "num_heads": 4, "head_dim": 16, "expand_v": 1}  # Its narrow projections are bundled.
 
 
+def count_launches(recording):
+    slots = ["stream", *[None] * len(recording.slots)]
+    return sum("stream" in step.arguments(slots) for step in recording.steps)
+
+
 def both(name, device, **options):
     return [tiny_model(name, device, impl=impl, **SMALL | options) for impl in ("fused", "reference")]
 
@@ -41,20 +46,50 @@ def test_a_retained_graph_runs_twice(device):
     assert all(map(torch.equal, first, second))
 
 
-def test_cheap_results_are_not_kept(device, monkeypatch):
-    made, run = {}, backend.run
+def watch_kernels(monkeypatch):
+    """Gives the name of each forward of the modules' kernels that is called, with the storage of its first result."""
+    made = []
 
-    def watch(name, options, *tensors):
-        results = run(name, options, *tensors)
-        made.setdefault(name, weakref.ref(results[0].untyped_storage()))
-        return results
+    def watch(name, function):
+        def watched(*args):
+            results = function(*args)
+            made.append((name, weakref.ref(results[0].untyped_storage())))
+            return results
 
-    monkeypatch.setattr(backend, "run", watch)
-    ids = tokens(device, 1, 9)
-    loss = both("kda", device)[0].train()(ids, labels=ids).loss
+        return watched
+
+    for name in backend.kernels().__all__:
+        if name.endswith("_forward"):
+            monkeypatch.setattr(backend.kernels(), name, watch(name, getattr(backend.kernels(), name)))
+    return made
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_cheap_results_are_not_kept(adapted, device, monkeypatch):
+    made, ids, model = watch_kernels(monkeypatch), tokens(device, 1, 9), both("kda", device)[0]
+    model = get_peft_model(model, LoraConfig(target_modules=["q_proj"])) if adapted else model
+    loss = model.train()(input_ids=ids, labels=ids).loss
     gc.collect()
-    assert loss.requires_grad and made["project_forward"]() is not None
-    assert made["convolve_forward"]() is None and "swiglu_forward" not in made
+    made = dict(made)
+    assert loss.requires_grad and made["convolve_forward"]() is None and "swiglu_forward" not in made
+    assert adapted or made["project_forward"]() is not None
+
+
+def test_checkpointing_convolves_no_third_time(device, monkeypatch):
+    made, ids, model = watch_kernels(monkeypatch), tokens(device, 1, 9), both("gdn", device)[0].train()
+    model.gradient_checkpointing_enable()
+    model(ids, labels=ids).loss.backward()
+    assert [name for name, _ in made].count("convolve_forward") == 2
+
+
+@pure
+def test_gradients_pass_through_a_cache(name, device):
+    found, ids = [], tokens(device, 2, 12)
+    for model in both(name, device):
+        cache = model(ids[:, :5]).past_key_values
+        model(ids[:, 5:8], past_key_values=cache)
+        found.append(gradients(model, model(ids[:, 8:], past_key_values=cache).logits.square().sum()))
+    assert_gradients_agree(*found)
 
 
 def test_every_hook_runs_once_and_is_heeded(device, replays):
@@ -109,23 +144,34 @@ def test_decoding_overwrites_the_states(name, padded, device, replays):
     assert all(x is y for x, y in zip(states, [cache[0]["recurrent_state"], *cache[0]["conv_state"]], strict=True))
     assert_agree(states[0], reference(ids, mask).past_key_values[0]["recurrent_state"])
     # Three norms, the layer and the MLP. The layer launches its projections, convolution, step and norm.
-    assert len(replays) == 5 and replays[1].count("stream") == (5 if name == "kda" else 4)
+    assert len(replays) == 5 and count_launches(replays[1]) == (5 if name == "kda" else 4)
+
+
+CHANGES = {
+    "attn.allow_neg_eigval": True,
+    "attn.lower_bound": -2.0,
+    "attn.use_short_conv": False,
+    "attn.k_conv1d.activation": None,
+    "attn.o_norm.activation": "swish",
+    "attn.o_norm.eps": 1.0,
+    "attn_norm.eps": 1.0,
+}
 
 
 @torch.no_grad()
-def test_a_replay_heeds_changed_settings_and_weights(device, replays):
-    (fused, reference), ids = both("kda", device), tokens(device, 1, 1)
-    for _ in range(3):
-        fused(ids)
-    for change in (
-        lambda layer: setattr(layer.o_norm, "eps", 1.0),
-        lambda layer: setattr(layer, "allow_neg_eigval", True),
-        lambda layer: setattr(layer.v_proj, "weight", torch.nn.Parameter(-layer.v_proj.weight)),
-        lambda layer: setattr(layer.k_conv1d, "activation", None),
-    ):
-        for model in (fused, reference):
-            change(model.model.layers[0].attn)
-        assert_agree(fused(ids).logits, reference(ids).logits)
+def test_a_replay_heeds_each_setting_and_weight(device, replays, monkeypatch):
+    models, ids = both("kda", device), tokens(device, 1, 2)
+    *_, usual = (models[0](ids).logits for _ in range(3))
+    weights = {name: torch.nn.Parameter(p.flip(0) + 1) for name, p in models[0].model.layers[0].named_parameters()}
+    for path, value in (CHANGES | weights).items():
+        with monkeypatch.context() as patch:
+            for model in models:
+                owner, _, name = path.rpartition(".")
+                patch.setattr(model.model.layers[0].get_submodule(owner), name, value)
+            changed, expected = (model(ids).logits for model in models)
+        assert_agree(changed, expected, name=path)
+        assert not torch.equal(changed, usual), path
+    assert replays
 
 
 def test_states_that_are_needed_are_not_overwritten(device):
@@ -165,11 +211,10 @@ def test_replays_under_autocast(device, mode, replays):
     assert_agree(first, both("kda", device)[1](ids).logits, 0.03)
 
 
-def test_fuse_keys_choose_the_twins(device, monkeypatch):
-    names, run, ids = [], backend.run, tokens(device, 1, 3)
-    monkeypatch.setattr(backend, "run", lambda name, *args: names.append(name) or run(name, *args))
+def test_fuse_keys_choose_the_references(device, monkeypatch):
+    made, ids = watch_kernels(monkeypatch), tokens(device, 1, 3)
     both("gdn", device, fuse_norm=False, fuse_swiglu=False, fuse_cross_entropy=False)[0](ids, labels=ids)
-    assert names == ["project_forward", "convolve_forward", "then_linear_forward"]
+    assert [name for name, _ in made] == ["project_forward", "convolve_forward", "norm_linear_forward"]
 
 
 @torch.no_grad()

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fla.modules.convolution import ShortConvolution, causal_conv1d, causal_conv1d_update
-from fla.modules.convolve import Branch, ConvolveOptions, convolve
+from fla.modules.convolve import convolve
+from fla.modules.inputs import Branch, ConvolveOptions
 from tests.layers.common import assert_agree
 
 

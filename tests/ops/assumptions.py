@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from triton.compiler import CompiledKernel
 
-from fla.ops import replay, which_kernels
-from fla.ops.kernels import choice, compiler
+from fla.ops import which_kernels
+from fla.ops.kernels import plan
+from fla.runtime import compiler, replay
 from tests.ops.cases import draw, op
 from tests.ops.offline import card_named, compiling_for, read_binary
 
@@ -19,7 +20,7 @@ from tests.ops.offline import card_named, compiling_for, read_binary
 ASSEMBLERS = {"3.6": ("12.8", "12.9"), "3.7": ("12.8", "13.1"), "3.8": ("12.9", "13.3")}
 SERIES = compiler.RELEASE.rpartition(".")[0]
 switches = pytest.mark.skipif(SERIES not in ASSEMBLERS, reason="this release takes the newer ptxas itself")
-ONE = tl.constexpr(1)
+ONE, KERNEL = tl.constexpr(1), None
 
 
 def multiply_add(x, n):
@@ -90,18 +91,31 @@ def test_a_replay_calls_the_launcher_as_triton_does(monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", None)
     monkeypatch.setattr(triton.knobs.runtime, "launch_exit_hook", None)
     monkeypatch.setattr(triton.runtime.driver.active, "get_current_stream", lambda device: 7)
-    monkeypatch.setattr(replay, "stream_of", lambda x: 7)
+    monkeypatch.setenv("FLA_REPLAY", "1")
+    monkeypatch.setattr(replay, "stream_of", lambda index: 7)
+    monkeypatch.setitem(globals(), "KERNEL", kernel)
+    function = replay.replayed(lambda x: replay.launch(KERNEL, 5, x, 2))
     for _ in range(3):
-        replay.replay(lambda _, operands: [replay.launch(kernel, 5, operands[0], 2)], None, [x])
+        function(x)
     (*by_triton, tensor, n), _, replayed = calls
     assert tensor is x and replayed == (*by_triton, x.data_ptr(), n)
+
+
+def test_a_launch_by_brackets_cannot_be_recorded(monkeypatch):
+    monkeypatch.setenv("FLA_REPLAY", "1")
+    monkeypatch.setattr(replay, "stream_of", lambda index: 7)
+    monkeypatch.setitem(globals(), "KERNEL", triton.jit(multiply_add))
+    function = replay.replayed(lambda x: KERNEL[(1,)](x, 2))
+    with compiling_for(card_named(90)), pytest.raises(RuntimeError, match=r"kernel\[grid\]"):
+        for _ in range(2):
+            function(torch.ones(3))
 
 
 def test_a_release_that_removes_a_name_gets_the_portable_kernels(monkeypatch):
     hopper = importlib.import_module("triton.experimental.gluon.language.nvidia.hopper")
     monkeypatch.delattr(hopper, "warpgroup_mma")
     monkeypatch.setattr(compiler, "RELEASE", "99.0.0")
-    monkeypatch.setattr(choice, "gluon_off", None)
+    monkeypatch.setattr(plan, "failures", {})
     with compiling_for(card_named(90)) as variants, pytest.warns(UserWarning, match="warpgroup_mma") as caught:
         op("gdn", impl="fused")(**draw("gdn"))
         assert set(which_kernels("gdn", 64, 64, impl="fused").stages.values()) == {"portable"}

@@ -7,6 +7,9 @@ import filelock
 import pytest
 import torch
 
+from fla.ops.checks import Common, activated, check_inputs
+from fla.ops.inputs import Impl, Tensors
+from fla.ops.which import RULES
 from tests.ops.cases import IMPLS, op
 
 SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
@@ -30,17 +33,28 @@ def python(*args, **env):
     return subprocess.run(command, cwd=root, env=os.environ | env, capture_output=True, text=True)
 
 
+def checked(rule, given, impl="fused"):
+    """The tensors, the rule and the options that a public op makes of what `draw` gives."""
+    tensors = Tensors(**{name: y for name, y in given.items() if torch.is_tensor(y)})
+    rule = activated(RULES[rule], **{name: y for name, y in given.items() if not torch.is_tensor(y)})
+    x, options = check_inputs(tensors, rule, Common(output_final_state=True), Impl(impl))
+    return x, rule, options
+
+
 def choose_kernels(language, monkeypatch):
     """Run Gluon wherever it applies, or nowhere."""
-    from fla.ops.kernels import INTERPRETED, choice
+    from fla.ops.kernels import INTERPRETED, plan
+    from fla.runtime.replay import forget_recordings
 
     if language == "gluon" and INTERPRETED:
         from tests.ops import gluon_stand_in
 
-        monkeypatch.setattr(choice, "load_hopper", gluon_stand_in.load_hopper)
-    elif not INTERPRETED and (choice.read_switch() or torch.cuda.get_device_capability() != (9, 0)):
+        monkeypatch.setattr(plan, "load_hopper", gluon_stand_in.load_hopper)
+    elif not INTERPRETED and (os.environ.get("FLA_GLUON") == "0" or torch.cuda.get_device_capability() != (9, 0)):
         pytest.skip("only Hopper has a choice of kernels")
-    monkeypatch.setattr(choice, "gluon_off", None if language == "gluon" else "a test chose the portable kernels")
+    monkeypatch.setattr(plan, "switched_off", lambda: None if language == "gluon" else "a test chose portable kernels")
+    monkeypatch.setattr(plan, "failures", {})
+    forget_recordings()
 
 
 @pytest.fixture(autouse=True)

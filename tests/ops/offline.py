@@ -23,7 +23,8 @@ from triton.backends.compiler import GPUTarget
 
 from fla import KDAConfig, KDAForCausalLM
 from fla.ops import kernels
-from fla.ops.kernels import compiler, configs
+from fla.runtime import card as cards
+from fla.runtime import compiler
 from tests.ops.cases import RULES, draw, op, results
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -32,7 +33,7 @@ MAX_SPILLED = 4096  # Bytes a thread, in a kernel for 16-bit inputs
 
 
 def card_named(capability, multiprocessors=1):
-    return configs.Card(capability, multiprocessors, SHARED_KIB[capability] * 1024)
+    return cards.Card(capability, multiprocessors, SHARED_KIB[capability] * 1024)
 
 
 @contextlib.contextmanager
@@ -53,7 +54,7 @@ def compiling_for(card, cuda=(13, 0)):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(compiler, "driver_version", lambda: cuda),
-        mock.patch.object(configs, "card_of", lambda device: card),
+        mock.patch.object(cards, "card_of", lambda device: card),
         mock.patch.object(kernels, "INTERPRETED", True),
     ):
         yield compiled
@@ -111,8 +112,8 @@ def main():
     args = parser.parse_args()
     torch.set_float32_matmul_precision("high" if args.dtype == "tf32" else "highest")
     dtype = torch.float32 if args.dtype == "tf32" else getattr(torch, args.dtype)
-    cards = [card_named(int(number), 10**6 if args.narrow else 1) for number in args.cards.split(",")]
-    sys.exit("\n".join(problem for card in cards for problem in problems(card, dtype, args)) or 0)
+    named = [card_named(int(number), 10**6 if args.narrow else 1) for number in args.cards.split(",")]
+    sys.exit("\n".join(problem for card in named for problem in problems(card, dtype, args)) or 0)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import sys
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from fla.ops import backend
 from fla.ops.gated_delta_rule import fused_gdn_gate
 from fla.ops.kda import fused_kda_gate, kda_gate_chunk_cumsum
 from fla.ops.utils import chunk_local_cumsum
+from fla.runtime import card
 from tests.ops.cases import DEVICE, IMPLS, NAMES, RULES, assert_matches, draw, op
 
 COMMON = "scale initial_state output_final_state"
@@ -160,15 +160,13 @@ def test_kernel_limits(form, size, message):
 
 
 def test_small_cards_refuse_the_largest_float32_keys(monkeypatch):
-    configs = backend.load_kernels().configs
-    monkeypatch.setattr(configs, "card_of", lambda device: configs.Card(120, 170, 99 * 1024))
+    monkeypatch.setattr(card, "card_of", lambda device: card.Card(120, 170, 99 * 1024))
     with pytest.raises(ValueError, match="K up to 128 with this card's 99 KiB"):
         op("gdn", impl="fused")(**draw("gdn", T=5, K=256, dtype=torch.float32))
 
 
 def test_old_cards_are_refused(monkeypatch):
-    configs = backend.load_kernels().configs
-    monkeypatch.setattr(configs, "card_of", lambda device: configs.Card(75, 40, 64 * 1024))
+    monkeypatch.setattr(card, "card_of", lambda device: card.Card(75, 40, 64 * 1024))
     with pytest.raises(RuntimeError, match="sm_80 or newer, got sm_75"):
         op("gdn", impl="fused")(**draw("gdn", T=5))
 
@@ -249,15 +247,6 @@ def test_fused_never_falls_back(monkeypatch):
     backend.load_kernels.cache_clear()
     with pytest.raises(RuntimeError, match="need Triton"):
         backend.resolve_impl(None, torch.device("cuda"))
-
-
-def test_kernels_launch_on_the_tensors_gpu():
-    x = mock.Mock(cu_seqlens=None, g=mock.Mock(device=torch.device("cuda:1")))
-    with mock.patch("torch.cuda.device") as guard:
-        with backend.backend("fused", x):
-            guard.assert_called_once_with(1)
-            guard.return_value.__enter__.assert_called_once()
-        guard.return_value.__exit__.assert_called_once()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

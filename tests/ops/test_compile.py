@@ -5,10 +5,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fla.ops import library
-from fla.ops.checks import Activations, Common, check_inputs
-from fla.ops.inputs import GateOptions, GateTensors, Impl, Tensors
+from fla.ops.inputs import GateOptions, GateTensors
 from fla.ops.kda import fused_kda_gate, kda_gate_chunk_cumsum
 from tests.ops.cases import DEVICE, IMPLS, RULES, assert_close, assert_same_bits, draw, floats, op, results, upstream
+from tests.ops.conftest import checked
 
 every_rule, every_impl = pytest.mark.parametrize("rule", RULES), pytest.mark.parametrize("impl", IMPLS)
 dense_and_packed = pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
@@ -22,11 +22,7 @@ def cold_start():
 
 def validated(rule, impl, grad=True, **shape):
     given = draw(rule, H=1, raw=True, **shape)
-    tensors = Tensors(
-        **{name: y.requires_grad_(grad and y.is_floating_point()) for name, y in given.items() if torch.is_tensor(y)}
-    )
-    activations = Activations(**{name: y for name, y in given.items() if not torch.is_tensor(y)})
-    return check_inputs(rule, tensors, activations, Common(output_final_state=True), Impl(impl))
+    return checked(rule, given | {name: y.requires_grad_(grad) for name, y in floats(given).items()}, impl)
 
 
 def opcheck(function, *args):
@@ -38,28 +34,28 @@ def opcheck(function, *args):
 @every_impl
 @dense_and_packed
 def test_opcheck_chunk(rule, impl, packed):
-    x, options = validated(rule, impl, T=20, offsets=[0, 17, 19] if packed else None)
-    opcheck(library.chunk, *x, *(options._replace(chunk_size=16, split_size=16) if packed else options))
+    x, rule, options = validated(rule, impl, T=20, offsets=[0, 17, 19] if packed else None)
+    opcheck(library.chunk, *x, *rule, *(options._replace(chunk_size=16, split_size=16) if packed else options))
 
 
 @every_impl
 def test_opcheck_the_other_ops(impl):
-    x, options = validated("kda", impl, T=4, offsets=[0, 3, 4])
-    opcheck(library.step, *x, *options)
+    x, rule, options = validated("kda", impl, T=4, offsets=[0, 3, 4])
+    opcheck(library.step, *x, *rule, *options)
     gate, gate_options = (
         GateTensors(x.g, x.A_log, x.dt_bias, x.cu_seqlens),
         GateOptions(impl, torch.float32, "softplus", 0.0, 16),
     )
     opcheck(library.gate, *gate, *gate_options)
 
-    x, options = validated("kda", impl, grad=False, T=4, offsets=[0, 3, 4])
-    o, state, *saved = library.chunk(*x, *options)
+    x, rule, options = validated("kda", impl, grad=False, T=4, offsets=[0, 3, 4])
+    o, state, *saved = library.chunk(*x, *rule, *options)
     slots = torch.tensor([1, -1], device=DEVICE)
-    opcheck(library.chunk, *x, *options._replace(output_states=True))
-    opcheck(library.chunk_backward, *x, *options, o, saved, upstream(o, 0), upstream(state, 1))
+    opcheck(library.chunk, *x, *rule, *options._replace(output_states=True))
+    opcheck(library.chunk_backward, *x, *rule, *options, o, saved, upstream(o, 0), upstream(state, 1))
     opcheck(library.gate_backward, x.g, x.A_log, x.dt_bias, x.cu_seqlens, *gate_options, upstream(x.g, 0))
-    opcheck(library.step_pooled, *x, *options, slots)
-    opcheck(library.step_inplace, *x._replace(initial_state=None), *options, slots, x.initial_state)
+    opcheck(library.step_pooled, *x, *rule, *options, slots)
+    opcheck(library.step_inplace, *x._replace(initial_state=None), *rule, *options, slots, x.initial_state)
 
 
 def assert_compiles(function, inputs, graphs, **options):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fla.ops.reference import chunk as reference
+from fla.ops.reference import stages as reference
 from tests.ops.cases import BOUNDS, RULES, assert_close, assert_matches, draw, error, expected, op, results
 
 every_rule, delta_rules = pytest.mark.parametrize("rule", RULES), pytest.mark.parametrize("rule", RULES[:2])

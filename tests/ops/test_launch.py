@@ -7,6 +7,7 @@ import textwrap
 import pytest
 import torch
 
+from fla.runtime import card as cards
 from tests.ops.cases import RULES, SHARES, assert_close, assert_same_bits, draw, expected, op, results
 from tests.ops.conftest import python
 
@@ -40,12 +41,12 @@ PRETENCES = {
 @every_rule
 @pytest.mark.parametrize(("dtype", "chunk_size", "K", "V", "pretence"), list(configurations()))
 def test_every_configuration_matches(rule, dtype, chunk_size, K, V, pretence, monkeypatch, request):
-    real = configs.card_of(torch.device("cuda"))
+    real = cards.card_of(torch.device("cuda"))
     card = real._replace(**PRETENCES[pretence])
     refused = K > 128 and "32" in dtype and card.shared_memory < configs.LARGE_SHARED_MEMORY
     if refused or card.shared_memory > real.shared_memory:
         pytest.skip("this card has too little shared memory")
-    monkeypatch.setattr(configs, "card_of", lambda device: card)
+    monkeypatch.setattr(cards, "card_of", lambda device: card)
     if dtype == "tf32":
         request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
         torch.set_float32_matmul_precision("high")

@@ -1,4 +1,4 @@
-"""A call that comes for the third time runs what the second one recorded."""
+"""The ops under replay."""
 
 import gc
 import weakref
@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from fla.runtime.replay import Recorder, replay
+from fla.runtime.recorder import Recorder
 from tests.ops.cases import DEVICE, LAYOUTS, RULES, TOKENS, assert_same_bits, draw, op, results
 
 pytest.importorskip("triton")
@@ -50,38 +50,29 @@ def test_a_replay_keeps_its_kernels_loaded(replays, monkeypatch):
     assert all(map(torch.equal, function(**x), first)) and replays
 
 
-def scaled_sum(factor, operands):
-    a, b = operands
-    return [(a[1:] * factor).add_(b[:-1])[::2], None, b]
+OPTIONS = {
+    "scale": 0.5,
+    "use_qk_l2norm_in_kernel": False,
+    "use_gate_in_kernel": False,
+    "use_beta_sigmoid_in_kernel": False,
+    "allow_neg_eigval": True,
+    "lower_bound": -3.0,
+    "state_v_first": True,
+    "output_final_state": False,
+}
+CHUNK_OPTIONS = {"chunk_size": 32, "split_size": 16, "fastmath": True, "return_intermediate_states": True}
 
 
-def test_settings_and_kinds_of_tensors_have_their_own_recordings(replays):
-    buffer = torch.arange(64.0, device=DEVICE)
-    for factor, a in [(2, buffer[:8]), (3, buffer[:8]), (3, buffer[1:9]), (3, buffer[:16:2]), (3, buffer[:8].int())]:
-        replays.clear()
-        for count, b in enumerate(buffer[32:].to(a.dtype).split(8)):
-            got, nothing, same = replay(scaled_sum, factor, [a, b])
-            assert torch.equal(got, scaled_sum(factor, [a, b])[0]) and nothing is None and same is b
-            assert len(replays) == max(count - 1, 0)
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+def test_a_replay_heeds_each_option(form, replays):
+    x, changes = draw("kda", T=2, H=1, raw=True, dtype=torch.float32), OPTIONS
+    if form == "chunk":
+        x, changes = draw("kda", T=20, H=1, raw=True, dtype=torch.float32, chunk_size=16), OPTIONS | CHUNK_OPTIONS
 
+    def run(**change):
+        return torch.cat([y.flatten() for y in op("kda", form, impl="fused")(**x | change) if y is not None])
 
-def test_what_cannot_be_recorded_runs_as_it_is(replays):
-    a, b, outside = torch.ones(3, 8, device=DEVICE)
-    for _ in range(3):
-        replay(scaled_sum, 2, [a, a])
-    assert replay(scaled_sum, 2, [a, b * 5])[0][0] == 7
-    for count in range(1, 5):
-        outside = outside + 1
-        assert replay(lambda _, x: [x[0] + outside], None, [a])[0][0] == 2 + count  # noqa: B023
-        assert len(replay(lambda _, x: [x[0].nonzero()], None, [torch.arange(8, device=DEVICE) < count])[0]) == count
-        assert replay(lambda _, x: [x[0] + x[0].sum().item()], None, [a * count])[0][0] == 9 * count
-    assert not replays
-
-
-def test_a_replay_holds_no_tensor(replays):
-    for _ in range(3):
-        operands = list(torch.ones(2, 8, device=DEVICE))
-        held = [*map(weakref.ref, operands), weakref.ref(replay(scaled_sum, 2, operands)[0])]
-        del operands
-        assert [x() for x in held] == [None] * 3
-    assert replays
+    *_, usual = (run() for _ in range(3))
+    for name, value in changes.items():
+        assert not torch.equal(run(**{name: value}), usual), name
+    assert len(replays) == 1

@@ -3,8 +3,6 @@
 The backward's kernel writes it again, over its gradient, just before the weight's gradient needs it.
 """
 
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,8 +22,9 @@ def norm_linear_forward(options: NormOptions, inputs: tuple, weight: Tensor) -> 
 @replayed
 def norm_linear_backward(options: NormOptions, wanted: tuple, inputs: tuple, weight: Tensor, dy: Tensor) -> tuple:
     dy, shared = input_grad(dy, weight)
-    dhidden = shared.view(inputs[0].shape)
-    grads = norm_backward(options, (), *inputs, dhidden, None, dhidden if wanted[-1] else None)
+    x, residual, gate, scale, bias = inputs
+    dhidden = shared.view(x.shape)
+    grads = norm_backward(options, (), x, residual, gate, scale, bias, dhidden, None, dhidden if wanted[-1] else None)
     return grads, (dy.T @ shared).to(weight.dtype) if wanted[-1] else None
 
 
@@ -43,7 +42,7 @@ def swiglu_linear_backward(_: None, wanted: tuple, gate: Tensor, up: Tensor, wei
     return *grads, (dy.T @ shared).to(weight.dtype) if wanted[-1] else None
 
 
-def input_grad(dy: Tensor, weight: Tensor) -> tuple[Tensor, Any]:
+def input_grad(dy: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """dy and the gradient of `hidden`, with a row for each token."""
     dy = dy.reshape(-1, len(weight))
     return dy, dy @ weight.to(dy.dtype)

@@ -1,5 +1,7 @@
 """The chunked op: the order of its stages, and what the forward saves for the backward."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 

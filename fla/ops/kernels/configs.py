@@ -22,7 +22,7 @@ ALL_REGISTERS = {"maxnreg": 255}
 
 @dataclasses.dataclass(eq=False)
 class Spec:
-    """What a kernel is specialised for: its one compile-time argument. No field depends on the batch size or a length."""
+    """What a kernel is specialised for: its one compile-time argument. No field depends on B or T."""
 
     C: int  # Tokens in a chunk
     heads: int  # Value heads

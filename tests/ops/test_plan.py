@@ -8,13 +8,15 @@ import pytest
 import torch
 
 from fla.ops import which_kernels
+from fla.utils import is_switched_on
 from tests.ops.cases import DEVICE, assert_matches, assert_same_bits, draw, op, results
 from tests.ops.conftest import choose_kernels
 
-choice = pytest.importorskip("fla.ops.kernels.choice")
-from fla.ops.kernels import chunk, compiler, configs  # noqa: E402
+plan = pytest.importorskip("fla.ops.kernels.plan")
+from fla.ops.kernels import stages  # noqa: E402
+from fla.runtime import card, compiler  # noqa: E402
 
-IMPORT_HOPPER = choice.load_hopper.__wrapped__
+IMPORT_HOPPER, SWITCHED_OFF = plan.load_hopper.__wrapped__, plan.switched_off
 STAGES = {"prepare": "prepare", "scan": "scans", "back": "scans", "grads": "gradients"}  # By a kernel's last word
 
 
@@ -51,15 +53,14 @@ def test_the_answer_is_what_runs(call, portable, reason, gluon, monkeypatch):
         kernels = "gluon" if ".hopper." in kernel.fn.__module__ else "portable"
         launched.add((STAGES[kernel.fn.__name__.split("_")[-1]], kernels))
 
-    monkeypatch.setattr(chunk, "launch", note)
-    monkeypatch.setattr(chunk, "replay", lambda function, *args: function(*args))
+    monkeypatch.setattr(stages, "launch", note)
     sizes = {"rule": "kda", "K": 128, "V": 128} | call
     results(op(sizes["rule"], impl="fused"), draw(T=5, **sizes))
     assert launched == set(answer.stages.items())
 
 
 def test_every_reason_is_given(gluon, monkeypatch):
-    monkeypatch.setattr(configs, "card_of", lambda device: configs.Card(89, 128, 99 * 1024))
+    monkeypatch.setattr(card, "card_of", lambda device: card.Card(89, 128, 99 * 1024))
     assert str(ask("gdn", 96, 128)) == (
         "prepare: portable, scans: portable, gradients: portable "
         "(Gluon needs Hopper (sm_90), not sm_89; Gluon needs keys of 64 or 128 channels, not 96)"
@@ -92,26 +93,31 @@ def test_what_the_op_refuses_is_refused(call, message):
 
 
 def test_the_switch(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.delenv("FLA_GLUON", raising=False)
+    monkeypatch.setattr(compiler, "INTERPRETED", False)
     monkeypatch.setattr(compiler, "RELEASE", "99.0.0")
-    assert choice.read_switch() is None
-    monkeypatch.setenv("FLA_GLUON", "0")
-    monkeypatch.setattr(choice, "gluon_off", choice.read_switch())
+    monkeypatch.setattr(plan, "switched_off", SWITCHED_OFF)
+
+    def set_switch(setting):
+        monkeypatch.setenv("FLA_GLUON", setting)
+        is_switched_on.cache_clear()
+
+    set_switch("1")
+    assert plan.switched_off() is None
+    set_switch("0")
     assert "FLA_GLUON=0 is set" in ask().reasons and set(ask().stages.values()) == {"portable"}
-    monkeypatch.setenv("FLA_GLUON", "off")
+    set_switch("off")
     with pytest.raises(ValueError, match="FLA_GLUON must be 0 or 1"):
-        choice.read_switch()
+        ask()
 
 
 class Broken:
-    def __getitem__(self, grid):
+    def run(self, *args, **config):
         raise RuntimeError("at 3:4") from AttributeError("module 'gluon' has no attribute 'barrier'")
 
 
 def break_kernel(name, release, monkeypatch):
-    hopper = types.SimpleNamespace(**vars(choice.load_hopper()) | {name: Broken()})
-    monkeypatch.setattr(choice, "load_hopper", lambda: hopper)
+    hopper = types.SimpleNamespace(**vars(plan.load_hopper()) | {name: Broken()})
+    monkeypatch.setattr(plan, "load_hopper", lambda: hopper)
     monkeypatch.setattr(compiler, "RELEASE", release)
 
 
@@ -125,7 +131,7 @@ def break_kernel(name, release, monkeypatch):
         ("kda", "channel_grads"),
     ],
 )
-def test_an_unchecked_release_falls_back_with_one_warning(rule, kernel, gluon, replays, monkeypatch):
+def test_on_an_unchecked_release_a_failure_costs_one_stage(rule, kernel, gluon, replays, monkeypatch):
     break_kernel(kernel, "99.0.0", monkeypatch)
     function, x = op(rule, impl="fused"), draw(rule, T=70, H=1, K=128)
     with warnings.catch_warnings(record=True) as caught:
@@ -138,7 +144,17 @@ def test_an_unchecked_release_falls_back_with_one_warning(rule, kernel, gluon, r
     (message,) = (str(x.message) for x in caught if "fla" in str(x.message))
     cause = "failed to compile on Triton 99.0.0 (AttributeError: module 'gluon' has no attribute 'barrier')"
     assert cause in message and "as long" in message
-    assert cause in str(ask()) and set(ask().stages.values()) == {"portable"}
+    assert cause in str(ask())
+    assert [stage for stage, kernels in ask().stages.items() if kernels != "gluon"] == [STAGES[kernel.split("_")[-1]]]
+
+
+def test_further_failures_give_no_further_warning(gluon, monkeypatch):
+    for kernel in ("head_prepare", "head_grads"):
+        break_kernel(kernel, "99.0.0", monkeypatch)
+    with pytest.warns(UserWarning, match="portable kernels for prepare and any other") as caught:
+        assert_matches(op("gdn", impl="fused"), draw("gdn", T=5, H=1))
+    assert sum("fla" in str(x.message) for x in caught) == 1
+    assert ask().stages == {"prepare": "portable", "scans": "gluon", "gradients": "portable"}
 
 
 def test_a_checked_release_never_falls_back(gluon, replays, monkeypatch):
@@ -149,9 +165,10 @@ def test_a_checked_release_never_falls_back(gluon, replays, monkeypatch):
 
 
 def test_gluon_may_fail_to_import(monkeypatch):
-    monkeypatch.setattr(choice, "load_hopper", IMPORT_HOPPER)
-    monkeypatch.setattr(configs, "card_of", lambda device: configs.Card(90, 132, 227 * 1024))
-    monkeypatch.setattr(choice, "gluon_off", None)
+    monkeypatch.setattr(plan, "load_hopper", IMPORT_HOPPER)
+    monkeypatch.setattr(card, "card_of", lambda device: card.Card(90, 132, 227 * 1024))
+    monkeypatch.setattr(plan, "switched_off", lambda: None)
+    monkeypatch.setattr(plan, "failures", {})
     monkeypatch.setattr(compiler, "RELEASE", "99.0.0")
     monkeypatch.setitem(sys.modules, "fla.ops.kernels.hopper", None)
     with pytest.warns(UserWarning, match="portable kernels .*ModuleNotFoundError"):
