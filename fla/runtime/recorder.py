@@ -158,7 +158,9 @@ class Recorder(TorchDispatchMode):
         self.in_torch = False
         results = result if isinstance(result, tuple | list) else [result]
         tensors = {index: x for index, x in enumerate(results) if x is not None}
-        if torch.Tag.dynamic_output_shape in op.tags or not all(isinstance(x, Tensor) for x in tensors.values()):
+        on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in args)
+        on_host = any(not isinstance(x, Tensor) or (on_gpu and x.is_cpu) for x in tensors.values())
+        if on_host or torch.Tag.dynamic_output_shape in op.tags:
             raise self.refuse(f"calls {op}, which hands a tensor's values to the host")
         if op.overloadpacket in ALLOCATIONS:
             empty = functools.partial(torch.empty_strided, dtype=result.dtype, device=result.device)

@@ -135,7 +135,7 @@ def test_score_grads(rule, layout):
 def test_grads(rule, layout):
     got, want, a, _ = run(rule, layout)
     grads = reference.gradients(a, want.p, want.states, want.state_grads, want.errors, want.do, want.dv)
-    pairs = zip(Tensors._fields, got.call.gradients(got.y), grads, strict=False)
+    pairs = zip(Tensors._fields, got.call.gradients(got.y), grads, strict=True)
     assert_alike(layout, **{name: (ours, theirs) for name, ours, theirs in pairs if theirs is not None})
 
 
@@ -156,13 +156,13 @@ def test_maps_chain_and_scan_run_apart(rule):
     for back, first, last, tokens in (False, start, "state", "o"), (True, final_grad, "dinitial_state", "dv"):
         grads = [do[:, cut] if back else None for cut in cuts]
         ours = [
-            call.maps(M, dy if dy is None else rows(dy)) for call, M, dy in zip(calls, transitions, grads, strict=False)
+            call.maps(M, dy if dy is None else rows(dy)) for call, M, dy in zip(calls, transitions, grads, strict=True)
         ]
         theirs = [
             reference.maps(a, p, dy if dy is None else a.split(dy))
-            for (a, p), dy in zip(references, grads, strict=False)
+            for (a, p), dy in zip(references, grads, strict=True)
         ]
-        ours, theirs = (Maps(*map(torch.cat, zip(*maps, strict=False))) for maps in (ours, theirs))
+        ours, theirs = (Maps(*map(torch.cat, zip(*maps, strict=True))) for maps in (ours, theirs))
         assert_alike("dense", transitions=(ours.transitions, theirs.transitions), shifts=(ours.shifts, theirs.shifts))
 
         starts, end, out = torch.empty_like(ours.shifts), torch.empty_like(first), torch.full_like(do, torch.nan)
@@ -172,6 +172,6 @@ def test_maps_chain_and_scan_run_apart(rule):
             "dense", starts=(starts, their_starts), end=(end, want[last]), theirs=(their_end.mT, want[last][0])
         )
 
-        for call, state, cut, dy in zip(calls, starts.split(1), cuts, grads, strict=False):
+        for call, state, cut, dy in zip(calls, starts.split(1), cuts, grads, strict=True):
             call.scan(states(state), kernels.ScanResults(tokens=rows(out[:, cut])), dy if dy is None else rows(dy))
         assert_alike("dense", tokens=(out, want[tokens]))

@@ -81,7 +81,7 @@ def process_group(tmp_path):
         (lambda x, _: x + OUTSIDE, r"tensor of shape \[8\] that is not among its arguments"),
         (lambda x, _: x.nonzero(), "nonzero.* values to the host"),
         (lambda x, _: x + x.sum().item(), "values to the host"),
-        (lambda x, _: x + x.tolist()[0], "values to the host"),
+        pytest.param(lambda x, _: x + x.tolist()[0], "values to the host", marks=pytest.mark.gpu),
         (lambda x, _: dist.all_reduce(x), "the collective"),
     ],
 )
@@ -97,7 +97,7 @@ def test_what_cannot_be_recorded_is_an_error(function, cause, replays, process_g
 
 def test_what_the_key_cannot_see_is_an_error(replays):
     x, module, settings = torch.ones(8, device=DEVICE), torch.nn.Identity(), types.SimpleNamespace(factor=2)
-    with pytest.raises(TypeError, match="it reads .*settings"):
+    with pytest.raises(TypeError, match=r"it reads .*settings"):
         replayed(lambda x: x * settings.factor)
     function = replayed(lambda x, module: module(x))
     function(x, module)
