@@ -26,7 +26,8 @@ TRITON = {
 OTHERS = {
     "sys": "_getframe",
     "torch": "_assert_async ops.aten.add.Tensor._schema",
-    "torch._C": "_are_functorch_transforms_active _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack",
+    "torch._C": """_are_functorch_transforms_active _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack
+        _get_fp32_precision_getter""",
     "torch._dynamo": "mark_static_address maybe_mark_dynamic",
     "torch.autograd": "forward_ad._current_level function.BackwardCFunction.maybe_clear_saved_tensors",
     "torch.nn.modules.module": """Module._apply _global_backward_hooks _global_backward_pre_hooks _global_forward_hooks

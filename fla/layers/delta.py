@@ -21,7 +21,7 @@ from fla.modules.projection import freeze_linear
 from fla.ops import Impl
 from fla.ops.checks import activated
 from fla.ops.rules import Rule
-from fla.runtime.modules import MarksParameters, are_frozen, children
+from fla.runtime.modules import MarksParameters, are_frozen, children, parameter
 from fla.runtime.tracing import is_eager
 from fla.utils import autocast_once, check_choice, check_flags, check_positive, check_sizes
 
@@ -113,9 +113,9 @@ class DeltaLayer(MarksParameters):
         self.mark_parameters()
 
     def mark_parameters(self) -> None:
-        for name, parameter in self.named_parameters(recurse=False):
+        for name, decay in self.named_parameters(recurse=False):
             if name in DECAY_PARAMETERS:
-                parameter._no_weight_decay = True  # type: ignore[attr-defined]
+                decay._no_weight_decay = True  # type: ignore[attr-defined]
 
     def _config(self) -> Config:
         rule = activated(
@@ -133,13 +133,14 @@ class DeltaLayer(MarksParameters):
         """Without `fusing`, only the convolutions are frozen, so that a compiler sees them as one op."""
         parts = children(self)
         names = "q_proj", "k_proj", "v_proj", self.decay_projection, "b_proj", "g_proj", "o_proj"
-        linears, norm = [part for name in names if (part := parts.get(name)) is not None], parts["o_norm"]
+        linears, norm = [parts[name] for name in names if parts.get(name) is not None], parts["o_norm"]
         if fusing:
             linears = list(map(freeze_linear, linears))
             norm = freeze_norm(norm, RMSNorm if parts.get("g_proj") is None else FusedRMSNormGated)
         convolutions = [parts["q_conv1d"], parts["k_conv1d"], parts["v_conv1d"]] if self.use_short_conv else []
         filters = freeze_filters(convolutions, self.impl)
-        return Weights(tuple(linears[:-1]), filters, self.A_log, self.dt_bias, norm, linears[-1])
+        A_log, dt_bias = parameter(self, "A_log"), parameter(self, "dt_bias")
+        return Weights(tuple(linears[:-1]), filters, A_log, dt_bias, norm, linears[-1])
 
     def forward(
         self,

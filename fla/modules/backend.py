@@ -25,7 +25,7 @@ def kernels() -> Any:
 
 
 def is_fused(impl: Impl | str | None, x: Tensor) -> bool:
-    if resolve_impl(impl, x.device) == Impl.REFERENCE:
+    if resolve_impl(impl, x.device) is Impl.REFERENCE:
         return False
     if x.dtype not in (torch.bfloat16, torch.float32, torch.float16):
         raise ValueError(f"the kernels take float32, bfloat16 or float16, got {x.dtype}; use impl='reference'")

@@ -190,7 +190,7 @@ def freeze_filters(modules: Sequence[Any], impl: Impl | str | None) -> tuple:
     """A `Filter` for each if they can share a launch, and else the modules themselves."""
     filters = []
     for module in modules:
-        weights = unmodified_weights(module, ShortConvolution, "weight", "bias")
+        weights = unmodified_weights(module, ShortConvolution)
         if weights is None or module.activation != "silu" or module.impl != impl:
             return tuple(modules)
         filters.append(Filter(*weights))

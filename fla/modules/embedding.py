@@ -29,7 +29,7 @@ class Embed(torch.autograd.Function):
 
 def embed(module: Any, ids: Any, impl: Impl | str | None) -> Tensor:
     """`module(ids)`"""
-    if needs_grad(unmodified_weights(module, nn.Embedding, "weight") or ()):
+    if needs_grad(unmodified_weights(module, nn.Embedding) or ()):
         has_options = module.max_norm is not None or module.scale_grad_by_freq or module.sparse
         if not has_options and runs_kernels(impl, module.weight):
             return Embed.apply(module.weight, ids, module.padding_idx)

@@ -48,6 +48,7 @@ class Norm(NamedTuple):
         residual_in_fp32: bool = False,
         in_block: bool = False,
     ) -> Any:
+        """`in_block` is for `add_and_normalize`, which has found that the kernels run."""
         if x.shape[-1:] != (self.hidden_size,):
             raise ValueError(f"x must end in hidden_size = {self.hidden_size}, got shape {tuple(x.shape)}")
         for name, other in (("g", gate), ("residual", residual)):
@@ -57,7 +58,7 @@ class Norm(NamedTuple):
         dtype = autocast_dtype(x) if in_block else x.dtype
         options = NormOptions(self.eps, self.activation, dtype, total_dtype if prenorm else None, in_block)
         inputs = x, residual, gate, self.weight, self.bias
-        if runs_kernels(self.impl, x):
+        if in_block or runs_kernels(self.impl, x):
             y, total = fused(kernels().norm_forward, kernels().norm_backward, options, *inputs)
         else:
             y, total = reference(options, *inputs)
@@ -143,7 +144,7 @@ class FusedRMSNormGated(BaseRMSNorm):
 
 def freeze_norm(module: Any, kind: type[BaseRMSNorm]) -> Any:
     """A `Norm` if the module is an unmodified `kind`, and else the module itself."""
-    return module._frozen(*weights) if (weights := unmodified_weights(module, kind, "weight", "bias")) else module
+    return module._frozen(*weights) if (weights := unmodified_weights(module, kind)) else module
 
 
 def normalize_and_project(norm: Any, x: Tensor, gate: Tensor | None, linear: Any) -> Tensor:

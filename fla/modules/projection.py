@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fla.modules.backend import fused, kernels
 from fla.modules.inputs import FEW_TOKENS
-from fla.runtime.modules import children, unmodified_weights
+from fla.runtime.modules import children, is_unmodified, unmodified_weights
 
 
 class Linear(NamedTuple):
@@ -34,12 +34,12 @@ class LowRank(NamedTuple):
 
 def freeze_linear(module: Any) -> Any:
     """A `Linear` or a `LowRank`, or else the module itself."""
-    if weights := unmodified_weights(module, nn.Linear, "weight", "bias"):
+    if weights := unmodified_weights(module, nn.Linear):
         return Linear(*weights)
-    if unmodified_weights(module, nn.Sequential) is not None:
-        pair = list(map(freeze_linear, children(module).values()))
-        if list(map(type, pair)) == [Linear, Linear]:
-            return LowRank(*pair)
+    if is_unmodified(module, nn.Sequential) and len(module) == 2:
+        first, second = map(freeze_linear, children(module).values())
+        if type(first) is type(second) is Linear:
+            return LowRank(first, second)
     return module
 
 

@@ -37,9 +37,9 @@ def resolve_impl(impl: Impl | str | None, device: torch.device) -> Impl:
     """The implementation that runs on this device. Raises rather than fall back."""
     if impl not in (None, "fused", "reference"):
         raise ValueError(f"impl must be 'fused', 'reference' or None, got {impl!r}")
-    if impl == "reference" or (impl is None and device.type != "cuda"):
+    if impl == "reference" or ((kind := device.type) != "cuda" and impl is None):
         return Impl.REFERENCE
-    require_kernels(device.type)
+    require_kernels(kind)
     return Impl.FUSED
 
 

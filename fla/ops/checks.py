@@ -105,18 +105,18 @@ def check_bound(lower_bound: float | None) -> tuple[str, float]:
 
 
 def check_gate(gate: str, g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None) -> tuple[Any, Any]:
-    """A_log as [H] and dt_bias as [H,D], for g of shape [...,H,D]. Without a gate they are unused."""
+    """A_log as [H], and dt_bias of [H*D] or [H,D], for g of [B,T,H,D] or [B,T,H]. Without a gate they are unused."""
     if gate == "none":
         return None, None
-    H, D = g.shape[-2:]
+    H, D, device = g.shape[2], g.shape[3] if g.ndim == 4 else 1, g.device
     if A_log is not None:
-        if has_shape(check_tensor("A_log", A_log, device=g.device), (1, 1, H, 1)):
+        if has_shape(check_tensor("A_log", A_log, device=device), (1, 1, H, 1)):
             A_log = A_log.reshape(H)
         check_tensor("A_log", A_log, (H,))
     elif gate == "softplus":
         raise ValueError(f"the gate needs A_log of shape [{H}] unless lower_bound is set, got None")
-    if dt_bias is not None and not has_shape(check_tensor("dt_bias", dt_bias, device=g.device), (H, D)):
-        dt_bias = check_tensor("dt_bias", dt_bias, (H * D,)).view(H, D)
+    if dt_bias is not None and not has_shape(check_tensor("dt_bias", dt_bias, device=device), (H, D)):
+        check_tensor("dt_bias", dt_bias, (H * D,))
     return A_log, dt_bias
 
 
@@ -142,13 +142,17 @@ def activated(
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[int, int, int, int, int]:
     """B, T, HV, K and V."""
     B, T, H, K = check_tensor("q", q, ["B", "T", "H", "K"]).shape
-    check_tensor("k", k, q.shape, q.device)
-    HV, V = check_tensor("v", v, (B, T, "HV" if grouped else H, "V"), q.device).shape[2:]
+    check_tensor("k", k, (B, T, H, K), device := q.device)
+    HV, V = check_tensor("v", v, (B, T, "HV" if grouped else H, "V"), device).shape[2:]
     if H == 0 or HV == 0 or K == 0 or V == 0:
         raise ValueError(f"q and v need at least one head and one channel, got {list(q.shape)} and {list(v.shape)}")
     if HV % H:
         raise ValueError(f"v's number of heads must be a multiple of q's {H}, got {HV}")
     return B, T, HV, K, V
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def common_dtype(x: Tensors) -> torch.dtype:
@@ -192,8 +196,7 @@ def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: boo
     B, T, HV, K, V = check_qkv(x.q, x.k, x.v, grouped=rule.delta)
     device, v_first = x.q.device, check_layout(common)
     g = check_tensor("g", x.g, (B, T, HV, K) if rule.decay == "channel" else (B, T, HV), device)
-    g = g if rule.decay == "channel" else g.unsqueeze(-1)
-    beta = check_tensor("beta", x.beta, (B, T, HV), device).unsqueeze(-1) if rule.write == "beta" else None
+    beta = check_tensor("beta", x.beta, (B, T, HV), device) if rule.write == "beta" else None
     check_offsets(x.cu_seqlens, x.q)
     if x.cu_seqlens_cpu is not None:
         if x.cu_seqlens is None:
@@ -205,7 +208,7 @@ def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: boo
 
     A_log, dt_bias = check_gate(rule.gate, g, x.A_log, x.dt_bias)
     dtype = common_dtype(x)
-    q, k, v = (y if y.dtype == dtype else y.to(dtype) for y in (x.q, x.k, x.v))
+    q, k, v = cast(x.q, dtype), cast(x.k, dtype), cast(x.v, dtype)
     x = Tensors(q, k, v, g, beta, A_log, dt_bias, x.initial_state, x.cu_seqlens, x.cu_seqlens_cpu)
     if impl == Impl.FUSED:
         check_kernel_limits(dtype, K, V)

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import torch
 from torch import Tensor
 
 from fla.ops import library
 from fla.ops.backend import backend, resolve_impl
-from fla.ops.checks import INTEGERS, Common, check_chunk_size, check_inputs, check_tensor
+from fla.ops.checks import INTEGERS, Common, cast, check_chunk_size, check_inputs, check_tensor
 from fla.ops.inputs import Impl, Options, Tensors, working_dtype
 from fla.ops.rules import Rule
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
@@ -38,10 +37,6 @@ class Pool(NamedTuple):
 
     state_indices: Tensor | None = None
     inplace_final_state: bool = False
-
-
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)
 
 
 def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> tuple[Tensors, Options]:

@@ -39,6 +39,7 @@ def run(
         raise ValueError(f"g needs at least one head and one channel, got {g.shape[2]} heads of {g.shape[3]}")
     kind, lower_bound = ("none", 0.0) if gate is None else check_bound(gate.lower_bound)
     A_log, dt_bias = (None, None) if gate is None else check_gate(kind, g, gate.A_log, gate.dt_bias)
+    dt_bias = None if dt_bias is None else dt_bias.view(g.shape[2:])
     options = GateOptions(impl.value, dtype, kind, lower_bound, *cumsum)  # type: ignore[arg-type]
     return library.gate(*GateTensors(g, A_log, dt_bias, cu_seqlens), *options)[0]
 

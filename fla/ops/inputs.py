@@ -25,10 +25,10 @@ class Tensors(NamedTuple):
     q: Tensor  # [B,T,H,K]
     k: Tensor  # [B,T,H,K]
     v: Tensor  # [B,T,HV,V]
-    g: Tensor  # [B,T,HV,K] or [B,T,HV,1]
-    beta: Tensor | None = None  # [B,T,HV,1]
+    g: Tensor  # [B,T,HV,K] or [B,T,HV]
+    beta: Tensor | None = None  # [B,T,HV]
     A_log: Tensor | None = None  # [HV]
-    dt_bias: Tensor | None = None  # [HV,K] or [HV,1]
+    dt_bias: Tensor | None = None  # [HV*K], [HV,K] or [HV]
     initial_state: Tensor | None = None  # [N,HV,K,V] or [N,HV,V,K]
     cu_seqlens: Tensor | None = None  # [N+1]
     cu_seqlens_cpu: Tensor | None = None
@@ -36,6 +36,18 @@ class Tensors(NamedTuple):
     @property
     def sequences(self) -> int:
         return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    def with_channels(self) -> "Tensors":
+        """With g and beta as [B,T,HV,D] and dt_bias as [HV,D], so that the stages need not tell the rules apart."""
+        g = self.g.unsqueeze(3) if self.g.ndim == 3 else self.g
+        beta = None if self.beta is None else self.beta.unsqueeze(3)
+        dt_bias = None if self.dt_bias is None else self.dt_bias.view(g.shape[2:])
+        return self._replace(g=g, beta=beta, dt_bias=dt_bias)
+
+    def shaped_like(self, given: "Tensors") -> "Tensors":
+        """Undo `with_channels` for gradients."""
+        pairs: Any = zip(self, given, strict=True)
+        return Tensors(*(y if y is None or y.ndim == x.ndim else y.view(x.shape) for y, x in pairs))
 
 
 class Options(NamedTuple):

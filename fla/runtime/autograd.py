@@ -1,13 +1,12 @@
 """What the package's autograd functions share."""
 
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fla.runtime.trees import leaves, with_leaves
+from fla.runtime.trees import flatten, unflatten
 
 
 def needs_grad(x: Iterable[Tensor | None]) -> bool:
@@ -17,13 +16,13 @@ def needs_grad(x: Iterable[Tensor | None]) -> bool:
 def keep(ctx: Any, tree: tuple) -> None:
     """Save a nest of tuples of tensors for the backward, which gets it from `kept` with the same names."""
     ctx.set_materialize_grads(False)
-    ctx.form = with_leaves(tree, itertools.repeat(None))
-    ctx.save_for_backward(*leaves(tree))
+    ctx.form = flatten(tree, tensors := [])
+    ctx.save_for_backward(*tensors)
 
 
 def kept(ctx: Any, release: bool = False) -> Any:
     """With `release` the caller holds the last reference to each tensor, unless the graph is retained."""
-    tree = with_leaves(ctx.form, iter(ctx.saved_tensors))
+    tree = unflatten(ctx.form, iter(ctx.saved_tensors))
     if release:
         ctx.maybe_clear_saved_tensors()
     return tree

@@ -5,11 +5,10 @@ Only the work of unmodified modules is fused with their neighbours' or replayed.
 
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as everywhere
 
-ORDINARY = {nn.Parameter, Tensor, type(None)}  # Not quantized or sharded
+ORDINARY = (nn.Parameter, type(None), Tensor)  # Not quantized or sharded
 
 
 def has_global_hooks() -> bool:
@@ -34,15 +33,21 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def unmodified_weights(module: Any, kind: Any, *names: str) -> list[Any] | None:
-    """The named parameters of a module that is exactly a `kind` and unmodified. For any other module, None."""
-    if type(module) is not kind or has_hooks(module):
+def parameter(module: nn.Module, name: str) -> Any:
+    """Quicker than reading the attribute, likewise. FSDP1 and `DataParallel` set one that is not registered."""
+    return module._parameters[name] if name in module._parameters else getattr(module, name, None)
+
+
+def is_unmodified(module: Any, kind: type) -> bool:
+    return type(module) is kind and not (has_hooks(module) or has_global_hooks())  # type: ignore[arg-type]
+
+
+def unmodified_weights(module: Any, kind: type) -> tuple[Any, Any] | None:
+    """The weight and the bias of a module that is exactly a `kind` and unmodified. For any other module, None."""
+    if not is_unmodified(module, kind):
         return None
-    own = module._parameters
-    weights = [own[name] if name in own else getattr(module, name) for name in names]
-    if torch.compiler.is_compiling():
-        return weights
-    return weights if ORDINARY.issuperset(map(type, weights)) and not has_global_hooks() else None
+    weight, bias = parameter(module, "weight"), parameter(module, "bias")
+    return (weight, bias) if type(weight) in ORDINARY and type(bias) in ORDINARY else None
 
 
 def are_frozen(*parts: Any) -> bool:

@@ -1,8 +1,10 @@
-"""Record what a function allocates, launches and asks of torch, as a flat list of steps."""
+"""Record what a function allocates, launches and asks of torch, as a flat list of steps.
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+The steps share a list of slots, which hold tensors, their addresses, constants, and tuples of those.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,35 +12,24 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fla.runtime.trees import leaves
-
 ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
-STREAM = 0  # Its slot. The function's tensors have those after it.
-
-
-class Step(NamedTuple):
-    """`slots[target] = function(*arguments(slots))`"""
-
-    target: int
-    function: Callable
-    arguments: Callable[[list], Sequence]
-    freed: list[int]  # The slots that no later step reads
+STREAM = 0  # Its slot. The function's tensors follow, and then their addresses.
+Step = Callable[[list[Any]], Any]  # It reads slots.
 
 
 class Recording(NamedTuple):
     slots: list[Any]  # The constants, and None for what a run fills in
-    steps: list[Step]
+    steps: list[tuple[int, Step]]  # Each with the slot that takes its result
+    result: int
 
     def run(self, tensors: list[Tensor], stream: int) -> Any:
         """Empties `tensors`, so that each is freed after its last use."""
         slots = self.slots.copy()
-        slots[: len(tensors) + 1] = stream, *tensors
+        slots[: 2 * len(tensors) + 1] = stream, *tensors, *map(Tensor.data_ptr, tensors)
         tensors.clear()
-        for target, function, arguments, freed in self.steps:
-            slots[target] = function(*arguments(slots))
-            for slot in freed:
-                slots[slot] = None
-        return slots[target]
+        for target, step in self.steps:
+            slots[target] = step(slots)
+        return slots[self.result]
 
 
 class Variable(NamedTuple):
@@ -57,20 +48,16 @@ def is_view(x: Tensor, base: Any) -> bool:
 
 
 def holds_tensors(x: Any) -> bool:
-    return isinstance(x, tuple | list) and any(isinstance(y, Tensor) for y in leaves(x))
+    return isinstance(x, Tensor) or (isinstance(x, tuple | list) and any(map(holds_tensors, x)))
 
 
-def pack(*items: Any) -> tuple:
-    return items
+def pick(slot: int, index: int) -> Step:
+    return lambda s: s[slot][index]
 
 
-def view(x: Tensor, shape: tuple, strides: tuple, offset: int) -> Tensor:
-    """Detached, because a view that was made without gradients could not be changed in place with them."""
-    return x.as_strided(shape, strides, x.storage_offset() + offset).detach()
-
-
-def call_with_keywords(op: Callable, names: tuple[str, ...], args: tuple, values: tuple) -> Any:
-    return op(*args, **dict(zip(names, values, strict=True)))
+def reading(slots: Sequence[int]) -> Step:
+    """The step that makes a tuple of these slots."""
+    return itemgetter(*slots) if len(slots) > 1 else lambda s: tuple([s[slot] for slot in slots])
 
 
 class Recorder(TorchDispatchMode):
@@ -79,76 +66,88 @@ class Recorder(TorchDispatchMode):
     def __init__(self, name: str, tensors: Sequence[Tensor]) -> None:
         super().__init__()
         self.name, self.in_torch = name, False
-        self.slots: list[Any] = [None] * (1 + len(tensors))
-        self.steps: list[Step] = []
-        self.last_use: dict[int, int] = {}
-        self.addresses: dict[int, int] = {}  # From a tensor's slot to that of its address
+        self.slots: list[Any] = [None] * (1 + 2 * len(tensors))
+        self.steps: list[tuple[int, Step]] = []
+        self.last_use = dict.fromkeys(range(1, 1 + len(tensors)), 0)  # For each slot that keeps a tensor alive
+        self.last_allocation = 0  # Any op of torch's may allocate.
+        self.known: dict[Hashable, int] = {}  # The slots of addresses and of their tuples
         self.variables = WeakTensorKeyDictionary()
-        for slot, x in enumerate(tensors, STREAM + 1):
-            self.define(x, slot)
+        for slot, x in enumerate(tensors, 1):
+            self.variables[x] = Variable(slot, layout_of(x))
+            self.known["address", slot, 0] = slot + len(tensors)
 
     def refuse(self, cause: str) -> RuntimeError:
         return RuntimeError(f"{self.name} cannot be replayed: it {cause}. FLA_REPLAY=0 runs it as it is")
-
-    def define(self, x: Tensor, slot: int) -> None:
-        self.variables[x] = Variable(slot, layout_of(x))
-        self.last_use.setdefault(slot, 0)
 
     def constant(self, value: Any) -> int:
         self.slots.append(value)
         return len(self.slots) - 1
 
-    def write(self, function: Callable, *slots: int, holding: Sequence[int] = ()) -> int:
-        """Add a step and return its result's slot. The tensors in `holding` must outlive it, as its arguments do."""
+    def write(self, step: Step, *used: int, gives_tensors: bool = True) -> int:
+        """Add a step that needs the `used` slots, and return that of its result."""
         target = self.constant(None)
-        self.last_use[target] = len(self.steps)
-        self.last_use |= {slot: len(self.steps) for slot in (*slots, *holding) if slot in self.last_use}
-        arguments = operator.itemgetter(*slots if len(slots) > 1 else [slice(slots[0], slots[0] + 1)])
-        self.steps.append(Step(target, function, arguments, []))
+        alive = [slot for slot in used if slot in self.last_use] + [target] * gives_tensors
+        self.last_use |= dict.fromkeys(alive, len(self.steps))
+        self.steps.append((target, step))
         return target
 
-    def variable(self, x: Tensor) -> Variable:
+    def locate(self, x: Tensor) -> tuple[Variable, int]:
+        """A tensor's variable, and its offset in that."""
         if (variable := self.variables.get(x)) is None:
             raise self.refuse(f"reads a {x.dtype} tensor of shape {list(x.shape)} that is not among its arguments")
-        return variable
+        return variable, x.storage_offset() - variable.layout[2]
 
-    def value(self, x: Any) -> int:
-        """The slot of an op's argument or of a result."""
-        if holds_tensors(x):
-            return self.write(type(x) if hasattr(x, "_fields") else pack, *map(self.value, x))
-        if not isinstance(x, Tensor):
+    def value(self, x: Any, returned: bool = False) -> int:
+        """The slot of an op's argument, or of what is `returned`."""
+        if not holds_tensors(x):
             return self.constant(x)
-        slot, layout = self.variable(x)
+        if not isinstance(x, Tensor):
+            kind, read = type(x), reading(items := [self.value(y, returned) for y in x])
+            return self.write((lambda s: tuple.__new__(kind, read(s))) if hasattr(x, "_fields") else read, *items)
+        ((slot, layout), offset), shape, strides = self.locate(x), x.shape, x.stride()
         if layout_of(x) == layout:
             return slot
-        return self.write(view, slot, *map(self.constant, (x.shape, x.stride(), x.storage_offset() - layout[2])))
+        view = self.write(lambda s: s[slot].as_strided(shape, strides, s[slot].storage_offset() + offset), slot)
+        # A view that was made without gradients could not be changed in place with them.
+        return self.write(lambda s: s[view].detach(), view) if returned else view
 
-    def address(self, x: Any, holding: list[int]) -> int:
-        """The slot of a kernel's argument, which has addresses for its tensors. Their own slots join `holding`."""
-        if holds_tensors(x):
-            return self.write(pack, *(self.address(y, holding) for y in x))
-        if not isinstance(x, Tensor):
+    def address(self, x: Any, used: list[int]) -> int:
+        """The slot of a kernel's argument, which has addresses for its tensors. Their own slots join `used`."""
+        if not holds_tensors(x):
             return self.constant(x)
-        slot, layout = self.variable(x)
-        holding.append(slot)
-        if slot not in self.addresses:
-            self.addresses[slot] = self.write(Tensor.data_ptr, slot)
-        offset = (x.storage_offset() - layout[2]) * x.itemsize
-        return self.write(operator.add, self.addresses[slot], self.constant(offset)) if offset else self.addresses[slot]
+        if isinstance(x, Tensor):
+            (slot, _), offset = self.locate(x)
+            used.append(slot)
+            offset *= x.itemsize
+            key, step = ("address", slot, offset), lambda s: s[slot].data_ptr() + offset
+        else:
+            items = [self.address(y, used) for y in x]
+            key = tuple(slot if holds_tensors(y) else (id(y),) for slot, y in zip(items, x, strict=True))
+            step = reading(items)
+        if key not in self.known:
+            self.known[key] = self.write(step, gives_tensors=False)
+        return self.known[key]
 
     def launch(self, variant: Any, programs: int, args: Sequence[Any]) -> None:
         """`variant` is the compiled kernel. The call is the one that Triton makes, without its hooks."""
         self.constant(variant)  # From Triton 3.8 on, freeing it unloads the function.
-        holding: list[int] = []
+        used: list[int] = []
         grid = map(self.constant, (programs, 1, 1))
         kernel = map(self.constant, (variant.function, variant.packed_metadata, None, None, None))
-        self.write(variant.run, *grid, STREAM, *kernel, *(self.address(x, holding) for x in args), holding=holding)
+        run, read = variant.run, reading([*grid, STREAM, *kernel, *(self.address(x, used) for x in args)])
+        self.write(lambda s: run(*read(s)), *used, gives_tensors=False)
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
-        if args and not kwargs:
-            return self.write(op, *map(self.value, args))
-        function = functools.partial(call_with_keywords, op, tuple(kwargs))
-        return self.write(function, self.value(tuple(args)), self.value(tuple(kwargs.values())))
+        given, named = list(map(self.value, args)), {name: self.value(x) for name, x in kwargs.items()}
+        read, self.last_allocation = reading(given), len(self.steps)
+        if not named:
+            return self.write(lambda s: op(*read(s)), *given)
+        return self.write(lambda s: op(*read(s), **{name: s[i] for name, i in named.items()}), *given, *named.values())
+
+    def allocate(self, like: Tensor) -> int:
+        shape, strides, dtype, device = tuple(like.shape), like.stride(), like.dtype, like.device
+        self.last_allocation = len(self.steps)
+        return self.write(lambda _: torch.empty_strided(shape, strides, dtype=dtype, device=device))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in op.namespace:
@@ -162,23 +161,23 @@ class Recorder(TorchDispatchMode):
         on_host = any(not isinstance(x, Tensor) or (on_gpu and x.is_cpu) for x in tensors.values())
         if on_host or torch.Tag.dynamic_output_shape in op.tags:
             raise self.refuse(f"calls {op}, which hands a tensor's values to the host")
-        if op.overloadpacket in ALLOCATIONS:
-            empty = functools.partial(torch.empty_strided, dtype=result.dtype, device=result.device)
-            self.define(result, self.write(empty, self.constant(result.shape), self.constant(result.stride())))
-        elif op._schema.is_mutable or not tensors:
+        if op._schema.is_mutable or not tensors:
             self.call(op, args, kwargs)
+        elif op.overloadpacket in ALLOCATIONS:
+            self.variables[result] = Variable(self.allocate(result), layout_of(result))
         elif args and all(is_view(x, args[0]) for x in tensors.values()):
             for x in tensors.values():
-                self.variables[x] = self.variable(args[0])
+                self.variables[x] = self.locate(args[0])[0]
         else:
             slot = self.call(op, args, kwargs)
             for index, x in tensors.items():
-                self.define(x, slot if x is result else self.write(operator.itemgetter(index), slot))
+                self.variables[x] = Variable(slot if x is result else self.write(pick(slot, index), slot), layout_of(x))
         return result
 
     def finish(self, result: Any) -> Recording:
-        last = self.write(lambda x: x, self.value(result))
-        for slot, step in self.last_use.items():
-            if slot != last and slot not in self.addresses.values():
-                self.steps[step].freed.append(slot)
-        return Recording(self.slots, self.steps)
+        """A step that copies None to a tensor's slot follows its last use, if a later step can reuse its memory."""
+        last, free = self.value(result, returned=True), itemgetter(self.constant(None))
+        frees = [(after, slot, free) for slot, after in self.last_use.items() if after < self.last_allocation]
+        steps = [(index, target, step) for index, (target, step) in enumerate(self.steps)]
+        ordered = sorted([*steps, *(x for x in frees if x[1] != last)], key=itemgetter(0))
+        return Recording(self.slots, [(target, step) for _, target, step in ordered], last)

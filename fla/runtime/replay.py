@@ -16,13 +16,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from fla.runtime.recorder import Recorder, Recording
-from fla.runtime.trees import leaves
 from fla.utils import is_switched_on
 
 Function = TypeVar("Function", bound=Callable)
-IMMUTABLE = (type(None), numbers.Number, str, torch.dtype, enum.Enum)
+SCALARS = frozenset([type(None), bool, int, float, str, torch.dtype])
+IMMUTABLE = (*SCALARS, numbers.Number, enum.Enum, tuple, type)
 
 
 class Thread(threading.local):
@@ -52,13 +53,13 @@ def describe(tree: tuple | list, tensors: list[Tensor], key: list[Hashable]) -> 
     """Collect the tensors, and add to the key all that a function can learn of the tree but their values."""
     key += type(tree), len(tree)
     for x in tree:
-        if x is None or type(x) in (int, float, str, bool):
+        if (kind := type(x)) in SCALARS:
             key.append(x)
-        elif isinstance(x, Tensor):
-            tensors.append(x)
-            key.append((x.dtype, x.shape, x.stride(), x.data_ptr() % 16, x.get_device()))
-        elif isinstance(x, tuple | list):
+        elif issubclass(kind, tuple) or kind is list:
             describe(x, tensors, key)
+        elif kind is Tensor or kind is Parameter or isinstance(x, Tensor):
+            tensors.append(x)
+            key += x.dtype, x.shape, x.stride(), x.data_ptr() % 16, x.get_device()
         else:
             key.append(x)
 
@@ -82,18 +83,19 @@ def replayed(function: Function, autocast: bool = False) -> Function:
     @functools.wraps(function)
     def call(*args: Any) -> Any:
         tensors: list[Tensor] = []
-        key: list[Hashable] = [function, torch.backends.cuda.matmul.fp32_precision]
+        key: list[Hashable] = [function, torch._C._get_fp32_precision_getter("cuda", "matmul")]
         describe(args, tensors, key)
         index = tensors[0].get_device()
         casts = torch.is_autocast_enabled(device := "cuda" if index >= 0 else "cpu")
         key.append(autocast and casts and torch.get_autocast_dtype(device))
-        if len(set(ids := list(map(id, tensors)))) < len(ids):  # One tensor in two places
-            key += map(ids.index, ids)
+        if len(set(map(id, tensors))) < len(tensors):  # One tensor in two places
+            key += map((ids := list(map(id, tensors))).index, ids)
         with torch.cuda.device(index):
             stream = stream_of(index) if THREAD.recorder is None and is_switched_on("FLA_REPLAY") else None
             history = History(seen=False) if stream is None else history_of(tuple(key))
             try:
-                torch.set_autocast_enabled(device, casts and autocast and history.recording is None)
+                if casts:  # A recording has autocast's casts among its steps.
+                    torch.set_autocast_enabled(device, autocast and history.recording is None)
                 if history.recording and stream is not None:
                     for handed in args:
                         if type(handed) is list:
@@ -103,23 +105,24 @@ def replayed(function: Function, autocast: bool = False) -> Function:
                     history.seen = True
                     tensors.clear()
                     return function(*args)
-                with recording(function, args, tensors) as recorder:
+                with recording(function, tensors, key) as recorder:
                     result = function(*args)
                 history.recording = recorder.finish(result)
                 return result
             finally:
-                torch.set_autocast_enabled(device, casts)
+                if casts:
+                    torch.set_autocast_enabled(device, True)
 
     return call  # type: ignore[return-value]
 
 
 @contextlib.contextmanager
-def recording(function: Callable, args: tuple, tensors: list[Tensor]) -> Iterator[Recorder]:
+def recording(function: Callable, tensors: list[Tensor], key: list[Hashable]) -> Iterator[Recorder]:
     from triton.runtime.jit import KernelInterface
 
     recorder = Recorder(function.__qualname__, tensors)
     tensors.clear()
-    if mutable := {type(x).__name__ for x in leaves(args) if not isinstance(x, (Tensor, *IMMUTABLE))}:
+    if mutable := {type(x).__name__ for x in key if not (x is function or isinstance(x, IMMUTABLE))}:
         raise recorder.refuse(f"takes a value of type {min(mutable)}, which could change unseen")
 
     def refuse_launch(kernel: Any, grid: Any) -> Any:

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+Form = tuple[type, list[Any]]  # A tuple's type, and for each item its form or None
 
-def leaves(tree: tuple | list) -> list[Any]:
-    found = []
-    for x in tree:
-        if isinstance(x, tuple | list):
-            found += leaves(x)
-        else:
-            found.append(x)
+
+def flatten(tree: tuple, found: list[Any]) -> Form:
+    """Add the tree's leaves to `found`."""
+    return type(tree), [flatten(x, found) if isinstance(x, tuple) else found.append(x) for x in tree]  # type: ignore[func-returns-value]
+
+
+def unflatten(form: Form, new: Iterator[Any]) -> Any:
+    return tuple.__new__(form[0], [next(new) if x is None else unflatten(x, new) for x in form[1]])
+
+
+def leaves(tree: tuple) -> list[Any]:
+    flatten(tree, found := [])
     return found
-
-
-def with_leaves(tree: Any, new: Iterator[Any]) -> Any:
-    """A tree of the same form, with the next of `new` for each leaf."""
-    items = [with_leaves(x, new) if isinstance(x, tuple | list) else next(new) for x in tree]
-    return tuple.__new__(type(tree), items) if isinstance(tree, tuple) else items

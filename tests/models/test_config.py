@@ -81,8 +81,10 @@ def test_text_is_refused_for_every_key(name, tmp_path):
     config = tiny_config(name)
     for key in ("allow_neg_eigval", *own_keys(config), "return_dict", "output_hidden_states", "output_attentions"):
         (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {key: "false"}))
-        with pytest.raises(ValueError, match=f"{key} must be .* got 'false'"):
+        # Older releases of transformers check their own keys first.
+        with pytest.raises(Exception, match=f"{key} must be .* got 'false'|Field '{key}' expected bool") as caught:
             AutoConfig.from_pretrained(tmp_path)
+        assert caught.type is ValueError or key not in own_keys(config)
 
 
 @pytest.mark.parametrize("name", ["kda", "gdn"])

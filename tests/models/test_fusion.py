@@ -20,8 +20,7 @@ SMALL = {"num_hidden_layers": 1, "num_heads": 4, "head_dim": 16, "expand_v": 1} 
 
 
 def count_launches(recording):
-    slots = ["stream", *[None] * len(recording.slots)]
-    return sum("stream" in step.arguments(slots) for step in recording.steps)
+    return sum("Recorder.launch" in repr(step) for _, step in recording.steps)
 
 
 def both(name, device, **options):
@@ -159,16 +158,15 @@ CHANGES = {
 
 
 @torch.no_grad()
-def test_a_replay_heeds_each_setting_and_weight(device, replays, monkeypatch):
+def test_a_replay_heeds_each_setting_and_weight(device, replays):
     models, ids = both("kda", device), tokens(device, 1, 2)
     *_, usual = (models[0](ids).logits for _ in range(3))
     weights = {name: torch.nn.Parameter(p.flip(0) + 1) for name, p in models[0].model.layers[0].named_parameters()}
     for path, value in (CHANGES | weights).items():
-        with monkeypatch.context() as patch:
-            for model in models:
-                owner, _, name = path.rpartition(".")
-                patch.setattr(model.model.layers[0].get_submodule(owner), name, value)
-            changed, expected = (model(ids).logits for model in models)
+        (owner, _, name), copies = path.rpartition("."), copy.deepcopy(models)
+        for model in copies:
+            setattr(model.model.layers[0].get_submodule(owner), name, value)
+        changed, expected = (model(ids).logits for model in copies)
         assert_agree(changed, expected, name=path)
         assert not torch.equal(changed, usual), path
     assert replays

@@ -7,15 +7,16 @@ import triton.language as tl
 
 from fla.ops.kernels.activations import LOG2E
 from fla.ops.kernels.tiles import contiguous
-from fla.runtime.trees import leaves, with_leaves
+from fla.runtime.trees import flatten, unflatten
 
 
 def gather(*inputs: Any) -> Any:
     """Nests of tensors as the kernels take them: contiguous, and on one device."""
-    devices = {x.device for x in leaves(inputs) if x is not None}
+    form = flatten(inputs, tensors := [])
+    devices = {x.device for x in tensors if x is not None}
     if len(devices) > 1:
         raise ValueError(f"inputs and parameters must be on one device, got {sorted(map(str, devices))}")
-    return with_leaves(inputs, map(contiguous, leaves(inputs)))
+    return unflatten(form, map(contiguous, tensors))
 
 
 @triton.jit

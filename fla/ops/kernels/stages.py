@@ -33,7 +33,8 @@ class Stages:
     """One forward or backward call. A stage whose Gluon kernel fails to compile plans anew, and runs again."""
 
     def __init__(self, x: Tensors, rule: Rule, options: Options, saved: Saved) -> None:
-        self.x, self.rule, self.options, self.saved = x, rule, options, saved
+        self.given, self.rule, self.options, self.saved = x, rule, options, saved
+        self.x = x = x.with_channels()
         self.plan = plan_call(x, rule, options)
         self.spec = spec = self.plan.spec
         self.T, self.slots = x.q.shape[1], span_slots(x.q, x.cu_seqlens, spec.C)
@@ -145,7 +146,8 @@ class Stages:
         out = self.chunk_grads(y)
         grads: Any = out.q.data, out.k.data, y.dv.data, out.g.data if self.spec.per_channel else out.g, out.beta
         zero_tails(x.cu_seqlens, *grads)
-        return Tensors(*sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta)), *parameter_grads(x, out.gate))
+        totals = sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta))
+        return Tensors(*totals, *parameter_grads(x, out.gate)).shaped_like(self.given)
 
 
 def new_parts(x: Tensor, parts: int) -> Tensor:

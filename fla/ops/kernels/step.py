@@ -104,6 +104,7 @@ def any_rows(x: Tensor, heads: int) -> Rows:
 
 @replayed
 def run(x: Tensors, rule: Rule, options: Options, slots: Tensor | None, inplace: bool) -> tuple[Tensor, Tensor | None]:
+    x = x.with_channels()
     spec, N, o = configs.spec_of(x, rule, options, recurrent=True), x.sequences, like(x.v)
     final_state = new_state(x, options) if options.output_final_state and not inplace else None
     q, k, v, g, output = (any_rows(y, spec.heads) for y in (x.q, x.k, x.v, x.g, o))

@@ -19,7 +19,8 @@ class Activated:
     """The inputs as [chunks,HV,C,...] in the working dtype. q lacks the scale; g is the floored log2 of the decay."""
 
     def __init__(self, x: Tensors, rule: Rule, options: Options, size: int) -> None:
-        self.x, self.rule, self.options, self.dtype = x, rule, options, working_dtype(x.q)
+        self.given, self.rule, self.options, self.dtype = x, rule, options, working_dtype(x.q)
+        self.x = x = x.with_channels()
         self.chunking = Chunking(x.q, x.cu_seqlens, size)
         self.q, self.k, self.v, self.raw_gate = map(self.split, (x.q, x.k, x.v, x.g))
         if rule.l2norm:
@@ -63,4 +64,4 @@ class Activated:
         dg = self.chunking.clear_padding(torch.where(self.g <= MIN_LOG2_DECAY, 0, dg))
         dg, dA_log, ddt_bias = gate_grads(self.raw_gate, dg, x, rule)
         dq, dk, dv, dg = (merge(grad, y.dtype) for grad, y in ((dq, x.q), (dk, x.k), (dv, x.v), (dg, x.g)))
-        return Tensors(dq, dk, dv, dg, dbeta, dA_log, ddt_bias)
+        return Tensors(dq, dk, dv, dg, dbeta, dA_log, ddt_bias).shaped_like(self.given)
