@@ -66,6 +66,9 @@ def measure(run):
 
 
 def report():
+    import fla
+
+    assert Path(fla.__file__).parents[1] == Path(os.environ["PYTHONPATH"].split(":")[0]), "not a checkout of fla-delta"
     torch.manual_seed(0)
     found = {}
     for impl in ("fused", "reference"):
@@ -80,7 +83,7 @@ def main(other):
         env |= {} if ON_GPU else {"TRITON_INTERPRET": "1"}
         return subprocess.Popen([sys.executable, "-P", __file__], env=env, stdout=subprocess.PIPE, text=True)
 
-    processes = [start(root) for root in (Path(other).resolve(), Path(__file__).parents[1])]
+    processes = [start(root) for root in (Path(other).resolve(), Path(__file__).resolve().parents[1])]
     before, now = (json.loads(process.communicate()[0].splitlines()[-1]) for process in processes)
     faults = [f"{name}: other bits" for name in before if now[name][0] != before[name][0]]
     faults += [f"{name}: {now[name][1]} launches for {n}" for name, (_, n) in before.items() if now[name][1] > n]

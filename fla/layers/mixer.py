@@ -90,47 +90,53 @@ def read_out(o: Tensor, gate: Tensor | None, weights: Weights) -> Tensor:
 
 def mix(tokens: Tokens, config: Config, weights: Weights, layout: Layout, entry: State | None) -> tuple[Tensor, Any]:
     """Convolution and recurrence over the real tokens. Returns o `[B, T, HV, V]` and the state after them."""
-    (batch, length), (real, cu_seqlens, keep_state, inplace) = tokens.q.shape[:2], layout
+    (batch, length), real, cu_seqlens = tokens.q.shape[:2], layout.real, layout.cu_seqlens
     sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
     if entry is not None and len(entry.recurrent) != sequences:
         raise ValueError(f"the cache holds {len(entry.recurrent)} sequences, but the input has {sequences}")
     slots = line = None
-    if real is not None and inplace:
+    if real is not None and layout.inplace:
         slots = torch.arange(batch, device=real.device).masked_fill_(~real[:, 0], -1)
     elif real is not None or (cu_seqlens is not None and batch > 1):
         line = line_up(real)
         tokens, cu_seqlens = Tokens(*map(line.pack, tokens)), line.rows if cu_seqlens is None else cu_seqlens
+    config, layout = config._replace(recurrent=config.recurrent or length == 1), layout._replace(cu_seqlens=cu_seqlens)
+    o, state = convolve_and_scan(tokens, config, weights, layout, entry, slots)
+    return o if line is None else line.unpack(o, (batch, length)), state if layout.keep_state else None
 
-    H, HV, K, V = config.heads
+
+def convolve_and_scan(
+    tokens: Tokens, config: Config, weights: Weights, layout: Layout, entry: State | None, slots: Tensor | None
+) -> tuple[Tensor, State]:
+    """In place, a row with a negative entry in `slots` leaves its states alone."""
+    (H, HV, K, V), (_, cu_seqlens, keep_state, inplace) = config.heads, layout
+    initial_state, histories = (None, (None,) * 3) if entry is None else entry
 
     def operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
         q, k, v = q.unflatten(2, (H, K)), k.unflatten(2, (H, K)), v.unflatten(2, (HV, V))
         g = tokens.g.unflatten(2, (HV, K)) if config.rule.decay == "channel" else tokens.g
-        state = None if entry is None else entry.recurrent
-        return Tensors(q, k, v, g, tokens.beta, weights.A_log, weights.dt_bias, state, cu_seqlens)
+        return Tensors(q, k, v, g, tokens.beta, weights.A_log, weights.dt_bias, initial_state, cu_seqlens)
 
     common = Common(output_final_state=keep_state, impl=config.impl, state_v_first=True)
-    recurrent, convolving = config.recurrent or length == 1, ConvolveOptions(True, keep_state, inplace)
-    inputs = list(zip(weights.convolutions, tokens, (None,) * 3 if entry is None else entry.convolutions, strict=False))
+    convolving = ConvolveOptions(silu=True, output_final_state=keep_state, inplace=inplace)
+    inputs = list(zip(weights.convolutions, tokens, histories, strict=False))
     branches = tuple(Branch(x, part.weight, part.bias, state) for part, x, state in inputs if type(part) is Filter)
-    if branches and not recurrent and recomputes(branches, cu_seqlens, config.impl):
+    if branches and not config.recurrent and recomputes(branches, cu_seqlens, config.impl):
         x, options = dispatch.check_chunk(operands(*(y.x.detach() for y in branches)), config.rule, common, Chunks())
-        given = branches, x
-        o, state, *histories = ConvolveAndScan.apply(config.rule, options, convolving, given, *leaves(given))
+        o, state, *last = ConvolveAndScan.apply(config.rule, options, convolving, (branches, x), *leaves((branches, x)))
+        return o, State(state, tuple(last))
+
+    if branches:
+        qkv, last = convolve(branches, convolving, config.impl, cu_seqlens, slots)
+    elif inputs:
+        qkv, last = call_convolutions(inputs, keep_state, cu_seqlens)
     else:
-        if branches:
-            qkv, histories = convolve(branches, convolving, config.impl, cu_seqlens, slots)
-        elif inputs:
-            qkv, histories = call_convolutions(inputs, keep_state, cu_seqlens)
-        else:
-            qkv, histories = [F.silu(y) for y in (tokens.q, tokens.k, tokens.v)], []
-        if recurrent:
-            o, state = dispatch.recurrent(config.rule, operands(*qkv), common, Pool(slots, inplace))
-        else:
-            o, state = dispatch.chunk(config.rule, operands(*qkv), common, Chunks())
-    return o if line is None else line.unpack(o, (batch, length)), State(
-        state, tuple(histories)
-    ) if keep_state else None
+        qkv, last = [F.silu(y) for y in (tokens.q, tokens.k, tokens.v)], []
+    if config.recurrent:
+        o, state = dispatch.recurrent(config.rule, operands(*qkv), common, Pool(slots, inplace))
+    else:
+        o, state = dispatch.chunk(config.rule, operands(*qkv), common, Chunks())
+    return o, State(state, tuple(last))
 
 
 def call_convolutions(inputs: Sequence[tuple], keep_state: bool, cu_seqlens: Tensor | None) -> tuple[list, list]:

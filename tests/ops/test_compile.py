@@ -43,7 +43,7 @@ def test_opcheck_the_other_ops(impl):
     x, rule, options = validated("kda", impl, T=4, offsets=[0, 3, 4])
     opcheck(library.step, *x, *rule, *options)
     gate, gate_options = (
-        GateTensors(x.g, x.A_log, x.dt_bias, x.cu_seqlens),
+        GateTensors(x.g, x.A_log, x.dt_bias.view(1, -1), x.cu_seqlens),
         GateOptions(impl, torch.float32, "softplus", 0.0, 16),
     )
     opcheck(library.gate, *gate, *gate_options)
@@ -53,7 +53,7 @@ def test_opcheck_the_other_ops(impl):
     slots = torch.tensor([1, -1], device=DEVICE)
     opcheck(library.chunk, *x, *rule, *options._replace(output_states=True))
     opcheck(library.chunk_backward, *x, *rule, *options, o, saved, upstream(o, 0), upstream(state, 1))
-    opcheck(library.gate_backward, x.g, x.A_log, x.dt_bias, x.cu_seqlens, *gate_options, upstream(x.g, 0))
+    opcheck(library.gate_backward, x.g, x.A_log, x.dt_bias.view(1, -1), x.cu_seqlens, *gate_options, upstream(x.g, 0))
     opcheck(library.step_pooled, *x, *rule, *options, slots)
     opcheck(library.step_inplace, *x._replace(initial_state=None), *rule, *options, slots, x.initial_state)
 
