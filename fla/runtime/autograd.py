@@ -16,7 +16,8 @@ def needs_grad(x: Iterable[Tensor | None]) -> bool:
 def keep(ctx: Any, tree: tuple) -> None:
     """Save a nest of tuples of tensors for the backward, which gets it from `kept` with the same names."""
     ctx.set_materialize_grads(False)
-    ctx.form = flatten(tree, tensors := [])
+    tensors: list[Any] = []
+    ctx.form = flatten(tree, tensors)
     ctx.save_for_backward(*tensors)
 
 

@@ -115,6 +115,7 @@ class Recorder(TorchDispatchMode):
         """The slot of a kernel's argument, which has addresses for its tensors. Their own slots join `used`."""
         if not holds_tensors(x):
             return self.constant(x)
+        key: Hashable
         if isinstance(x, Tensor):
             (slot, _), offset = self.locate(x)
             used.append(slot)
@@ -177,7 +178,8 @@ class Recorder(TorchDispatchMode):
     def finish(self, result: Any) -> Recording:
         """A step that copies None to a tensor's slot follows its last use, if a later step can reuse its memory."""
         last, free = self.value(result, returned=True), itemgetter(self.constant(None))
-        frees = [(after, slot, free) for slot, after in self.last_use.items() if after < self.last_allocation]
-        steps = [(index, target, step) for index, (target, step) in enumerate(self.steps)]
-        ordered = sorted([*steps, *(x for x in frees if x[1] != last)], key=itemgetter(0))
-        return Recording(self.slots, [(target, step) for _, target, step in ordered], last)
+        groups = [[step] for step in self.steps]
+        for slot, index in self.last_use.items():
+            if index < self.last_allocation and slot != last:
+                groups[index].append((slot, free))
+        return Recording(self.slots, [step for group in groups for step in group], last)

@@ -16,5 +16,6 @@ def unflatten(form: Form, new: Iterator[Any]) -> Any:
 
 
 def leaves(tree: tuple) -> list[Any]:
-    flatten(tree, found := [])
+    found: list[Any] = []
+    flatten(tree, found)
     return found

@@ -12,7 +12,8 @@ from fla.runtime.trees import flatten, unflatten
 
 def gather(*inputs: Any) -> Any:
     """Nests of tensors as the kernels take them: contiguous, and on one device."""
-    form = flatten(inputs, tensors := [])
+    tensors: list[Any] = []
+    form = flatten(inputs, tensors)
     devices = {x.device for x in tensors if x is not None}
     if len(devices) > 1:
         raise ValueError(f"inputs and parameters must be on one device, got {sorted(map(str, devices))}")
