@@ -43,6 +43,7 @@ class Shape(NamedTuple):
     packed: bool = False  # Packed and split. That takes more kernels, so one shape of each rule has it.
     lower_bound: float | None = None
     max_beta: int = 1
+    as_layer: bool = False  # With the gate and beta's sigmoid in the kernels, as our layers call them
 
     def __str__(self) -> str:
         heads = f"{self.key_heads} key and {self.value_heads} value heads of {self.K} and {self.V} channels"
@@ -53,7 +54,7 @@ SHAPES = [
     Shape("Qwen3.5 0.8B and 2B", "gdn", 16, 16, 128, 128),
     Shape("Qwen3-Next, larger Qwen3.5", "gdn", 16, 32, 128, 128, packed=True),
     Shape("OLMo-Hybrid", "gdn", 30, 30, 96, 192, max_beta=2),
-    Shape("GatedDeltaNet's defaults", "gdn", 6, 6, 256, 512),
+    Shape("GatedDeltaNet's defaults", "gdn", 6, 6, 256, 512, as_layer=True),
     Shape("Kimi-Linear", "kda", 32, 32, 128, 128, packed=True),
     Shape("Kimi K3, GLM-5.3, Ling-3.0 (bounded gate)", "kda", 32, 32, 128, 128, lower_bound=-5.0),
     Shape("Ai2's KDA", "kda", 16, 16, 128, 256),
@@ -84,20 +85,22 @@ def draw(shape: Shape, device: torch.device) -> dict[str, Any]:
     """An op's arguments, the same on every machine. The gates start as the layers initialise them."""
     generator = torch.Generator().manual_seed(0)
     normal, uniform = (partial(f, generator=generator) for f in (torch.randn, torch.rand))
-    (_, rule, H, HV, K, V, packed, lower_bound, max_beta), T = shape, TOKENS
+    (_, rule, H, HV, K, V, packed, lower_bound, max_beta, as_layer), T = shape, TOKENS
     channels = (HV, K) if rule == "kda" else (HV,)
     x: dict[str, Any] = {name: normal(1, T, H, K).bfloat16() for name in "qk"}
     x |= {"v": normal(1, T, HV, V).bfloat16(), "beta": max_beta * normal(1, T, HV).sigmoid()}
     x["initial_state"] = normal(len(OFFSETS) - 1 if packed else 1, HV, K, V)
     raw, A_log = normal(1, T, *channels), (1 + 15 * uniform(HV)).log()
     dt_bias = (uniform(channels).flatten() * 4.6 - 6.9).exp().expm1().log()
-    if rule == "gdn":
+    if as_layer:
+        x |= {"beta": x["beta"].logit().bfloat16(), "use_beta_sigmoid_in_kernel": True}
+    if rule == "gdn" and not as_layer:
         x["g"] = -A_log.exp() * F.softplus(raw + dt_bias)
     else:
         if lower_bound:  # The gates then span their whole range.
             A_log, dt_bias = 0 * A_log, 3 * normal(HV * K)
         x |= {"g": raw.bfloat16(), "A_log": A_log, "dt_bias": dt_bias}
-        x |= {"use_gate_in_kernel": True, "lower_bound": lower_bound}
+        x |= {"use_gate_in_kernel": True} | ({"lower_bound": lower_bound} if rule == "kda" else {})
     if packed:
         x["cu_seqlens"] = torch.tensor(OFFSETS, dtype=torch.int32)
     x |= {"use_qk_l2norm_in_kernel": True, "output_final_state": True}
@@ -124,8 +127,10 @@ def run(shape: Shape, x: dict[str, Any]) -> Results:
 def check(shape: Shape, device: torch.device) -> list[str]:
     """Prints the errors, and returns what is wrong."""
     x = draw(shape, device)
-    got, *repeats = (run(shape, x) for _ in range(CALLS if device.type == "cuda" else 1))
-    print(f"  kernels   {ops.which_kernels(shape.rule, shape.K, shape.V, device=device)}")
+    try:
+        got, *repeats = (run(shape, x) for _ in range(CALLS if device.type == "cuda" else 1))
+    finally:  # Only now is it known if Gluon compiles, and the report of a failure needs this most.
+        print(f"  kernels   {ops.which_kernels(shape.rule, shape.K, shape.V, device=device)}")
     want = differentiate(partial(RECURRENT[shape.rule], impl="reference"), x, widen=True)
     want |= {"recurrent o": want["o"], "recurrent state": want["state"]}
     errors = {name: ((y - want[name]).norm() / want[name].norm()).item() for name, y in got.items()}

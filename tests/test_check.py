@@ -11,7 +11,7 @@ from tests.ops.cases import BOUNDS
 from tests.ops.conftest import python
 
 SMALL = [
-    check.Shape("First", "gdn", 1, 2, 64, 64, packed=True),
+    check.Shape("First", "gdn", 1, 2, 64, 64, packed=True, as_layer=True),
     check.Shape("Second", "kda", 2, 2, 64, 64, lower_bound=-5.0),
 ]
 
@@ -61,6 +61,7 @@ def test_a_fault_fails_its_shape_and_the_rest_are_checked(fault, message, run, m
     status, printed = run()
     first, second = printed.split("[2/2]")
     assert status == 1 and message in first and "  right" in second and "1 of 2 shapes FAILED" in second
+    assert "  kernels   " in first
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fla.layers.utils import Line, allowed, can_wait, line_up, packed_offsets
 from fla.modules.backend import runs_kernels
-from fla.modules.projection import freeze_linear, project
+from fla.modules.projection import project, snapshot_linear
 from fla.ops.inputs import read_offsets
 from fla.utils import autocast_once, widened
 
@@ -106,7 +106,7 @@ class Attention(nn.Module):
         positions = index[None] if layout.positions is None else layout.positions[:, index]
 
         layers = [self.q_proj, self.k_proj, self.v_proj]
-        projected = project(x, list(map(freeze_linear, layers)) if runs_kernels(self.config.impl, x) else layers)
+        projected = project(x, list(map(snapshot_linear, layers)) if runs_kernels(self.config.impl, x) else layers)
         q, k, v = (part.unflatten(2, (-1, self.head_dim)) for part in projected)
         q, k = rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

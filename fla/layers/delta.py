@@ -15,13 +15,13 @@ from fla.layers.mixer import Config, Layout, Tokens, Weights
 from fla.layers.utils import can_wait, hides_previous, packed_offsets, real_tokens, require
 from fla.modules import FusedRMSNormGated, RMSNorm, ShortConvolution
 from fla.modules.backend import IMPLS, runs_kernels
-from fla.modules.convolution import freeze_filters
-from fla.modules.norms import freeze_norm
-from fla.modules.projection import freeze_linear
+from fla.modules.convolution import snapshot_filters
+from fla.modules.norms import snapshot_norm
+from fla.modules.projection import snapshot_linear
 from fla.ops import Impl
 from fla.ops.checks import activated
 from fla.ops.rules import Rule
-from fla.runtime.modules import MarksParameters, are_frozen, children, parameter
+from fla.runtime.modules import MarksParameters, are_snapshots, members
 from fla.runtime.tracing import is_eager
 from fla.utils import autocast_once, check_choice, check_flags, check_positive, check_sizes
 
@@ -130,17 +130,15 @@ class DeltaLayer(MarksParameters):
         return Config(rule, heads, self.mode == "fused_recurrent", self.impl)
 
     def _weights(self, fusing: bool) -> Weights:
-        """Without `fusing`, only the convolutions are frozen, so that a compiler sees them as one op."""
-        parts = children(self)
-        names = "q_proj", "k_proj", "v_proj", self.decay_projection, "b_proj", "g_proj", "o_proj"
-        linears, norm = [parts[name] for name in names if parts.get(name) is not None], parts["o_norm"]
+        """Without `fusing`, only the convolutions get snapshots, so that a compiler sees them as one op."""
+        linears = members(self, "q_proj", "k_proj", "v_proj", self.decay_projection, "b_proj", "g_proj", "o_proj")
+        A_log, dt_bias, norm = members(self, "A_log", "dt_bias", "o_norm")
+        *projections, gate, output = map(snapshot_linear, linears) if fusing else linears
         if fusing:
-            linears = list(map(freeze_linear, linears))
-            norm = freeze_norm(norm, RMSNorm if parts.get("g_proj") is None else FusedRMSNormGated)
-        convolutions = [parts["q_conv1d"], parts["k_conv1d"], parts["v_conv1d"]] if self.use_short_conv else []
-        filters = freeze_filters(convolutions, self.impl)
-        A_log, dt_bias = parameter(self, "A_log"), parameter(self, "dt_bias")
-        return Weights(tuple(linears[:-1]), filters, A_log, dt_bias, norm, linears[-1])
+            norm = snapshot_norm(norm, RMSNorm if gate is None else FusedRMSNormGated)
+        convolutions = members(self, "q_conv1d", "k_conv1d", "v_conv1d") if self.use_short_conv else []
+        projections = projections if gate is None else [*projections, gate]
+        return Weights(tuple(projections), snapshot_filters(convolutions, self.impl), A_log, dt_bias, norm, output)
 
     def forward(
         self,
@@ -173,14 +171,14 @@ class DeltaLayer(MarksParameters):
 
         fusing = runs_kernels(self.impl, x)
         config, weights = self._config(), self._weights(fusing)
-        steps = x.shape[1] == 1 and cu_seqlens is None and is_eager(x) and are_frozen(*weights.convolutions)
+        steps = x.shape[1] == 1 and cu_seqlens is None and is_eager(x) and are_snapshots(*weights.convolutions)
         inplace = steps and memory is not None and memory.may_overwrite()
         layout = Layout(real, cu_seqlens, keep_state=memory is not None, inplace=inplace)
         if memory is not None and memory.record_past and cu_seqlens is None:
             return forward_recorded(x, config, weights, layout, memory), None, cache
 
         parts = *weights.projections, *weights.convolutions, weights.norm, weights.output
-        replays = fusing and not torch.is_grad_enabled() and are_frozen(*parts)
+        replays = fusing and not torch.is_grad_enabled() and are_snapshots(*parts)
         layer = mixer.replayed_delta_layer if replays else mixer.delta_layer
         y, state = layer(x, config, weights, layout, None if memory is None else memory.state)
         if memory is not None:

@@ -40,7 +40,7 @@ class Config(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Each part is frozen, or else a module that must be called because a hook or an adapter has changed it."""
+    """Each part is a snapshot, or else a module that must be called because a hook or an adapter has changed it."""
 
     projections: tuple  # Those of `Tokens`, and then the output gate's if there is one
     convolutions: tuple  # For q, k and v, or none

@@ -180,13 +180,13 @@ class ShortConvolution(nn.Conv1d):
 
 
 class Filter(NamedTuple):
-    """A frozen `ShortConvolution` with silu."""
+    """The snapshot of a `ShortConvolution` with silu."""
 
     weight: Tensor
     bias: Tensor | None
 
 
-def freeze_filters(modules: Sequence[Any], impl: Impl | str | None) -> tuple:
+def snapshot_filters(modules: Sequence[Any], impl: Impl | str | None) -> tuple:
     """A `Filter` for each if they can share a launch, and else the modules themselves."""
     filters = []
     for module in modules:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fla.modules.backend import fused, kernels, runs_kernels
-from fla.modules.projection import are_bare, freeze_linear
+from fla.modules.projection import are_bare, snapshot_linear
 from fla.ops.inputs import Impl
 from fla.runtime.autograd import once_differentiable
 from fla.runtime.modules import has_peft_hooks
@@ -86,7 +86,7 @@ def linear_cross_entropy(
     """
     tokens = 1 << (max(1, LOGITS_AT_ONCE // vocab_size).bit_length() - 1)  # A power of two, to fill the products' tiles
     hidden = autocast_once(hidden)
-    if runs_kernels(impl, hidden) and are_bare(hidden, freeze_linear(head)):
+    if runs_kernels(impl, hidden) and are_bare(hidden, snapshot_linear(head)):
         wanted = tuple(torch.is_grad_enabled() and x.requires_grad for x in (hidden, head.weight))
         labels = flat_targets(targets, l2warp, hidden)
         return LinearCrossEntropy.apply(hidden.flatten(0, -2), head.weight, labels, tokens, wanted)

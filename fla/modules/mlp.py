@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fla.modules.backend import IMPLS, fused, kernels, runs_kernels
-from fla.modules.projection import are_bare, freeze_linear, project
+from fla.modules.projection import are_bare, project, snapshot_linear
 from fla.ops.inputs import Impl
-from fla.runtime.modules import are_frozen, children
+from fla.runtime.modules import are_snapshots, members
 from fla.runtime.replay import replayed
 from fla.utils import autocast_once, check_choice, check_flags, check_positive, check_sizes
 
@@ -70,8 +70,7 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
         x = autocast_once(x)
-        parts = children(self)
-        layers, fusing = [parts["gate_proj"], parts["up_proj"], parts["down_proj"]], runs_kernels(self.impl, x)
-        gate, up, down = map(freeze_linear, layers) if fusing else layers
-        replays = fusing and not torch.is_grad_enabled() and are_frozen(gate, up, down)
+        layers, fusing = members(self, "gate_proj", "up_proj", "down_proj"), runs_kernels(self.impl, x)
+        gate, up, down = map(snapshot_linear, layers) if fusing else layers
+        replays = fusing and not torch.is_grad_enabled() and are_snapshots(gate, up, down)
         return (replayed_gated_mlp if replays else gated_mlp)(x, gate, up, down, self.impl)

@@ -30,7 +30,7 @@ def reference(options: NormOptions, x: Tensor, *others: Tensor | None) -> tuple[
 
 
 class Norm(NamedTuple):
-    """A frozen norm."""
+    """The snapshot of a norm."""
 
     weight: Tensor | None
     bias: Tensor | None
@@ -87,7 +87,7 @@ class BaseRMSNorm(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.eps}"
 
-    def _frozen(self, weight: Tensor | None, bias: Tensor | None) -> Norm:
+    def _snapshot(self, weight: Tensor | None, bias: Tensor | None) -> Norm:
         return Norm(weight, bias, self.hidden_size, float(self.eps), self.activation, self.impl)
 
 
@@ -110,7 +110,7 @@ class RMSNorm(BaseRMSNorm):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
-        return self._frozen(self.weight, self.bias)(x, None, residual, prenorm, residual_in_fp32)
+        return self._snapshot(self.weight, self.bias)(x, None, residual, prenorm, residual_in_fp32)
 
 
 class FusedRMSNormGated(BaseRMSNorm):
@@ -139,16 +139,16 @@ class FusedRMSNormGated(BaseRMSNorm):
         prenorm: bool = False,
         residual_in_fp32: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        return self._frozen(self.weight, self.bias)(x, g, residual, prenorm, residual_in_fp32)
+        return self._snapshot(self.weight, self.bias)(x, g, residual, prenorm, residual_in_fp32)
 
 
-def freeze_norm(module: Any, kind: type[BaseRMSNorm]) -> Any:
+def snapshot_norm(module: Any, kind: type[BaseRMSNorm]) -> Any:
     """A `Norm` if the module is an unmodified `kind`, and else the module itself."""
-    return module._frozen(*weights) if (weights := unmodified_weights(module, kind)) else module
+    return module._snapshot(*weights) if (weights := unmodified_weights(module, kind)) else module
 
 
 def normalize_and_project(norm: Any, x: Tensor, gate: Tensor | None, linear: Any) -> Tensor:
-    """`linear(norm(x, gate).flatten(2))` for heads `[B, T, H, D]`. If both are frozen, nothing between is kept."""
+    """`linear(norm(x, gate).flatten(2))` for heads `[B, T, H, D]`. Between snapshots nothing is kept."""
     if type(norm) is Norm and runs_kernels(norm.impl, x) and are_bare(x.flatten(2), linear):
         options, k = NormOptions(norm.eps, norm.activation, x.dtype, None), kernels()
         inputs = x, None, gate, norm.weight, norm.bias
@@ -161,7 +161,7 @@ def add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None = None) -> t
 
     An unmodified norm does it in one pass with autocast's cast, and its backward adds up the two results' gradients.
     """
-    if type(norm) is RMSNorm and runs_kernels(norm.impl, x) and type(norm := freeze_norm(norm, RMSNorm)) is Norm:
+    if type(norm) is RMSNorm and runs_kernels(norm.impl, x) and type(norm := snapshot_norm(norm, RMSNorm)) is Norm:
         return norm(x, None, residual, prenorm=True, in_block=True)
     total = x if residual is None else residual + x
     return norm(total), total

@@ -1,7 +1,7 @@
 """Apply several linear layers to one input.
 
-To freeze an unmodified module is to take its weights and settings as an immutable value, which can be called like the
-module. Only frozen modules are fused or replayed.
+The snapshot of an unmodified module is its weights and settings as an immutable value, which can be called like the
+module. Only snapshots are fused or replayed.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fla.modules.backend import fused, kernels
 from fla.modules.inputs import FEW_TOKENS
-from fla.runtime.modules import children, is_unmodified, unmodified_weights
+from fla.runtime.modules import is_unmodified, unmodified_weights
 
 
 class Linear(NamedTuple):
@@ -32,19 +32,19 @@ class LowRank(NamedTuple):
         return self.second(self.first(x))
 
 
-def freeze_linear(module: Any) -> Any:
+def snapshot_linear(module: Any) -> Any:
     """A `Linear` or a `LowRank`, or else the module itself."""
     if weights := unmodified_weights(module, nn.Linear):
         return Linear(*weights)
     if is_unmodified(module, nn.Sequential) and len(module) == 2:
-        first, second = map(freeze_linear, children(module).values())
+        first, second = map(snapshot_linear, module)
         if type(first) is type(second) is Linear:
             return LowRank(first, second)
     return module
 
 
 def are_alike(x: Tensor, layers: Sequence[Any]) -> bool:
-    """Whether these are frozen linear layers that take x as it is, with weights of one dtype."""
+    """Whether these are snapshots of linear layers that take x as it is, with weights of one dtype."""
     if any(type(layer) is not Linear or layer.weight.shape[1:] != x.shape[-1:] for layer in layers):
         return False
     dtypes, device = {layer.weight.dtype for layer in layers}, x.device.type

@@ -192,6 +192,8 @@ def check_layout(common: Common) -> bool:
 
 def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: bool = False) -> tuple[Tensors, Options]:
     """Validate a call. With `pooled`, initial_state may have any number of rows."""
+    if (rule.erase, rule.write) not in (("beta", "beta"), ("none", "one")):
+        raise NotImplementedError(f"the stages scale the erase and the write by one beta, or have neither: {rule}")
     check_leftovers(common.head_first, common.kwargs)
     B, T, HV, K, V = check_qkv(x.q, x.k, x.v, grouped=rule.delta)
     device, v_first = x.q.device, check_layout(common)

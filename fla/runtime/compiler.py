@@ -11,7 +11,7 @@ from packaging.version import Version
 from triton import knobs
 
 INTERPRETED = bool(knobs.runtime.interpret)
-RELEASE = Version(triton.__version__).base_version
+RELEASE = triton.__version__
 CHECKED_RELEASES = ("3.6.0", "3.7.1", "3.8.0", "3.9.0")  # On a GPU
 FAULTY_ASSEMBLER = "12.8"
 
@@ -76,7 +76,7 @@ def kernel(*sizes: str, jit: Callable = triton.jit) -> Callable[[Callable], Any]
 
     def decorate(function: Callable) -> Any:
         jitted = jit(function, do_not_specialize=sizes)
-        if Version(RELEASE) < Version("3.9") and not knobs.runtime.interpret:
+        if Version(RELEASE).release < (3, 9) and not knobs.runtime.interpret:
             jitted._do_compile = switch_assembler(jitted._do_compile)
         return jitted
 

@@ -5,6 +5,7 @@ Only the work of unmodified modules is fused with their neighbours' or replayed.
 
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as everywhere
 
@@ -28,13 +29,16 @@ def has_peft_hooks(module: nn.Module) -> bool:
     return any(str(getattr(hook, "__module__", None)).startswith("peft.") for hook in hooks)
 
 
-def children(module: nn.Module) -> dict[str, Any]:
-    """By name. Reading one as an attribute takes a microsecond, which adds up in a step of decoding."""
-    return module._modules
+def members(module: nn.Module, *names: str) -> list[Any]:
+    """Submodules and parameters of one of our own modules. As attributes, they would slow a step of decoding."""
+    if torch.compiler.is_compiling() or not type(module).__module__.startswith("fla."):  # A subclass may override one.
+        return [getattr(module, name) for name in names]
+    children = module._modules
+    return [children[name] if name in children else parameter(module, name) for name in names]
 
 
 def parameter(module: nn.Module, name: str) -> Any:
-    """Quicker than reading the attribute, likewise. FSDP1 and `DataParallel` set one that is not registered."""
+    """Quicker than reading the attribute. FSDP1 and `DataParallel` set one that is not registered."""
     return module._parameters[name] if name in module._parameters else getattr(module, name, None)
 
 
@@ -50,7 +54,7 @@ def unmodified_weights(module: Any, kind: type) -> tuple[Any, Any] | None:
     return (weight, bias) if type(weight) in ORDINARY and type(bias) in ORDINARY else None
 
 
-def are_frozen(*parts: Any) -> bool:
+def are_snapshots(*parts: Any) -> bool:
     """Whether none is still a module: each is a tuple of an unmodified one's weights and settings."""
     return all(isinstance(part, tuple) for part in parts)
 

@@ -156,6 +156,8 @@ class Recorder(TorchDispatchMode):
         self.in_torch = True
         result = op(*args, **(kwargs := kwargs or {}))
         self.in_torch = False
+        if isinstance(result, torch.dtype):  # From `promote_types` and the like. It follows from the key.
+            return result
         results = result if isinstance(result, tuple | list) else [result]
         tensors = {index: x for index, x in enumerate(results) if x is not None}
         on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in args)

@@ -54,7 +54,7 @@ def describe(tree: tuple | list, tensors: list[Tensor], key: list[Hashable]) -> 
     key += type(tree), len(tree)
     for x in tree:
         if (kind := type(x)) in SCALARS:
-            key.append(x)
+            key += kind, x  # 1, 1.0 and True are equal.
         elif issubclass(kind, tuple) or kind is list:
             describe(x, tensors, key)
         elif kind is Tensor or kind is Parameter or isinstance(x, Tensor):
@@ -64,9 +64,16 @@ def describe(tree: tuple | list, tensors: list[Tensor], key: list[Hashable]) -> 
             key.append(x)
 
 
+@functools.cache
+def are_kernels_compiled() -> bool:
+    from fla.runtime.compiler import INTERPRETED
+
+    return not INTERPRETED
+
+
 def stream_of(index: int) -> int | None:
-    """None for the CPU, whose interpreter compiles nothing to replay."""
-    return torch._C._cuda_getCurrentRawStream(index) if index >= 0 else None
+    """None in Triton's interpreter, which leaves nothing to replay."""
+    return torch._C._cuda_getCurrentRawStream(index) if index >= 0 and are_kernels_compiled() else None
 
 
 def replayed(function: Function, autocast: bool = False) -> Function:

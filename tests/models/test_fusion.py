@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from fla import KimiDeltaAttention
 from fla.models.utils import Cache
 from fla.modules import backend
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
@@ -241,3 +242,23 @@ def test_a_copied_cache_layer_has_its_own_states(device):
     cache, fork = model(ids[:, :5]).past_key_values, Cache()
     fork.layers = [copy.copy(layer) for layer in cache.layers]
     assert torch.equal(*(model(ids[:, 5:], past_key_values=x).logits for x in (cache, fork)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_replay_takes_in_a_norm_in_torch(mode, device, replays):
+    (fused, reference), ids = both("kda", device), tokens(device, 1, 1)
+    fused.model.layers[0].attn.o_norm.impl = "reference"
+    with mode():
+        for _ in range(3):
+            assert_agree(fused(ids).logits, reference(ids).logits)
+    assert replays
+
+
+def test_a_subclass_may_override_a_submodule(device):
+    class SharedKeys(KimiDeltaAttention):
+        k_proj = property(lambda self: self.q_proj)
+
+    (fused, reference), ids = both("kda", device), tokens(device, 1, 3)
+    fused.model.layers[0].attn.__class__ = SharedKeys
+    reference.model.layers[0].attn.k_proj = reference.model.layers[0].attn.q_proj
+    assert_agree(fused(ids).logits, reference(ids).logits)

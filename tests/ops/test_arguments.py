@@ -9,9 +9,12 @@ import pytest
 import torch
 
 from fla import ops
-from fla.ops import backend
+from fla.ops import backend, dispatch
+from fla.ops.checks import Common
 from fla.ops.gated_delta_rule import fused_gdn_gate
+from fla.ops.inputs import Tensors
 from fla.ops.kda import fused_kda_gate, kda_gate_chunk_cumsum
+from fla.ops.rules import Rule
 from fla.ops.utils import chunk_local_cumsum
 from fla.runtime import card
 from tests.ops.cases import DEVICE, IMPLS, NAMES, RULES, assert_matches, draw, op
@@ -254,3 +257,9 @@ def test_fused_never_falls_back(monkeypatch):
 def test_second_gpu(rule, function):
     assert_matches(function, {name: y.to("cuda:1") for name, y in draw(rule).items()})
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize(("erase", "write"), [("none", "beta"), ("beta", "one")])
+def test_a_rule_that_no_stage_computes_is_refused(erase, write):
+    with pytest.raises(NotImplementedError, match="by one beta"):
+        dispatch.naive(Rule("head", erase, write), Tensors(**draw("gdn", T=2)), Common())

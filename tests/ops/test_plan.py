@@ -159,7 +159,7 @@ def test_further_failures_give_no_further_warning(gluon, monkeypatch):
 
 def test_a_checked_release_never_falls_back(gluon, replays, monkeypatch):
     break_kernel("head_prepare", compiler.CHECKED_RELEASES[-1], monkeypatch)
-    with pytest.raises(RuntimeError, match="at 3:4"):
+    with pytest.raises(RuntimeError, match=r"at 3:4\n.*FLA_GLUON=0"):
         op("gdn", impl="fused")(**draw("gdn", T=5))
     assert not ask().reasons
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fla.runtime.replay import launch, replayed
+from fla.runtime.replay import launch, replayed, stream_of
 from fla.utils import is_switched_on
 from tests.ops.cases import DEVICE
 
@@ -151,3 +151,14 @@ def test_a_function_runs_on_its_tensors_gpu(monkeypatch):
     monkeypatch.setattr("fla.runtime.replay.stream_of", lambda index: None)
     scaled_sum(2, OUTSIDE, OUTSIDE)
     assert entered == [1]
+
+
+def test_equal_numbers_of_other_types_have_their_own_recordings(replays):
+    function = replayed(lambda x, factor: x.to(torch.promote_types(x.dtype, torch.int64)) * factor)
+    dtypes = [function(OUTSIDE.int(), factor).dtype for factor in (1, 1, 1, 1.0)]
+    assert dtypes == [torch.int64] * 3 + [torch.float32] and replays
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
+def test_the_interpreter_is_not_replayed_on_a_gpu_either():
+    assert stream_of(0) is None

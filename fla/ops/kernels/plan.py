@@ -129,7 +129,10 @@ def trying_gluon(*stages: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not stages or compiler.RELEASE in compiler.CHECKED_RELEASES:
+        if not stages:
+            raise
+        if compiler.RELEASE in compiler.CHECKED_RELEASES:  # A build from source may carry such a number.
+            error.add_note("This was in one of fla's Gluon kernels. FLA_GLUON=0 runs its portable kernels instead.")
             raise
         while error.__cause__:  # Triton wraps it once for each function on the way.
             error = error.__cause__  # type: ignore[assignment]
