@@ -49,7 +49,7 @@ def history_of(key: Hashable) -> History:
 forget_recordings = history_of.cache_clear
 
 
-def describe(tree: tuple | list, tensors: list[Tensor], key: list[Hashable]) -> None:
+def describe(tree: tuple | list, tensors: list[Tensor], key: list[Any]) -> None:
     """Collect the tensors, and add to the key all that a function can learn of the tree but their values."""
     key += type(tree), len(tree)
     for x in tree:
