@@ -156,7 +156,7 @@ class Recorder(TorchDispatchMode):
         self.in_torch = True
         result = op(*args, **(kwargs := kwargs or {}))
         self.in_torch = False
-        if isinstance(result, torch.dtype):  # From `promote_types` and the like. It follows from the key.
+        if not holds_tensors((args, result)):  # `promote_types` and the like, whose results follow from the key
             return result
         results = result if isinstance(result, tuple | list) else [result]
         tensors = {index: x for index, x in enumerate(results) if x is not None}

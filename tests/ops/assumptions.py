@@ -118,6 +118,7 @@ def test_a_release_that_removes_a_name_gets_the_portable_kernels(monkeypatch):
     monkeypatch.setattr(plan, "failures", {})
     with compiling_for(card_named(90)) as variants, pytest.warns(UserWarning, match="warpgroup_mma") as caught:
         op("gdn", impl="fused")(**draw("gdn"))
-        assert set(which_kernels("gdn", 64, 64, impl="fused").stages.values()) == {"portable"}
+        stages = which_kernels("gdn", 64, 64, impl="fused").stages
+    assert stages == {"prepare": "portable", "scans": "portable", "gradients": "gluon"}  # No backward has tried yet.
     assert len(caught) == 1
     assert [(x.name, x.src.fn.is_gluon()) for x in variants.values()] == [("head_prepare", False), ("scan", False)]
