@@ -65,6 +65,7 @@ def describe(device: torch.device) -> Iterator[str]:
     yield f"fla-delta {fla.__version__}, Python {platform.python_version()}, {platform.platform()}"
     yield f"torch {torch.__version__}, transformers {transformers.__version__}"
     try:
+        from fla.ops import kernels  # noqa: F401
         from fla.runtime import compiler
     except Exception as error:
         yield f"The kernels failed to import: {error!r}"

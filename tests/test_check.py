@@ -1,6 +1,7 @@
 """python -m fla.check"""
 
 import functools
+import sys
 
 import pytest
 import torch
@@ -74,3 +75,9 @@ def test_a_replay_that_changes_a_bit_fails(run, monkeypatch):
 
 def test_the_bounds_are_the_tests():
     assert {name: check.BOUNDS[name] for name in BOUNDS} == BOUNDS
+
+
+def test_it_says_if_the_kernels_fail_to_import(monkeypatch):
+    monkeypatch.delattr(fla.ops, "kernels", raising=False)
+    monkeypatch.setitem(sys.modules, "fla.ops.kernels", None)
+    assert "The kernels failed to import" in " ".join(check.describe(torch.device("cpu")))

@@ -70,7 +70,7 @@ def listed(results: Results, options: Options) -> list[Tensor]:
 
 
 def named(results: Iterable[Any], options: Options) -> Results:
-    """The inverse of `listed`. It also names the results' gradients."""
+    """The inverse of `listed`."""
     rest = iter(results)
     o, final_state = next(rest), next(rest) if options.output_final_state else None
     return Results(o, final_state, next(rest) if options.output_states else None, Saved(*without_blanks(rest)))

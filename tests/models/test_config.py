@@ -2,6 +2,7 @@ import dataclasses
 import json
 
 import pytest
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from fla import GatedDeltaNetConfig, KDAConfig
@@ -76,15 +77,25 @@ def test_unworkable_gate_is_refused_by_name(name, options):
         tiny_config(name, **options)
 
 
+def transformers_refuses(key):
+    """Older releases check their own keys before we can."""
+    try:
+        PreTrainedConfig(**{key: "false"})
+    except StrictDataclassFieldValidationError:
+        return True
+    return False
+
+
 @pytest.mark.parametrize("name", ["kda", "gdn"])
 def test_text_is_refused_for_every_key(name, tmp_path):
     config = tiny_config(name)
     for key in ("allow_neg_eigval", *own_keys(config), "return_dict", "output_hidden_states", "output_attentions"):
         (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {key: "false"}))
-        # Older releases of transformers check their own keys first.
-        with pytest.raises(Exception, match=f"{key} must be .* got 'false'|Field '{key}' expected bool") as caught:
+        error, message = ValueError, f"{key} must be .* got 'false'"
+        if key not in own_keys(config) and transformers_refuses(key):
+            error, message = StrictDataclassFieldValidationError, f"Field '{key}' expected bool"
+        with pytest.raises(error, match=message):
             AutoConfig.from_pretrained(tmp_path)
-        assert caught.type is ValueError or key not in own_keys(config)
 
 
 @pytest.mark.parametrize("name", ["kda", "gdn"])

@@ -10,6 +10,7 @@ import torch
 from fla.ops.checks import Common, activated, check_inputs
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.which import RULES
+from fla.utils import is_switched_on
 from tests.ops.cases import IMPLS, op
 
 SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
@@ -50,7 +51,7 @@ def choose_kernels(language, monkeypatch):
         from tests.ops import gluon_stand_in
 
         monkeypatch.setattr(plan, "load_hopper", gluon_stand_in.load_hopper)
-    elif not INTERPRETED and (os.environ.get("FLA_GLUON") == "0" or torch.cuda.get_device_capability() != (9, 0)):
+    elif not INTERPRETED and (not is_switched_on("FLA_GLUON") or torch.cuda.get_device_capability() != (9, 0)):
         pytest.skip("only Hopper has a choice of kernels")
     monkeypatch.setattr(plan, "switched_off", lambda: None if language == "gluon" else "a test chose portable kernels")
     monkeypatch.setattr(plan, "failures", {})

@@ -2,6 +2,7 @@
 
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -145,12 +146,13 @@ def test_what_is_handed_over_is_freed_after_its_last_use(replays):
 
 
 def test_a_function_runs_on_its_tensors_gpu(monkeypatch):
-    entered, guard = [], torch.cuda.device
+    guard = mock.MagicMock()
     monkeypatch.setattr(torch.Tensor, "get_device", lambda x: 1)
-    monkeypatch.setattr(torch.cuda, "device", lambda index: entered.append(index) or guard(-1))
+    monkeypatch.setattr(torch.cuda, "device", guard)
     monkeypatch.setattr("fla.runtime.replay.stream_of", lambda index: None)
-    scaled_sum(2, OUTSIDE, OUTSIDE)
-    assert entered == [1]
+    replayed(lambda x: torch.cuda.device.note("ran"))(OUTSIDE)
+    assert [call[0] for call in guard.mock_calls] == ["", "().__enter__", "note", "().__exit__"]
+    guard.assert_called_once_with(1)
 
 
 def test_equal_numbers_of_other_types_have_their_own_recordings(replays):

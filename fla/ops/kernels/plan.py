@@ -84,32 +84,35 @@ def switched_off() -> str | None:
     return "Triton's interpreter cannot run Gluon" if compiler.INTERPRETED else None
 
 
-def obstacles(device: torch.device, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> Obstacles:
-    """Raises if the card cannot run the portable kernels either.
-
-    The kernels of hopper/ have no masks for channels, and hold whole keys.
-    """
-    configs.check_fits(card := cards.card_of(device), dtype, K)
+@functools.cache
+def limits_passed(card: cards.Card, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> Obstacles:
+    """The kernels of hopper/ have no masks for channels, and hold whole keys."""
     limits = [
-        (not (off := switched_off()), off),
         (card.capability == 90, f"Gluon needs Hopper (sm_90), not sm_{card.capability}"),
         (dtype == torch.bfloat16, f"Gluon needs bfloat16, not {str(dtype).removeprefix('torch.')}"),
         (C == 64, f"Gluon needs a chunk_size of 64, not {C}"),
         (K in (64, 128), f"Gluon needs keys of 64 or 128 channels, not {K}"),
         (V % 64 == 0, f"Gluon needs values of a multiple of 64 channels, not {V}"),
     ]
-    if not failures and all(met for met, _ in limits):
-        load_hopper()  # It may fail.
     stages = {
         "prepare": limits,
         "scans": [*limits, (delta, "GLA has no scans in Gluon")],
         "gradients": [*limits, (V <= 128, f"Gluon's gradients need values of at most 128 channels, not {V}")],
     }
-    return {
-        stage: tuple(filter(None, [failures.get(stage), *(reason for met, reason in needs if not met)]))
-        for stage, needs in stages.items()
-        if delta or stage != "prepare"
-    }
+    if not delta:
+        del stages["prepare"]
+    return {stage: tuple(reason for met, reason in needs if not met) for stage, needs in stages.items()}
+
+
+def obstacles(device: torch.device, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> Obstacles:
+    """Raises if the card cannot run the portable kernels either."""
+    configs.check_fits(card := cards.card_of(device), dtype, K)
+    found, off = limits_passed(card, dtype, delta, C, K, V), switched_off()
+    if not (off or failures or all(found.values())):
+        load_hopper()  # It may fail.
+    if not (off or failures):
+        return found
+    return {stage: (*filter(None, [failures.get(stage), off]), *reasons) for stage, reasons in found.items()}
 
 
 @functools.cache
