@@ -28,8 +28,10 @@ OTHERS = {
     "torch": "_assert_async ops.aten.add.Tensor._schema",
     "torch._C": """_are_functorch_transforms_active _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack
         _get_fp32_precision_getter""",
+    "torch._C._dynamo.guards": "_empty_strided_cpu _empty_strided_cuda",
     "torch._dynamo": "mark_static_address maybe_mark_dynamic",
     "torch.autograd": "forward_ad._current_level function.BackwardCFunction.maybe_clear_saved_tensors",
+    "torch.cuda": "_DeviceGuard",
     "torch.nn.modules.module": """Module._apply _global_backward_hooks _global_backward_pre_hooks _global_forward_hooks
         _global_forward_pre_hooks""",
     "torch.utils._python_dispatch": "TorchDispatchMode",

@@ -76,7 +76,7 @@ class BaseRMSNorm(nn.Module):
         check_flags(elementwise_affine=affine, bias=bias)
         self.hidden_size, self.elementwise_affine, self.eps, self.impl = hidden_size, affine, eps, impl
         self.weight = nn.Parameter(torch.ones(hidden_size, **factory)) if affine else None
-        self.bias = nn.Parameter(torch.zeros(hidden_size, **factory)) if affine and bias else None
+        self.register_parameter("bias", nn.Parameter(torch.zeros(hidden_size, **factory)) if affine and bias else None)
 
     def reset_parameters(self) -> None:
         if self.weight is not None:

@@ -50,7 +50,10 @@ def unmodified_weights(module: Any, kind: type) -> tuple[Any, Any] | None:
     """The weight and the bias of a module that is exactly a `kind` and unmodified. For any other module, None."""
     if not is_unmodified(module, kind):
         return None
-    weight, bias = parameter(module, "weight"), parameter(module, "bias")
+    try:
+        weight, bias = module._parameters["weight"], module._parameters["bias"]
+    except KeyError:
+        weight, bias = parameter(module, "weight"), parameter(module, "bias")
     return (weight, bias) if type(weight) in ORDINARY and type(bias) in ORDINARY else None
 
 

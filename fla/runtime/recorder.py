@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -146,9 +147,11 @@ class Recorder(TorchDispatchMode):
         return self.write(lambda s: op(*read(s), **{name: s[i] for name, i in named.items()}), *given, *named.values())
 
     def allocate(self, like: Tensor) -> int:
-        shape, strides, dtype, device = tuple(like.shape), like.stride(), like.dtype, like.device
+        """As Inductor's code does it: on the current device, and without the dispatcher."""
+        shape, strides, dtype = tuple(like.shape), like.stride(), like.dtype
+        empty = _empty_strided_cuda if like.is_cuda else _empty_strided_cpu
         self.last_allocation = len(self.steps)
-        return self.write(lambda _: torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        return self.write(lambda _: empty(shape, strides, dtype))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in op.namespace:

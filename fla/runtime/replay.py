@@ -23,6 +23,7 @@ from fla.utils import is_switched_on
 
 Function = TypeVar("Function", bound=Callable)
 SCALARS = frozenset([type(None), bool, int, float, str, torch.dtype])
+TENSORS = frozenset([Tensor, Parameter])  # The usual types, which are quicker to look up than a subclass
 IMMUTABLE = (*SCALARS, numbers.Number, enum.Enum, tuple, type)
 
 
@@ -53,11 +54,13 @@ def describe(tree: tuple | list, tensors: list[Tensor], key: list[Any]) -> None:
     """Collect the tensors, and add to the key all that a function can learn of the tree but their values."""
     key += type(tree), len(tree)
     for x in tree:
-        if (kind := type(x)) in SCALARS:
+        if x is None:
+            key.append(x)
+        elif (kind := type(x)) in SCALARS:
             key += kind, x  # 1, 1.0 and True are equal.
-        elif issubclass(kind, tuple) or kind is list:
+        elif kind not in TENSORS and (issubclass(kind, tuple) or kind is list):
             describe(x, tensors, key)
-        elif kind is Tensor or kind is Parameter or isinstance(x, Tensor):
+        elif kind in TENSORS or isinstance(x, Tensor):
             tensors.append(x)
             key += x.dtype, x.shape, x.stride(), x.data_ptr() % 16, x.get_device()
         else:
@@ -97,7 +100,7 @@ def replayed(function: Function, autocast: bool = False) -> Function:
         key.append(autocast and casts and torch.get_autocast_dtype(device))
         if len(set(map(id, tensors))) < len(tensors):  # One tensor in two places
             key += map((ids := list(map(id, tensors))).index, ids)
-        with torch.cuda.device(index):
+        with torch.cuda._DeviceGuard(index):
             stream = stream_of(index) if THREAD.recorder is None and is_switched_on("FLA_REPLAY") else None
             history = History(seen=False) if stream is None else history_of(tuple(key))
             try:
