@@ -59,11 +59,11 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 @functools.cache
-def is_switched_on(variable: str) -> bool:
-    """A switch in the environment, which is on by default. It is read once."""
-    if (setting := os.environ.get(variable, "1")) not in ("0", "1"):
-        raise ValueError(f"{variable} must be 0 or 1, got {setting!r}")
-    return setting == "1"
+def setting_of(variable: str, *others: str) -> str:
+    """A switch in the environment: "1", which is the default, "0" or one of the others. It is read once."""
+    if (setting := os.environ.get(variable, "1")) not in ("0", "1", *others):
+        raise ValueError(f"{variable} must be {' or '.join(('0', '1', *others))}, got {setting!r}")
+    return setting
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:

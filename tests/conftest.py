@@ -12,7 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kernels", choices=["gluon", "triton"], help="what tests/ops runs where there is a choice")
+    parser.addoption("--kernels", choices=["gluon", "portable", "triton"], help="what tests/ops runs if it can")
     parser.addoption("--record", action="store_true", help="record each call for replay at once, on the CPU too")
     parser.addoption("--triton", action="append", metavar="FOLDER", help="a release for the offline compiles to use")
 
@@ -36,11 +36,11 @@ def impl(request):
 def fresh_runtime(request, monkeypatch):
     """A test may pretend to have another card or other kernels, which a recording would outlast."""
     from fla.runtime import replay
-    from fla.utils import is_switched_on
+    from fla.utils import setting_of
     from tests import replay_stand_in
 
     replay.forget_recordings()
-    is_switched_on.cache_clear()
+    setting_of.cache_clear()
     if request.config.getoption("--record") and "replays" not in request.fixturenames:
         replay_stand_in.install(monkeypatch)
         monkeypatch.setattr(replay, "History", functools.partial(replay.History, seen=True))

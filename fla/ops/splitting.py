@@ -26,7 +26,8 @@ def choose_split_size(x: Tensors, rule: Rule, chunk_size: int, split_size: int |
         return int(split_size) if split_size < T else 0
     if not x.v.is_cuda or x.sequences == 0 or T < MIN_TOKENS:
         return 0
-    room = scans_at_once(x.v.device, x.v.dtype, rule.delta, *map(index, (chunk_size, x.k.shape[3], V))) // HV
+    C, K, V = map(index, (chunk_size, x.k.shape[3], V))
+    room = scans_at_once(x.v.device, x.v.dtype, rule.delta, rule.per_channel(K), C, K, V) // HV
     if room < MIN_SEGMENTS * x.sequences:
         return 0
     segments = room // B if x.cu_seqlens is None else room - x.sequences + 1  # Each sequence may end in a short one.

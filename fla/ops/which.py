@@ -15,7 +15,7 @@ RULES = {"kda": KDA, "gdn": GDN, "gla": GLA}
 
 @dataclass(frozen=True)
 class KernelChoice:
-    stages: dict[str, str]  # "gluon", "portable" or "reference" for each of "prepare", "scans" and "gradients"
+    stages: dict[str, str]  # "gluon", "triton" or "reference" for each of "prepare", "scans" and "gradients"
     reasons: tuple[str, ...]  # Why a stage does not run Gluon, the fastest. Empty if all do.
 
     def __str__(self) -> str:
@@ -48,8 +48,8 @@ def which_kernels(
         stages = ("prepare", "scans", "gradients") if delta else ("scans", "gradients")
         return KernelChoice(dict.fromkeys(stages, "reference"), (reason,))
     check_kernel_limits(dtype, K, V)
-    obstacles = load_kernels().obstacles(device, dtype, delta, C, K, V)
+    obstacles = load_kernels().obstacles(device, dtype, delta, RULES[rule].per_channel(K), C, K, V)
     return KernelChoice(
-        {stage: "portable" if reasons else "gluon" for stage, reasons in obstacles.items()},
+        {stage: "triton" if reasons else "gluon" for stage, reasons in obstacles.items()},
         tuple(dict.fromkeys(reason for reasons in obstacles.values() for reason in reasons)),
     )

@@ -6,7 +6,7 @@ They are looked up by name and not by version, because a build from source carri
 from typing import Any
 
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 
 def either(owner: Any, new: str, old: str) -> Any:

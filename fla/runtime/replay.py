@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fla.runtime.recorder import Recorder, Recording
-from fla.utils import is_switched_on
+from fla.utils import setting_of
 
 Function = TypeVar("Function", bound=Callable)
 SCALARS = frozenset([type(None), bool, int, float, str, torch.dtype])
@@ -101,7 +101,7 @@ def replayed(function: Function, autocast: bool = False) -> Function:
         if len(set(map(id, tensors))) < len(tensors):  # One tensor in two places
             key += map((ids := list(map(id, tensors))).index, ids)
         with torch.cuda._DeviceGuard(index):
-            stream = stream_of(index) if THREAD.recorder is None and is_switched_on("FLA_REPLAY") else None
+            stream = stream_of(index) if THREAD.recorder is None and setting_of("FLA_REPLAY") == "1" else None
             history = History(seen=False) if stream is None else history_of(tuple(key))
             try:
                 if casts:  # A recording has autocast's casts among its steps.

@@ -10,7 +10,6 @@ import torch
 from fla.ops.checks import Common, activated, check_inputs
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.which import RULES
-from fla.utils import is_switched_on
 from tests.ops.cases import IMPLS, op
 
 SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
@@ -43,17 +42,16 @@ def checked(rule, given, impl="fused"):
 
 
 def choose_kernels(language, monkeypatch):
-    """Run Gluon wherever it applies, or nowhere."""
+    """Run Gluon wherever it applies, "portable" as it is for sm_89, or with "triton" nowhere."""
     from fla.ops.kernels import INTERPRETED, plan
     from fla.runtime.replay import forget_recordings
 
-    if language == "gluon" and INTERPRETED:
+    if language != "triton" and INTERPRETED:
         from tests.ops import gluon_stand_in
 
-        monkeypatch.setattr(plan, "load_hopper", gluon_stand_in.load_hopper)
-    elif not INTERPRETED and (not is_switched_on("FLA_GLUON") or torch.cuda.get_device_capability() != (9, 0)):
-        pytest.skip("only Hopper has a choice of kernels")
-    monkeypatch.setattr(plan, "switched_off", lambda: None if language == "gluon" else "a test chose portable kernels")
+        monkeypatch.setattr(plan, "load_gluon", gluon_stand_in.load_gluon)
+    monkeypatch.setattr(plan, "gluon_setting", lambda: "portable" if language == "portable" else "1")
+    monkeypatch.setattr(plan, "switched_off", lambda: "a test chose plain Triton" if language == "triton" else None)
     monkeypatch.setattr(plan, "failures", {})
     forget_recordings()
 

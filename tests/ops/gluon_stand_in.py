@@ -1,4 +1,4 @@
-"""The part of Gluon that the Hopper kernels use, on top of Triton's interpreter.
+"""The part of Gluon that the kernels use, on top of Triton's interpreter.
 
 Layouts mean nothing here, and copies and products end at once. So this checks a kernel's arithmetic and indices, and
 only a GPU checks its layouts and barriers. test_offline.py compiles the kernels against the real Gluon.
@@ -35,6 +35,7 @@ class Shared:
         return shared(tl.reshape(self.value, [self.shape[0] // length, length])).index(start // length)
 
     def index(self, index):
+        assert 0 <= int(index) < self.shape[0]
         if self.value is None:
             return self.stages.setdefault(int(index), Shared(self.dtype, self.shape[1:]))
         block = tl.full(self.value.shape[1:], 0, self.dtype)
@@ -87,8 +88,10 @@ LANGUAGE = Language(
     convert_layout=lambda x, layout, assert_trivial=False: x,
     inline_asm_elementwise=assembly,
 )
+AMPERE = types.SimpleNamespace(
+    async_copy=types.SimpleNamespace(async_load=copy, commit_group=nothing, wait_group=nothing), mma_v2=lambda *args: tl.dot(*args)
+)
 HOPPER = types.SimpleNamespace(
-    async_copy=types.SimpleNamespace(async_load=copy, commit_group=nothing, wait_group=nothing),
     fence_async_shared=nothing,
     warpgroup_mma=multiply,
     warpgroup_mma_wait=lambda pending, products: products[0] if len(products) == 1 else products,
@@ -96,7 +99,7 @@ HOPPER = types.SimpleNamespace(
 
 
 @functools.cache
-def load_hopper():
+def load_gluon():
     """The kernels, bound to this module in Gluon's place."""
     tl.block_type.layout = None
     tl.condition.__bool__ = lambda self: bool(self.condition)
@@ -105,8 +108,8 @@ def load_hopper():
     modules = {
         "triton.experimental": types.SimpleNamespace(gluon=gluon),
         "triton.experimental.gluon": gluon,
-        "triton.experimental.gluon.language.nvidia": types.SimpleNamespace(hopper=HOPPER),
-        "triton.experimental.gluon.language.nvidia.hopper": HOPPER,
+        "triton.experimental.gluon.language.nvidia": types.SimpleNamespace(ampere=AMPERE, hopper=HOPPER),
+        "triton.experimental.gluon.language.nvidia.ampere": AMPERE,
     }
     with mock.patch.dict(sys.modules, modules):
-        return importlib.import_module("fla.ops.kernels.hopper")
+        return importlib.import_module("fla.ops.kernels.gluon")

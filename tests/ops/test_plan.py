@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fla.ops import which_kernels
-from fla.utils import is_switched_on
+from fla.utils import setting_of
 from tests.ops.cases import DEVICE, assert_matches, assert_same_bits, draw, op, results
 from tests.ops.conftest import choose_kernels
 
@@ -16,7 +16,7 @@ plan = pytest.importorskip("fla.ops.kernels.plan")
 from fla.ops.kernels import stages  # noqa: E402
 from fla.runtime import card, compiler  # noqa: E402
 
-IMPORT_HOPPER, SWITCHED_OFF = plan.load_hopper.__wrapped__, plan.switched_off
+IMPORT_GLUON, SWITCHED_OFF = plan.load_gluon.__wrapped__, plan.switched_off
 STAGES = {"prepare": "prepare", "scan": "scans", "back": "scans", "grads": "gradients"}  # By a kernel's last word
 
 
@@ -99,7 +99,7 @@ def test_the_switch(monkeypatch):
 
     def set_switch(setting):
         monkeypatch.setenv("FLA_GLUON", setting)
-        is_switched_on.cache_clear()
+        setting_of.cache_clear()
 
     set_switch("1")
     assert plan.switched_off() is None
@@ -116,8 +116,8 @@ class Broken:
 
 
 def break_kernel(name, release, monkeypatch):
-    hopper = types.SimpleNamespace(**vars(plan.load_hopper()) | {name: Broken()})
-    monkeypatch.setattr(plan, "load_hopper", lambda: hopper)
+    hopper = types.SimpleNamespace(**vars(plan.load_gluon()) | {name: Broken()})
+    monkeypatch.setattr(plan, "load_gluon", lambda: hopper)
     monkeypatch.setattr(compiler, "RELEASE", release)
 
 
@@ -165,11 +165,11 @@ def test_a_checked_release_never_falls_back(gluon, replays, monkeypatch):
 
 
 def test_gluon_may_fail_to_import(monkeypatch):
-    monkeypatch.setattr(plan, "load_hopper", IMPORT_HOPPER)
+    monkeypatch.setattr(plan, "load_gluon", IMPORT_GLUON)
     monkeypatch.setattr(card, "card_of", lambda device: card.Card(90, 132, 227 * 1024))
     monkeypatch.setattr(plan, "switched_off", lambda: None)
     monkeypatch.setattr(plan, "failures", {})
     monkeypatch.setattr(compiler, "RELEASE", "99.0.0")
-    monkeypatch.setitem(sys.modules, "fla.ops.kernels.hopper", None)
+    monkeypatch.setitem(sys.modules, "fla.ops.kernels.gluon", None)
     with pytest.warns(UserWarning, match="portable kernels .*ModuleNotFoundError"):
         assert set(ask().stages.values()) == {"portable"}

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fla.runtime.replay import launch, replayed, stream_of
-from fla.utils import is_switched_on
+from fla.utils import setting_of
 from tests.ops.cases import DEVICE
 
 triton = pytest.importorskip("triton")
@@ -109,10 +109,10 @@ def test_what_the_key_cannot_see_is_an_error(replays):
 def test_the_switch(replays, monkeypatch):
     a, b = torch.ones(2, 8, device=DEVICE)
     monkeypatch.setenv("FLA_REPLAY", "0")
-    is_switched_on.cache_clear()
+    setting_of.cache_clear()
     assert [scaled_sum(2, a, b)[0][0] for _ in range(4)] == [3] * 4 and not replays
     monkeypatch.setenv("FLA_REPLAY", "off")
-    is_switched_on.cache_clear()
+    setting_of.cache_clear()
     with pytest.raises(ValueError, match="FLA_REPLAY must be 0 or 1"):
         scaled_sum(2, a, b)
 
@@ -148,9 +148,9 @@ def test_what_is_handed_over_is_freed_after_its_last_use(replays):
 def test_a_function_runs_on_its_tensors_gpu(monkeypatch):
     guard = mock.MagicMock()
     monkeypatch.setattr(torch.Tensor, "get_device", lambda x: 1)
-    monkeypatch.setattr(torch.cuda, "device", guard)
+    monkeypatch.setattr(torch.cuda, "_DeviceGuard", guard)
     monkeypatch.setattr("fla.runtime.replay.stream_of", lambda index: None)
-    replayed(lambda x: torch.cuda.device.note("ran"))(OUTSIDE)
+    replayed(lambda x: torch.cuda._DeviceGuard.note("ran"))(OUTSIDE)
     assert [call[0] for call in guard.mock_calls] == ["", "().__enter__", "note", "().__exit__"]
     guard.assert_called_once_with(1)
 

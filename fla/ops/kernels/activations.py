@@ -136,4 +136,9 @@ def chunk_beta(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
 @triton.jit
 def inverse_norm(x: tl.tensor) -> tl.tensor:
     x = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(x * x, len(x.shape) - 1) + NORM_EPS)
+    return inverse_root(tl.sum(x * x, len(x.shape) - 1))
+
+
+@triton.jit
+def inverse_root(squares: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(squares + NORM_EPS)

@@ -36,8 +36,8 @@ class ScoreGrads(NamedTuple):
 def carried(y: Scanned, s: Span, d: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The gradient of the chunk's decay in the key channels d: S.dS."""
     total = tl.full([d.numel], 0.0, tl.float32)
-    for start in tl.range(0, spec.V, spec.value_block, num_stages=1):
-        e = start + tl.arange(0, spec.value_block)[:, None]
+    for start in tl.range(0, spec.V, spec.value_tile, num_stages=1):
+        e = start + tl.arange(0, spec.value_tile)[:, None]
         state = load_matrix(y.states, s.chunk, e, d, spec.V, spec.K).to(tl.float32)
         total += tl.sum(state * load_matrix(y.state_grads, s.chunk, e, d, spec.V, spec.K), 0)
     return total

@@ -33,7 +33,7 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
         scores=new((slots, HV, C, C)) if delta else None,
         inverse=new((slots, HV, C, C)) if delta else None,
         norms=new((slots, HV, 2, C), dtype=wide) if rule.l2norm else None,
-        closed_at=new((slots, HV, spec.level_blocks, C), dtype=torch.int8) if per_channel else None,
+        closed_at=new((slots, HV, spec.level_blocks.value, C), dtype=torch.int8) if per_channel else None,
         transitions=transitions,
         starts=starts,
     )

@@ -16,7 +16,7 @@ from fla.runtime.card import KIB, Card
 OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
-# For every portable kernel that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
+# For every plain Triton kernel that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
 ALL_REGISTERS = {"maxnreg": 255}
 
 
@@ -36,22 +36,25 @@ class Spec:
     softplus: str = "exact"  # Or "close" (relative error 6e-5), or "fast" (4e-4)
     operand: Any = tl.float32  # The dtype in which tiles are multiplied
     precision: str = "tf32"  # How float32 tiles are multiplied
+    warpgroups: bool = False  # Whether the card has Hopper's warpgroup products
 
     # These follow from the above. They are fields because Triton's disk cache tells specs apart by their repr.
     exact: bool = dataclasses.field(init=False)  # Whether the inputs are float32
-    operand_parts: int = dataclasses.field(init=False)  # How many bfloat16 numbers hold an operand's bits
+    operand_parts: Any = dataclasses.field(init=False)  # How many bfloat16 numbers hold an operand's bits
     whole_key: int = dataclasses.field(init=False)  # A tile of all key channels
-    level_blocks: int = dataclasses.field(init=False)
+    level_blocks: Any = dataclasses.field(init=False)  # The counts are constexprs, for `static_range`.
     padded_key: int = dataclasses.field(init=False)  # The channels in all those blocks
-    value_block: int = dataclasses.field(init=False)  # The most values that a product of grads.py sums over
+    value_blocks: Any = dataclasses.field(init=False)  # Of as many channels
+    value_tile: int = dataclasses.field(init=False)  # The most values that a product of grads.py sums over
 
     def __post_init__(self) -> None:
         self.exact = self.operand == tl.float32
-        self.operand_parts = 3 if self.exact else 2 if self.operand == tl.float16 else 1
+        self.operand_parts = tl.constexpr(3 if self.exact else 2 if self.operand == tl.float16 else 1)
         self.whole_key = tile(self.K)
-        self.level_blocks = cdiv(self.K, LEVEL_BLOCK.value)
-        self.padded_key = self.level_blocks * LEVEL_BLOCK.value
-        self.value_block = min(64 if self.exact else 128, tile(self.V))
+        self.level_blocks = tl.constexpr(cdiv(self.K, LEVEL_BLOCK.value))
+        self.padded_key = self.level_blocks.value * LEVEL_BLOCK.value
+        self.value_blocks = tl.constexpr(cdiv(self.V, LEVEL_BLOCK.value))
+        self.value_tile = min(64 if self.exact else 128, tile(self.V))
 
 
 make_spec = functools.cache(Spec)  # One object for each value, so Triton's cache can compare by identity.
@@ -65,7 +68,7 @@ def splits_tf32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
-def spec_of(x: Tensors, rule: Rule, options: Options, recurrent: bool = False) -> Spec:
+def spec_of(x: Tensors, rule: Rule, options: Options, recurrent: bool = False, warpgroups: bool = False) -> Spec:
     exact = recurrent or x.q.dtype == torch.float32
     return make_spec(
         C=options.chunk_size,
@@ -80,6 +83,7 @@ def spec_of(x: Tensors, rule: Rule, options: Options, recurrent: bool = False) -
         softplus="fast" if options.fastmath else "exact" if exact else "close",
         operand=OPERANDS[x.q.dtype],
         precision="tf32x3" if splits_tf32(x.q.dtype) else "tf32",
+        warpgroups=warpgroups,
     )
 
 
@@ -97,6 +101,23 @@ def check_fits(card: Card, dtype: torch.dtype, K: int) -> None:
 def gluon_prepare_config(spec: Spec) -> dict[str, int]:
     """Few enough registers that three programs, or four, share a multiprocessor."""
     return {"maxnreg": 168 if spec.per_channel else 128}
+
+
+def gluon_scan_bytes(per_channel: bool, K: int, depth: int) -> int:
+    """The shared memory of a scan: its rings of tiles and vectors, and one tile on its way out."""
+    key_tiles = cdiv(K, 64) * (3 * depth if per_channel else 2 * depth + 1)
+    return 8 * KIB * (key_tiles + 3 * depth + 1) + KIB * (depth + 1)
+
+
+def gluon_scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
+    deep = gluon_scan_bytes(spec.per_channel, spec.K, 2) <= card.shared_memory
+    return {"DEPTH": 2 if deep else 1, **ALL_REGISTERS}
+
+
+def gluon_grads_config(spec: Spec, card: Card) -> dict[str, int]:
+    """With the tiles of two blocks of values a program takes up to 108 KiB, and two should share a multiprocessor."""
+    deep = spec.V > 64 and card.shared_memory >= LARGE_SHARED_MEMORY
+    return {"DEPTH": 2 if deep else 1, **ALL_REGISTERS}
 
 
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:

@@ -59,8 +59,8 @@ def chunk_score_grads(x: Inputs, y: Scanned, s: Span, spec: tl.constexpr) -> tup
     i = tl.arange(0, spec.C)[:, None]
     dAqw, dAkw = tl.full([spec.C, spec.C], 0.0, tl.float32), tl.full([spec.C, spec.C], 0.0, tl.float32)
     along_q, along_k = tl.full([spec.C], 0.0, tl.float32), tl.full([spec.C], 0.0, tl.float32)
-    for start in tl.range(0, spec.V, spec.value_block, num_stages=1):
-        e = start + tl.arange(0, spec.value_block)[None, :]
+    for start in tl.range(0, spec.V, spec.value_tile, num_stages=1):
+        e = start + tl.arange(0, spec.value_tile)[None, :]
         errors, do, dv = load_tile(y.errors, s, i, e), load_tile(y.do, s, i, e), load_tile(y.dv, s, i, e)
         dAqw = dot(do, tl.trans(errors), spec, dAqw)
         if spec.delta:
@@ -75,8 +75,8 @@ def chunk_score_grads(x: Inputs, y: Scanned, s: Span, spec: tl.constexpr) -> tup
 def times_state(x: Rows, states: tl.tensor, s: Span, d: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """A chunk of values times the key channels d of its [V,K] state."""
     i, total = tl.arange(0, spec.C)[:, None], tl.full([spec.C, d.numel], 0.0, tl.float32)
-    for start in tl.range(0, spec.V, spec.value_block, num_stages=1):
-        e = start + tl.arange(0, spec.value_block)
+    for start in tl.range(0, spec.V, spec.value_tile, num_stages=1):
+        e = start + tl.arange(0, spec.value_tile)
         state = load_matrix(states, s.chunk, e[:, None], d, spec.V, spec.K)
         total = dot(load_tile(x, s, i, e[None, :]), state, spec, total)
     return total

@@ -1,4 +1,4 @@
-"""Pick each stage's kernel: in Gluon where that can run, and else the portable one, which is plain Triton."""
+"""Pick each stage's kernel: in Gluon where that can run, and else in plain Triton."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from fla.ops.rules import Rule
 from fla.runtime import card as cards
 from fla.runtime import compiler
 from fla.runtime.replay import forget_recordings
-from fla.utils import is_switched_on
+from fla.utils import setting_of
 
 STAGES = ("prepare", "scans", "gradients")
 Obstacles = dict[str, tuple[str, ...]]  # For each of a rule's stages, all that keeps it from Gluon
@@ -47,80 +47,101 @@ class Plan(NamedTuple):
 
 
 def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
-    spec, card = configs.spec_of(x, rule, options), cards.card_of(x.q.device)
-    found = obstacles(x.q.device, x.q.dtype, rule.delta, spec.C, spec.K, spec.V)
+    card = card_for(x.q.device)
+    spec = configs.spec_of(x, rule, options, warpgroups=card.capability == 90)
+    found = obstacles(x.q.device, x.q.dtype, rule.delta, spec.per_channel, spec.C, spec.K, spec.V)
     gluon = {stage for stage, reasons in found.items() if not reasons}
-    hopper: Any = load_hopper() if gluon else None
+    fast: Any = load_gluon() if gluon else None
+    target = {} if card == cards.card_of(x.q.device) else {"arch": f"sm{card.capability}"}
+
+    def planned(kernel: Any, config: dict[str, Any], width: int = 0) -> Launch:
+        return Launch(kernel, config | target, width)
 
     if "prepare" in gluon:
-        kernel = hopper.channel_prepare if spec.per_channel else hopper.head_prepare
-        prepare = Launch(kernel, configs.gluon_prepare_config(spec))
+        kernel = fast.channel_prepare if spec.per_channel else fast.head_prepare
+        prepare = planned(kernel, configs.gluon_prepare_config(spec))
     else:
-        prepare = Launch(channel_prepare if spec.per_channel else head_prepare, configs.ALL_REGISTERS)
+        prepare = planned(channel_prepare if spec.per_channel else head_prepare, configs.ALL_REGISTERS)
 
+    lanes = segment_slots(x, options) * spec.heads
     if "scans" in gluon:
-        forward, back = (Launch(kernel, {}, hopper.SIDE.value) for kernel in (hopper.scan, hopper.scan_back))
+        config = configs.gluon_scan_config(spec, card, lanes)
+        forward, back = (planned(kernel, config, fast.SIDE.value) for kernel in (fast.scan, fast.scan_back))
     else:
-        config = configs.scan_config(spec, card, segment_slots(x, options) * spec.heads)
-        forward, back = (Launch(kernel, config, config["BV"]) for kernel in (scan, scan_back))
+        config = configs.scan_config(spec, card, lanes)
+        forward, back = (planned(kernel, config, config["BV"]) for kernel in (scan, scan_back))
 
     scores, config = None, configs.grads_config(spec)
     if "gradients" in gluon:
-        gradients = Launch(hopper.channel_grads if spec.per_channel else hopper.head_grads, {}, hopper.SIDE.value)
+        kernel = fast.channel_grads if spec.per_channel else fast.head_grads
+        gradients = planned(kernel, configs.gluon_grads_config(spec, card), fast.SIDE.value)
     elif spec.per_channel:
-        scores, gradients = Launch(score_grads, configs.ALL_REGISTERS), Launch(channel_grads, config, config["BK"])
+        scores, gradients = planned(score_grads, configs.ALL_REGISTERS), planned(channel_grads, config, config["BK"])
     else:
-        gradients = Launch(head_grads, config, spec.K)
+        gradients = planned(head_grads, config, spec.K)
 
     config = configs.chain_config(spec, card)
-    chaining = Launch(chain, config, config["BV"])
+    chaining = planned(chain, config, config["BV"])
     return Plan(spec, gluon, prepare if "prepare" in found else None, forward, chaining, back, scores, gradients)
+
+
+def gluon_setting() -> str:
+    return setting_of("FLA_GLUON", "portable")
+
+
+def card_for(device: torch.device) -> cards.Card:
+    """With FLA_GLUON=portable, Hopper runs the code and the launch configurations of sm_89."""
+    card = cards.card_of(device)
+    if card.capability == 90 and gluon_setting() == "portable":
+        return card._replace(capability=89, shared_memory=99 * cards.KIB)
+    return card
 
 
 def switched_off() -> str | None:
     """Why no call runs Gluon."""
-    if not is_switched_on("FLA_GLUON"):
+    if gluon_setting() == "0":
         return "FLA_GLUON=0 is set"
     return "Triton's interpreter cannot run Gluon" if compiler.INTERPRETED else None
 
 
 @functools.cache
-def limits_passed(card: cards.Card, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> Obstacles:
-    """The kernels of hopper/ have no masks for channels, and hold whole keys."""
+def limits_passed(card: cards.Card, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int) -> Obstacles:
+    """Gluon's copies move 16 bytes at a time, and Triton knows of a stride only whether 16 divides it."""
     limits = [
-        (card.capability == 90, f"Gluon needs Hopper (sm_90), not sm_{card.capability}"),
-        (dtype == torch.bfloat16, f"Gluon needs bfloat16, not {str(dtype).removeprefix('torch.')}"),
+        (dtype.itemsize == 2, f"Gluon needs bfloat16 or float16, not {str(dtype).removeprefix('torch.')}"),
         (C == 64, f"Gluon needs a chunk_size of 64, not {C}"),
-        (K in (64, 128), f"Gluon needs keys of 64 or 128 channels, not {K}"),
-        (V % 64 == 0, f"Gluon needs values of a multiple of 64 channels, not {V}"),
+        (K % 16 == 0, f"Gluon needs keys of a multiple of 16 channels, not {K}"),
+        (V % 16 == 0, f"Gluon needs values of a multiple of 16 channels, not {V}"),
     ]
+    fits = configs.gluon_scan_bytes(per_channel, K, depth=1) <= card.shared_memory
+    room = fits, f"Gluon needs more than this card's {card.shared_memory // cards.KIB} KiB for keys of {K} channels"
     stages = {
-        "prepare": limits,
-        "scans": [*limits, (delta, "GLA has no scans in Gluon")],
-        "gradients": [*limits, (V <= 128, f"Gluon's gradients need values of at most 128 channels, not {V}")],
+        "prepare": [*limits, room] if per_channel else limits,
+        "scans": [*limits, room] if delta else [*limits, (False, "GLA has no scans in Gluon")],
+        "gradients": limits,
     }
     if not delta:
         del stages["prepare"]
     return {stage: tuple(reason for met, reason in needs if not met) for stage, needs in stages.items()}
 
 
-def obstacles(device: torch.device, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> Obstacles:
-    """Raises if the card cannot run the portable kernels either."""
-    configs.check_fits(card := cards.card_of(device), dtype, K)
-    found, off = limits_passed(card, dtype, delta, C, K, V), switched_off()
+def obstacles(device: torch.device, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int) -> Obstacles:
+    """Raises if the card cannot run the plain Triton kernels either."""
+    configs.check_fits(card := card_for(device), dtype, K)
+    found, off = limits_passed(card, dtype, delta, per_channel, C, K, V), switched_off()
     if not (off or failures or all(found.values())):
-        load_hopper()  # It may fail.
+        load_gluon()  # It may fail.
     if not (off or failures):
         return found
     return {stage: (*filter(None, [failures.get(stage), off]), *reasons) for stage, reasons in found.items()}
 
 
 @functools.cache
-def load_hopper() -> Any:
+def load_gluon() -> Any:
     with trying_gluon(*STAGES):
-        import fla.ops.kernels.hopper as hopper
+        import fla.ops.kernels.gluon as kernels
 
-        return hopper
+        return kernels
 
 
 @contextlib.contextmanager
@@ -135,7 +156,7 @@ def trying_gluon(*stages: str) -> Iterator[None]:
         if not stages:
             raise
         if compiler.RELEASE in compiler.CHECKED_RELEASES:  # A build from source may carry such a number.
-            error.add_note("This was in one of fla's Gluon kernels. FLA_GLUON=0 runs its portable kernels instead.")
+            error.add_note("This was in one of fla's Gluon kernels. FLA_GLUON=0 runs its plain Triton kernels instead.")
             raise
         while error.__cause__:  # Triton wraps it once for each function on the way.
             error = error.__cause__  # type: ignore[assignment]
@@ -145,14 +166,14 @@ def trying_gluon(*stages: str) -> Iterator[None]:
         forget_recordings()
         if first:
             warnings.warn(
-                f"fla runs its portable kernels for {', '.join(stages)} and any other stage that fails, because "
+                f"fla runs its plain Triton kernels for {', '.join(stages)} and any other stage that fails, because "
                 f"{reason}. The chunked ops then take up to twice as long. The Gluon kernels work on Triton "
                 f"{', '.join(compiler.CHECKED_RELEASES)}",
                 stacklevel=1,
             )
 
 
-def scans_at_once(device: torch.device, dtype: torch.dtype, delta: bool, C: int, K: int, V: int) -> int:
+def scans_at_once(device: torch.device, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int) -> int:
     """How many heads the card scans with one program on each multiprocessor."""
-    rows = 16 if dtype == torch.float32 else 128 if obstacles(device, dtype, delta, C, K, V)["scans"] else 64
+    rows = 16 if dtype == torch.float32 else 128 if obstacles(device, dtype, delta, per_channel, C, K, V)["scans"] else 64
     return cards.card_of(device).multiprocessors // cdiv(V, rows)

@@ -23,6 +23,7 @@ from fla.ops.kernels.tiles import (
     locate,
     matrix_at,
     ones_like,
+    only_if,
     square_at,
     state_at,
     state_mask,
@@ -131,11 +132,7 @@ def scan(
         s = advance(segment, c, spec)
         factors, rounded, keys = chunk_factors(x, p, s, spec), state.to(spec.operand), load_tile(p.keys, s, i, d)
         store_chunk_state(out.states, s, values, d, rounded, spec)
-        if identity:
-            length = tl.where(first_row < value_rows, s.length, 0)
-            errors = load_tile(x.v, Span(s.batch, s.head, s.start, length, s.chunk, s.first), j, values)
-        else:
-            errors = load_tile(x.v, s, j, values)
+        errors = load_tile(x.v, only_if(first_row < value_rows, s) if identity else s, j, values)
         if spec.delta:  # E = Y (V - Kg S)
             surprise = errors - dot(rounded, tl.trans(keys), spec) * factors.keys
             errors = dot(surprise, tl.trans(tl.load(square_at(p.inverse, s, spec))), spec)

@@ -128,6 +128,12 @@ def known_full(s: Span, spec: tl.constexpr) -> Span:
 
 
 @triton.jit
+def only_if(condition: tl.tensor, s: Span) -> Span:
+    """s, or else an empty span."""
+    return Span(s.batch, s.head, s.start, tl.where(condition, s.length, 0), s.chunk, s.first)
+
+
+@triton.jit
 def advance(s: Span, chunks: tl.tensor, spec: tl.constexpr) -> Span:
     far = tl.cast(chunks, tl.int64)
     start, first = s.start + far * spec.C, s.first + far * (spec.C * spec.heads)

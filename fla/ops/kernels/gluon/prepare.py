@@ -1,12 +1,13 @@
-"""../prepare.py, which has the equations, for one warpgroup a chunk."""
+"""../prepare.py, which has the equations, with one program for each chunk."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, inverse_norm, load_gate
+from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, inverse_root, load_gate
 from fla.ops.kernels.decays import close_rows, level_factors
-from fla.ops.kernels.hopper.decays import from_start, gap_to_anchor, head_decays, level_columns, to_end
-from fla.ops.kernels.hopper.tiles import (
+from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, head_decays, level_columns, portion, stretched, to_end
+from fla.ops.kernels.gluon.products import await_fetches, finish, product, publish, start_product, transposed
+from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
     LINES,
     PLAIN,
@@ -14,7 +15,6 @@ from fla.ops.kernels.hopper.tiles import (
     SIDE,
     VECTOR,
     Shared,
-    await_fetches,
     block_of,
     by_column,
     column_index,
@@ -22,19 +22,14 @@ from fla.ops.kernels.hopper.tiles import (
     column_sums,
     columns_before,
     fetch,
-    finish,
-    left,
+    close_group,
     pin_loads,
-    product,
-    publish,
     read,
     row_index,
     share,
-    start_product,
     store_block,
     store_square,
     token_indices,
-    transposed,
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import Span, load_scalars, locate_chunk, vector_at
@@ -42,7 +37,7 @@ from fla.runtime.compiler import kernel
 
 
 @gluon.jit
-def invert(L: gl.tensor) -> gl.tensor:
+def invert(L: gl.tensor, spec: gl.constexpr) -> gl.tensor:
     """(I + L)^-1 for the part of L below the diagonal, by doubling the inverted diagonal blocks.
 
     Those blocks keep the corners of L apart, so the corners can be cut from the product, and L is shared only once.
@@ -52,18 +47,35 @@ def invert(L: gl.tensor) -> gl.tensor:
     negated, inverse = share(L, gl.float16), gl.where((i ^ j) == 1, L, 0.0).to(gl.float16) + identity
     for bit in gl.static_range(1, 6):
         blocks = share(inverse, gl.float16)
-        publish()
-        corners = product(left(inverse, gl.float16), negated).to(gl.float16)
+        publish(spec)
+        corners = product(inverse, negated, spec).to(gl.float16)
         step = corners * (i >> bit == (j >> bit ^ 1)).to(gl.float16) + identity
-        inverse = product(left(step, gl.float16), blocks)
+        inverse = product(step, blocks, spec)
     return inverse
 
 
 @gluon.jit
-def store_norm(p: Prepared, s: Span, index: gl.constexpr, tile: Shared) -> gl.tensor:
-    norm = inverse_norm(read(tile))
+def store_norm(p: Prepared, s: Span, index: gl.constexpr, tile: Shared, spec: gl.constexpr) -> gl.tensor:
+    squares = 0.0
+    for block in gl.static_range(spec.level_blocks):
+        x = read(block_of(tile, block))
+        squares += gl.sum(x * x, 1)
+    norm = inverse_root(squares)
     gl.store(vector_at(p.norms, s, index, 2, row_index(PRODUCT)), norm)
     return norm
+
+
+@gluon.jit
+def portions(x: gl.tensor, spec: gl.constexpr) -> tuple:
+    return (portion(x, 0, spec), portion(x, 1, spec)) if spec.operand_parts > 1 else (portion(x, 0, spec),)
+
+
+@gluon.jit
+def level_scores(reads: "tuple", writes: "tuple", spec: gl.constexpr) -> gl.tensor:
+    total = None
+    for part in gl.static_range(spec.operand_parts):
+        total = start_product(reads[part], transposed(writes[part]), spec, total)
+    return finish((total,), spec)[0]
 
 
 @gluon.jit
@@ -77,13 +89,15 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
         closed_at = close_rows(closed_at, gap, t, half, spec)
         all_closed_at = gl.allocate_shared_memory(gl.int32, [SIDE], PLAIN, closed_at)  # Between the same barriers
         rows, columns = level_factors(gap, i, half, spec)
-        keys = read(k)
-        writes, keys, queries = share(keys * columns), left(keys * rows), left(read(q) * rows)
-        publish()
+        keys, writes, queries = read(k), (), read(q) * rows
+        for part in gl.static_range(spec.operand_parts):
+            writes += (share(stretched(keys * columns, part, spec), gl.bfloat16),)
+        queries, keys = portions(queries, spec), portions(keys * rows, spec)
+        publish(spec)
         first, count = level_columns(closed_at, half)
         pairs = (fixed ^ (own ^ first[:, None])) < count[:, None]
-        qk = gl.where(pairs, qk + product(queries, transposed(writes)), qk)
-        kk = gl.where(pairs, kk + product(keys, transposed(writes)), kk)
+        qk = gl.where(pairs, qk + level_scores(queries, writes, spec), qk)
+        kk = gl.where(pairs, kk + level_scores(keys, writes, spec), kk)
         more = gl.min(all_closed_at.load(VECTOR), 0) == 0
         half //= 2
     return qk, kk, closed_at
@@ -93,28 +107,30 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
 def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr, SCORES: gl.constexpr) -> None:
     s = locate_chunk(table, gl.program_id(0), T, spec)
     t, i, j = token_indices()
-    raw, gate, live = load_gate(x, s, row_index(LINES)[:, None], column_index(LINES, spec.K)[None, :], spec)
+    raw, gate, live = load_gate(x, s, row_index(LINES)[:, None], column_index(LINES, spec.whole_key)[None, :], spec)
     beta = load_scalars(x.beta, s, t, spec)
     if not (SCORES and spec.l2norm):
         q_norm, k_norm = load_norms(p, s, t, spec)
-    qs, ks = fetch(x.q, s, 0, spec.K), fetch(x.k, s, 0, spec.K)
+    qs, ks = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
+    close_group()
     pin_loads()
     g = floored_gate(raw, gate, live, spec)[0]
     all_gates = share(g, gl.float16)
     if SCORES:
-        gl.store(p.decay + s.chunk * spec.K + column_index(COLUMNS, spec.K), gl.exp2(column_sums(g)))
-    await_fetches()
+        d = column_index(COLUMNS, spec.whole_key)
+        gl.store(p.decay + s.chunk * spec.padded_key + d, gl.exp2(column_sums(g)), d < spec.padded_key)
+    await_fetches(spec)
     if SCORES and spec.l2norm:
-        q_norm, k_norm = store_norm(p, s, 0, qs), store_norm(p, s, 1, ks)
+        q_norm, k_norm = store_norm(p, s, 0, qs, spec), store_norm(p, s, 1, ks, spec)
     q_norm, w_norm = q_norm * x.scale, k_norm * activate_beta(beta, spec)[0]
 
     for block in range(spec.level_blocks):
         q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
-        factor = from_start(gates)
+        factor = from_start(gates, spec)
         store_block(p.queries, s, block * SIDE, read(q) * factor * q_norm[:, None])
         keys = read(k)
         store_block(p.keys, s, block * SIDE, keys * factor * k_norm[:, None])
-        store_block(p.writes, s, block * SIDE, keys * to_end(gates) * w_norm[:, None])
+        store_block(p.writes, s, block * SIDE, keys * to_end(gates, spec) * w_norm[:, None])
     if SCORES:
         qk, kk = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT), gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
         for block in range(spec.level_blocks):
@@ -123,7 +139,7 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
             gl.store(vector_at(p.closed_at, s, block, spec.level_blocks, t), closed_at)
         w_norms = by_column(w_norm)[None, :]
         store_square(p.scores, s, gl.where(j <= i, qk * q_norm[:, None] * w_norms, 0.0))
-        store_square(p.inverse, s, invert(kk * k_norm[:, None] * w_norms))
+        store_square(p.inverse, s, invert(kk * k_norm[:, None] * w_norms, spec))
 
 
 @kernel("T", jit=gluon.jit)
@@ -131,12 +147,13 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
     s, t = locate_chunk(table, gl.program_id(0), T, spec), row_index(PRODUCT)
     raw, gate, live = load_gate(x, s, gl.arange(0, SIDE, VECTOR), None, spec)
     beta = load_scalars(x.beta, s, t, spec)
-    q, k = fetch(x.q, s, 0, spec.K), fetch(x.k, s, 0, spec.K)
+    q, k = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
+    close_group()
     pin_loads()
     reads, writes, decay, between = head_decays(floored_gate(raw, gate, live, spec)[0], spec)
-    await_fetches()
+    await_fetches(spec)
     if spec.l2norm:
-        q_norm, k_norm = store_norm(p, s, 0, q), store_norm(p, s, 1, k)
+        q_norm, k_norm = store_norm(p, s, 0, q, spec), store_norm(p, s, 1, k, spec)
     else:
         q_norm, k_norm = load_norms(p, s, t, spec)
     q_norm, w_norm = q_norm * x.scale, k_norm * activate_beta(beta, spec)[0]
@@ -145,6 +162,10 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
     gl.store(vector_at(p.factors, s, 2, 3, t), w_norm * writes)
     gl.store(p.decay + s.chunk, decay)
     between *= by_column(w_norm)[None, :]
-    qk, kk = finish((start_product(q, transposed(k)), start_product(k, transposed(k))))
+    qk, kk = None, None
+    for block in gl.static_range(spec.level_blocks):
+        keys = block_of(k, block)
+        qk, kk = start_product(block_of(q, block), transposed(keys), spec, qk), start_product(keys, transposed(keys), spec, kk)
+    qk, kk = finish((qk, kk), spec)
     store_square(p.scores, s, qk * between * q_norm[:, None])
-    store_square(p.inverse, s, invert(kk * between * k_norm[:, None]))
+    store_square(p.inverse, s, invert(kk * between * k_norm[:, None], spec))

@@ -14,7 +14,7 @@ every_rule = pytest.mark.parametrize("rule", RULES)
 ON_A_GPU = [pytest.mark.gpu]
 
 
-@pytest.fixture(params=["gluon", pytest.param("triton", marks=ON_A_GPU)])
+@pytest.fixture(params=["gluon", "portable", pytest.param("triton", marks=ON_A_GPU)])
 def kernels(request, monkeypatch):
     choose_kernels(request.param, monkeypatch)
 
@@ -31,6 +31,13 @@ def test_every_level_and_a_short_chunk(rule, kernels):
 @pytest.mark.parametrize(("K", "V"), [(128, 64), *(pytest.param(64, V, marks=ON_A_GPU) for V in (128, 192))])
 def test_fused_activations_and_grouped_heads(rule, gates, K, V, kernels):
     assert_matches(op(rule, impl="fused"), draw(rule, T=60, HV=8, K=K, V=V, gates=gates, raw=True))
+
+
+@pytest.mark.parametrize("rule", RULES[:2])
+@pytest.mark.parametrize(("K", "V", "dtype"), [(96, 192, "bfloat16"), (48, 80, "float16"), (256, 272, "bfloat16")])
+def test_heads_of_any_number_of_tiles(rule, K, V, dtype, kernels):
+    x = draw(rule, T=100, H=1, K=K, V=V, dtype=getattr(torch, dtype), raw=True)
+    assert_matches(op(rule, impl="fused", split_size=64), x)
 
 
 @pytest.mark.parametrize("rule", RULES[:2])

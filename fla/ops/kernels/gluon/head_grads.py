@@ -5,19 +5,17 @@ from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate
 from fla.ops.kernels.grads import InputGrads, Scanned
-from fla.ops.kernels.hopper.decays import head_decays
-from fla.ops.kernels.hopper.grads import fetch_all, value_products
-from fla.ops.kernels.hopper.tiles import (
+from fla.ops.kernels.gluon.decays import head_decays
+from fla.ops.kernels.gluon.grads import fetch_all, value_products
+from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
+from fla.ops.kernels.gluon.tiles import (
     SIDE,
     VECTOR,
-    finish,
-    publish,
+    pin_loads,
     read,
     share,
-    start_product,
     store_block,
     token_indices,
-    transposed,
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import load_scalars, locate_chunk, ones_like
@@ -26,7 +24,7 @@ from fla.runtime.compiler import kernel
 
 @kernel("T", jit=gluon.jit)
 def head_grads(
-    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr
+    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr, DEPTH: gl.constexpr
 ) -> None:
     parts: gl.constexpr = spec.level_blocks
     s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
@@ -35,35 +33,37 @@ def head_grads(
     t, i, j = token_indices()
     tokens, first = gl.arange(0, SIDE, VECTOR), part * SIDE
     raw, gate, live = load_gate(x, s, tokens, None, spec)
+    f = fetch_all(x, y, s, first, spec, DEPTH)
     q_norm, k_norm = load_norms(p, s, t, spec)
     beta = load_scalars(x.beta, s, t, spec) if spec.delta else ones_like(t)
-    f = fetch_all(x, y, s, first, spec)
-    beta, beta_slope = activate_beta(beta, spec)
+    pin_loads()
     g, by_raw, by_A_log = floored_gate(raw, gate, live, spec)
     from_start, to_end, decay, between = head_decays(g, spec)
-    v = value_products(f, spec)
+    beta, beta_slope = activate_beta(beta, spec)
+    v = value_products(f, x, y, s, first, spec)
 
     q_scale, w_norm, between = q_norm * x.scale, (k_norm * beta)[:, None], gl.where(j < i, between, 0.0)
-    q_pairs = share(v.q_pairs * between * q_scale[:, None])
+    q_pairs = share(v.q_pairs * between * q_scale[:, None], spec.operand)
     if spec.delta:
-        k_pairs = share(v.k_pairs * between * -k_norm[:, None])
-    writes = share(read(f.k) * w_norm) if spec.delta else f.k
-    publish()
+        k_pairs = share(v.k_pairs * between * -k_norm[:, None], spec.operand)
+    writes = share(read(f.k) * w_norm, spec.operand) if spec.delta else f.k
+    publish(spec)
 
     # What q reads: dq = 2^G scale dO S^T + dAqw w. What w writes within the chunk: dw = dAqw^T q + dAkw^T k
-    dq = start_product(q_pairs, writes, v.q_reads * (q_scale * from_start)[:, None])
-    dw = start_product(transposed(q_pairs), f.q)
+    dq = start_product(q_pairs, writes, spec, v.q_reads * (q_scale * from_start)[:, None])
+    dw = start_product(transposed(q_pairs), f.q, spec)
     if spec.delta:  # What k reads: dk = -2^G dV S^T + dAkw w
-        dk = start_product(k_pairs, writes, v.k_reads * (-k_norm * from_start)[:, None])
-        dq, dw, dk = finish((dq, start_product(transposed(k_pairs), f.k, dw), dk))
+        dk = start_product(k_pairs, writes, spec, v.k_reads * (-k_norm * from_start)[:, None])
+        dq, dw, dk = finish((dq, start_product(transposed(k_pairs), f.k, spec, dw), dk), spec)
     else:
-        dq, dw = finish((dq, dw))
+        dq, dw = finish((dq, dw), spec)
         dk = gl.zeros_like(dq)
     q, k, w = read(f.q), read(f.k), read(writes)
     dG = gl.sum(dq * q + dk * k - dw * w, 1) if spec.delta else gl.sum(dq * q - dw * w, 1)
 
     # What w writes to the outgoing state: 2^(G_end - G) E dS^T. The diagonal has no decay, so it stays out of dG.
     written, diagonal = gl.sum(v.writes * w, 1) * to_end, (v.diagonal * q_scale)[:, None]
+    dg = gl.convert_layout(gl.sum(gl.where(i >= j, dG[:, None], written[:, None]), 0), VECTOR)
     dw += v.writes * to_end[:, None] + q * diagonal
     dq, dk = dq + w * diagonal, dk + dw * w_norm
     if spec.l2norm:
@@ -75,7 +75,6 @@ def head_grads(
     store_block(out.q, s, first, dq)
     store_block(out.k, s, first, dk)
 
-    dg = gl.convert_layout(gl.sum(gl.where(i >= j, dG[:, None], written[:, None]), 0), VECTOR)
     dg += decay * gl.sum(v.carried, 0)
     gl.store(out.g + (s.first + tokens * spec.heads) * parts + part, dg * by_raw, tokens < s.length)
     if out.gate is not None:

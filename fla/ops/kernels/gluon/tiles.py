@@ -1,18 +1,13 @@
-"""The layouts of a warpgroup's tiles, and how it moves and multiplies them.
-
-The compiler places the barriers around shared memory, and reuses a buffer after its last mention. It takes an
-asynchronous product for done when it starts. So between `start_product` and `finish` a kernel may fill only buffers
-that the product cannot be reading: in the scans, whose operands are never freed.
-"""
+"""The layouts of a program's tiles, and how it moves them. The compiler places the barriers around shared memory."""
 
 from typing import TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from fla.ops.kernels.tiles import Rows, Span, row_start, store_tile
-from fla.runtime.gluon import async_load, barrier, reinterpret
+from fla.ops.kernels.tiles import Rows, Span, inside, row_start, store_tile
+from fla.runtime.gluon import async_load, reinterpret
 
 SIDE = gl.constexpr(64)  # Tokens in a chunk, and channels in a block
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # Of a product's result
@@ -68,14 +63,13 @@ def column_sums(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def share(tile: gl.tensor, dtype: gl.constexpr = gl.bfloat16) -> Shared:
-    layout: gl.constexpr = gl.NVMMASharedLayout(128, dtype.primitive_bitwidth)
-    return gl.allocate_shared_memory(dtype, tile.shape, layout, tile.to(dtype))
+def share(tile: gl.tensor, dtype: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(dtype, tile.shape, SWIZZLED, tile.to(dtype))
 
 
 @gluon.jit
-def new_shared(rows: gl.constexpr, columns: gl.constexpr) -> Shared:
-    return gl.allocate_shared_memory(gl.bfloat16, [rows, columns], SWIZZLED)
+def new_tiles(count: gl.constexpr, spec: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(spec.operand, [count, SIDE, SIDE], SWIZZLED)
 
 
 @gluon.jit
@@ -86,9 +80,12 @@ def block_of(tile: Shared, block: gl.tensor) -> Shared:
 
 @gluon.jit
 def widen(tile: gl.tensor) -> gl.tensor:
-    """bfloat16 as float32, in two instructions a pair where the compiler takes three."""
-    code: gl.constexpr = "{.reg .b32 pair; mov.b32 pair,$2; shl.b32 $0,pair,16; and.b32 $1,pair,0xffff0000;}"
-    return gl.inline_asm_elementwise(code, "=r,=r,r", [tile], gl.float32, is_pure=True, pack=2)
+    """As float32. A pair of bfloat16 takes two instructions, where the compiler takes three."""
+    if tile.dtype == gl.bfloat16:
+        code: gl.constexpr = "{.reg .b32 pair; mov.b32 pair,$2; shl.b32 $0,pair,16; and.b32 $1,pair,0xffff0000;}"
+        return gl.inline_asm_elementwise(code, "=r,=r,r", [tile], gl.float32, is_pure=True, pack=2)
+    else:
+        return tile.to(gl.float32)
 
 
 @gluon.jit
@@ -98,25 +95,23 @@ def read(tile: Shared) -> gl.tensor:
 
 @gluon.jit
 def fetch_into(tile: Shared, x: Rows, s: Span, first: gl.tensor) -> None:
-    """Start to copy a chunk's channels from `first` on. Rows outside the span become zero."""
+    """Start to copy a chunk's channels from `first` on. What lies outside the span or the head becomes zero."""
     t, d = row_index(LINES)[:, None], first + column_index(LINES, tile.shape[1])[None, :]
     at = row_start(x, s.batch, s.head, s.start) + (t * x.token + d)
-    async_load(tile, at, t < s.length)
+    async_load(tile, at, inside(t < s.length, d, x.width))
 
 
 @gluon.jit
 def fetch(x: Rows, s: Span, first: gl.tensor, width: gl.constexpr) -> Shared:
-    tile = new_shared(SIDE, width)
+    tile = gl.allocate_shared_memory(x.data.dtype.element_ty, [SIDE, width], SWIZZLED)
     fetch_into(tile, x, s, first)
     return tile
 
 
 @gluon.jit
-def fetch_state(states: gl.tensor, s: Span, first: gl.tensor, spec: gl.constexpr) -> Shared:
-    """Start to copy a block of key channels of a chunk's [V,K] state."""
-    tile, e, d = new_shared(spec.V, SIDE), row_index(LINES, spec.V)[:, None], first + column_index(LINES)[None, :]
-    async_load(tile, states + s.chunk * (spec.V * spec.K) + (e * spec.K + d))
-    return tile
+def close_group() -> None:
+    """The fetches since the last call can be awaited together."""
+    async_copy.commit_group()
 
 
 @gluon.jit
@@ -130,22 +125,14 @@ def pin_loads() -> None:
 
 
 @gluon.jit
-def await_fetches() -> None:
-    hopper.async_copy.commit_group()
-    hopper.async_copy.wait_group(0)
-    publish()
-
-
-@gluon.jit
-def publish() -> None:
-    """Between writing shared memory and a product that reads it."""
-    hopper.fence_async_shared()
-    barrier()
+def in_lines(tile: gl.tensor, target: gl.tensor) -> gl.tensor:
+    """A product's result, ready to be stored through a pointer."""
+    return share(tile, target.dtype.element_ty).load(LINES)
 
 
 @gluon.jit
 def store_block(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
-    store_tile(x, s, row_index(LINES)[:, None], first + column_index(LINES)[None, :], share(tile).load(LINES))
+    store_tile(x, s, row_index(LINES)[:, None], first + column_index(LINES)[None, :], in_lines(tile, x.data))
 
 
 @gluon.jit
@@ -156,37 +143,7 @@ def square_offsets(s: Span) -> gl.tensor:
 
 @gluon.jit
 def store_square(x: gl.tensor, s: Span, tile: gl.tensor) -> None:
-    gl.store(x + square_offsets(s), share(tile).load(LINES))
-
-
-@gluon.jit
-def left(tile: gl.tensor, dtype: gl.constexpr = gl.bfloat16, result: gl.constexpr = PRODUCT) -> gl.tensor:
-    """One product's result as the next one's left operand, which stays in the same registers."""
-    return gl.convert_layout(tile.to(dtype), gl.DotOperandLayout(0, result, 2), assert_trivial=True)
-
-
-@gluon.jit
-def transposed(tile: Shared) -> Shared:
-    return tile.permute((1, 0))
-
-
-@gluon.jit
-def start_product(a: gl.tensor, b: Shared, total: gl.tensor = None) -> gl.tensor:
-    """total + a @ b, once it is through `finish`. a is shared too, or comes from `left`."""
-    if total is None:
-        return hopper.warpgroup_mma(a, b, gl.zeros([SIDE, SIDE], gl.float32, PRODUCT), use_acc=False, is_async=True)
-    else:
-        return hopper.warpgroup_mma(a, b, total, is_async=True)
-
-
-@gluon.jit
-def finish(products: "tuple") -> tuple:
-    return hopper.warpgroup_mma_wait(0, products)
-
-
-@gluon.jit
-def product(a: gl.tensor, b: Shared, total: gl.tensor = None) -> gl.tensor:
-    return finish((start_product(a, b, total),))
+    gl.store(x + square_offsets(s), in_lines(tile, x))
 
 
 @gluon.jit
@@ -196,6 +153,9 @@ def columns_before(bound: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     It is marked impure so that it stays inside loops: kept across one, it would take 16 registers.
     """
     fixed, own = column_parts()
-    j, bound = gl.broadcast(fixed.to(dtype), (bound[:, None] - own).to(dtype))
-    code: gl.constexpr = "set.lt.f16x2.f16x2 $0,$1,$2;" if dtype == gl.float16 else "set.lt.bf16x2.bf16x2 $0,$1,$2;"
-    return gl.inline_asm_elementwise(code, "=r,r,r", [j, bound], j.dtype, is_pure=False, pack=2)
+    j, bound = gl.broadcast(fixed.to(gl.float16), (bound[:, None] - own).to(gl.float16))
+    if dtype == gl.float16:
+        return gl.inline_asm_elementwise("set.lt.f16x2.f16x2 $0,$1,$2;", "=r,r,r", [j, bound], gl.float16, False, 2)
+    else:  # Cards before Hopper cannot compare bfloat16.
+        code: gl.constexpr = "set.lt.u32.f16x2 $0,$1,$2; and.b32 $0,$0,0x3f803f80;"
+        return gl.inline_asm_elementwise(code, "=r,r,r", [j, bound], gl.bfloat16, is_pure=False, pack=2)

@@ -1,0 +1,80 @@
+"""../decays.py for Gluon's tiles."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fla.ops.kernels.decays import anchor_of, head_sums
+from fla.ops.kernels.gluon.products import product
+from fla.ops.kernels.gluon.tiles import (
+    PRODUCT,
+    SIDE,
+    VECTOR,
+    Shared,
+    by_column,
+    by_row,
+    columns_before,
+    row_index,
+    token_indices,
+    widen,
+)
+
+STRETCH = gl.constexpr(16.0)
+
+
+@gluon.jit
+def head_decays(g: gl.tensor, spec: gl.constexpr) -> tuple:
+    """With one decay a head: 2^G, 2^(G_end - G), 2^G_end, and 2^(G[i] - G[j]) for j <= i, zero above."""
+    _, i, j = token_indices()
+    sums, end = head_sums(g, gl.arange(0, SIDE, VECTOR), spec)
+    G = by_row(sums)
+    between = gl.where(j <= i, gl.exp2(G[:, None] - by_column(sums)[None, :]), 0.0)
+    return gl.exp2(G), gl.exp2(end - G), gl.exp2(end), between
+
+
+@gluon.jit
+def from_start(gates: Shared, spec: gl.constexpr) -> gl.tensor:
+    """2^G"""
+    return gl.exp2(product(columns_before(row_index(PRODUCT) + 1, gl.float16), gates, spec))
+
+
+@gluon.jit
+def to_end(gates: Shared, spec: gl.constexpr) -> gl.tensor:
+    """2^(G_end - G)"""
+    return gl.exp2(product(1 - columns_before(row_index(PRODUCT) + 1, gl.float16), gates, spec))
+
+
+@gluon.jit
+def gap_to_anchor(gates: Shared, half: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    """G - G[anchor], summed from only the gates between the two."""
+    t = row_index(PRODUCT)
+    weights = columns_before(t + 1, gl.float16) - columns_before(anchor_of(t, half, spec) + 1, gl.float16)
+    return product(weights, gates, spec)
+
+
+@gluon.jit
+def level_columns(closed_at: gl.tensor, half: gl.tensor) -> tuple:
+    """The run of columns that this level pairs each row with, as a start and a count. It may pass the diagonal."""
+    t = row_index(PRODUCT)
+    return t & -(2 * half), gl.where(closed_at == half, 2 * half, gl.where(closed_at < half, t & half, 0))
+
+
+@gluon.jit
+def portion(x: gl.tensor, part: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    """A level's operands need bfloat16's range. Float16's precision then takes two products, or parts, for each a b.
+
+    The first has 15/16 of a, and b. The second has what is left of a, and b with its rounding error stretched 16 times
+    the other way, so that the errors cancel. This gives a's part, and `stretched` that of b or any further factor.
+    """
+    if spec.operand_parts == 1:
+        return x.to(gl.bfloat16)
+    else:
+        most = (x.to(gl.float32) * (1 - 1 / STRETCH)).to(gl.bfloat16)
+        return gl.where(part == 0, most, (x.to(gl.float32) - widen(most)).to(gl.bfloat16))
+
+
+@gluon.jit
+def stretched(x: gl.tensor, part: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    if spec.operand_parts == 1:
+        return x.to(gl.bfloat16)
+    else:
+        return gl.where(part == 0, x, x + (STRETCH - 1) * (x - widen(x.to(gl.bfloat16)))).to(gl.bfloat16)

@@ -1,0 +1,118 @@
+"""How a scan gets its inputs into shared memory ahead of time.
+
+A chunk's work has two halves, and so have its inputs. There is room for DEPTH of each half. As soon as one has been
+used, the fetch of a later chunk's takes its place, so that even at a depth of 1 a fetch is always on its way.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from fla.ops.kernels.gluon.tiles import (
+    PLAIN,
+    PRODUCT,
+    SIDE,
+    SPREAD,
+    Shared,
+    close_group,
+    fetch_into,
+    new_tiles,
+    square_offsets,
+)
+from fla.ops.kernels.prepare import Prepared
+from fla.ops.kernels.tiles import Rows, Span, only_if
+from fla.runtime.gluon import async_load, barrier
+
+
+class Room(NamedTuple):
+    """Each is a ring of tiles. What no product reads takes no memory."""
+
+    queries: Any
+    keys: Any
+    writes: Any
+    tokens: Any  # V or dO
+    scores: Any
+    inverse: Any
+    vectors: Any  # Each channel's decay, or else the three factors and the head's decay
+
+
+@gluon.jit
+def new_room(spec: gl.constexpr, DEPTH: gl.constexpr) -> Room:
+    """What both halves read stays for one more chunk: the vectors, and the keys if they are the writes too."""
+    keys = new_tiles((DEPTH if spec.per_channel else DEPTH + 1) * spec.level_blocks, spec)
+    return Room(
+        new_tiles(DEPTH * spec.level_blocks, spec),
+        keys,
+        new_tiles(DEPTH * spec.level_blocks, spec) if spec.per_channel else keys,
+        new_tiles(DEPTH, spec),
+        new_tiles(DEPTH, spec),
+        new_tiles(DEPTH, spec),
+        gl.allocate_shared_memory(gl.float32, [DEPTH + 1, 4 * SIDE], PLAIN),
+    )
+
+
+@gluon.jit
+def tile_at(ring: Shared, step: gl.tensor) -> Shared:
+    return ring.index(step % ring.shape[0])
+
+
+@gluon.jit
+def block_at(ring: Shared, step: gl.tensor, block: gl.constexpr, spec: gl.constexpr) -> Shared:
+    return ring.index(step % (ring.shape[0] // spec.level_blocks) * spec.level_blocks + block)
+
+
+@gluon.jit
+def fetch_keys(ring: Shared, step: gl.tensor, x: Rows, s: Span, spec: gl.constexpr) -> None:
+    for block in gl.static_range(spec.level_blocks):
+        fetch_into(block_at(ring, step, block, spec), x, s, block * SIDE)
+
+
+@gluon.jit
+def fetch_square(ring: Shared, step: gl.tensor, x: gl.tensor, s: Span) -> None:
+    async_load(tile_at(ring, step), x + square_offsets(s), s.length > 0)
+
+
+@gluon.jit
+def fetch_values(room: Room, step: gl.tensor, p: Prepared, x: Rows, first: gl.tensor, s: Span, spec: gl.constexpr) -> None:
+    """With the vectors, and that ends a first half. Values past the last are zero."""
+    n = gl.arange(0, 4 * SIDE, SPREAD)
+    fetch_into(tile_at(room.tokens, step), x, only_if(first < spec.V, s), first)
+    if spec.per_channel:
+        at, exists = p.decay + s.chunk * spec.padded_key + n, (s.length > 0) & (n < spec.padded_key)
+    else:
+        at, exists = gl.where(n < 3 * SIDE, p.factors + s.chunk * (3 * SIDE) + n, p.decay + s.chunk + 0 * n), s.length > 0
+    async_load(tile_at(room.vectors, step), at, exists)
+    close_group()
+
+
+@gluon.jit
+def await_half(DEPTH: gl.constexpr) -> None:
+    """Past this barrier, every warp has also finished with the half before.
+
+    As in Triton's own pipelines, products read what was fetched without `publish`, whose fence would wait for stores.
+    """
+    async_copy.wait_group(2 * DEPTH - 2)
+    barrier()
+
+
+@gluon.jit
+def await_all() -> None:
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def vector(room: Room, step: gl.tensor, index: gl.constexpr, axis: gl.constexpr) -> gl.tensor:
+    return tile_at(room.vectors, step).slice(index * SIDE, SIDE).load(gl.SliceLayout(axis, PRODUCT)).expand_dims(axis)
+
+
+@gluon.jit
+def factor(room: Room, step: gl.tensor, index: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+    """What turns q, k and k into Qg, Kg and Wd, for an index of 0, 1 and 2."""
+    return 1.0 if spec.per_channel else vector(room, step, index, 0)
+
+
+@gluon.jit
+def decay(room: Room, step: gl.tensor, block: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+    return vector(room, step, block, 0) if spec.per_channel else vector(room, step, 3, 1)
