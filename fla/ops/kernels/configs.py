@@ -115,9 +115,7 @@ def gluon_scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
 
 
 def gluon_grads_config(spec: Spec, card: Card) -> dict[str, int]:
-    """With the tiles of two blocks of values a program takes up to 108 KiB, and two should share a multiprocessor."""
-    deep = spec.V > 64 and card.shared_memory >= LARGE_SHARED_MEMORY
-    return {"DEPTH": 2 if deep else 1, **ALL_REGISTERS}
+    return {"DEPTH": 1, "W": 64, **ALL_REGISTERS}
 
 
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:

@@ -8,7 +8,7 @@ from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, loa
 from fla.ops.kernels.decays import level_factors
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, level_columns, portion, stretched, to_end
-from fla.ops.kernels.gluon.grads import fetch_all, value_products
+from fla.ops.kernels.gluon.grads import start_values, value_products
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
@@ -20,6 +20,7 @@ from fla.ops.kernels.gluon.tiles import (
     column_index,
     column_sums,
     columns_before,
+    fetch,
     pin_loads,
     read,
     row_index,
@@ -51,7 +52,7 @@ def start_sums(weights: gl.tensor, parts: "tuple", spec: gl.constexpr, total: gl
 
 @kernel("T", jit=gluon.jit)
 def channel_grads(
-    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr, DEPTH: gl.constexpr
+    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr, DEPTH: gl.constexpr, W: gl.constexpr
 ) -> None:
     parts: gl.constexpr = spec.level_blocks
     s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
@@ -61,7 +62,8 @@ def channel_grads(
     lines, first = row_index(LINES)[:, None], part * SIDE
     d, channels = first + column_index(LINES)[None, :], first + column_index(COLUMNS)
     raw_gates, gate, live = load_gate(x, s, lines, d, spec)
-    f = fetch_all(x, y, s, first, spec, DEPTH)
+    qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
+    room = start_values(x, y, s, first, spec, DEPTH, W)
     q_norm, k_norm = load_norms(p, s, t, spec)
     beta, decay = load_scalars(x.beta, s, t, spec), gl.load(p.decay + s.chunk * spec.padded_key + channels)
     closed_at = gl.load(vector_at(p.closed_at, s, part, parts, t))
@@ -70,7 +72,7 @@ def channel_grads(
     gates = share(floored_gate(raw_gates, gate, live, spec)[0], gl.float16)
     beta, beta_slope = activate_beta(beta, spec)
     last = gl.min(all_closed_at.to(gl.int32), 0)
-    v = value_products(f, x, y, s, first, spec)
+    v = value_products(room, x, y, s, first, spec)
 
     # The registers are all needed below, so whatever waits does so in shared memory.
     q_scale, w_norm = q_norm * x.scale, (k_norm * beta)[:, None]
@@ -81,11 +83,11 @@ def channel_grads(
     # Reads of the incoming state: dq = 2^G scale dO S^T, dk = -2^G dV S^T
     factor = from_start(gates, spec)
     dq, dk = factor * v.q_reads * q_scale[:, None], factor * v.k_reads * -k_norm[:, None]
-    dG = read(f.q) * dq + read(f.k) * dk
+    dG = read(qs) * dq + read(ks) * dk
 
     # Writes to the outgoing state: dw = 2^(G_end - G) E dS^T. The diagonal has no decay, so it stays out of dG.
     dw, diagonal = to_end(gates, spec) * v.writes, (v.diagonal * q_scale)[:, None]
-    q, k = read(f.q), read(f.k)
+    q, k = read(qs), read(ks)
     written = share_parts(k * w_norm * dw, spec.operand_parts)
     dw += q * diagonal
     dq, dk, dbeta = dq + k * (w_norm * diagonal), dk + dw * w_norm, gl.sum(k * dw, 1)
@@ -102,14 +104,14 @@ def channel_grads(
         level_q = share(portion(q_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
         level_k = share(portion(k_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
         rows, columns = level_factors(gap_to_anchor(gates, half, spec), i, half, spec)
-        queries, k = share(stretched(read(f.q) * rows, which, spec), gl.bfloat16), read(f.k)
+        queries, k = share(stretched(read(qs) * rows, which, spec), gl.bfloat16), read(ks)
         keys = share(stretched(k * rows, which, spec), gl.bfloat16)
         writes = share(stretched(k * columns * w_norm, which, spec), gl.bfloat16)
         publish(spec)
         dw = product(transposed(level_k), keys, spec, start_product(transposed(level_q), queries, spec))
         dG -= read(writes) * dw
         dw *= columns
-        dk, dbeta = dk + dw * w_norm, dbeta + gl.sum(read(f.k) * dw, 1)
+        dk, dbeta = dk + dw * w_norm, dbeta + gl.sum(read(ks) * dw, 1)
         by_q, by_k = finish((start_product(level_q, writes, spec), start_product(level_k, writes, spec)), spec)
         dG, dq = dG + read(queries) * by_q, dq + rows * by_q
         dG, dk = dG + read(keys) * by_k, dk + rows * by_k

@@ -3,12 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.decays import anchor_of, head_sums
+from fla.ops.kernels.decays import anchor_of
 from fla.ops.kernels.gluon.products import product
 from fla.ops.kernels.gluon.tiles import (
     PRODUCT,
-    SIDE,
-    VECTOR,
     Shared,
     by_column,
     by_row,
@@ -22,10 +20,9 @@ STRETCH = gl.constexpr(16.0)
 
 
 @gluon.jit
-def head_decays(g: gl.tensor, spec: gl.constexpr) -> tuple:
-    """With one decay a head: 2^G, 2^(G_end - G), 2^G_end, and 2^(G[i] - G[j]) for j <= i, zero above."""
+def head_decays(sums: gl.tensor, end: gl.tensor) -> tuple:
+    """From `head_sums`: 2^G, 2^(G_end - G), 2^G_end, and 2^(G[i] - G[j]) for j <= i, zero above."""
     _, i, j = token_indices()
-    sums, end = head_sums(g, gl.arange(0, SIDE, VECTOR), spec)
     G = by_row(sums)
     between = gl.where(j <= i, gl.exp2(G[:, None] - by_column(sums)[None, :]), 0.0)
     return gl.exp2(G), gl.exp2(end - G), gl.exp2(end), between

@@ -20,34 +20,27 @@ from fla.ops.kernels.gluon.tiles import (
     close_group,
     column_index,
     column_sums,
-    fetch,
     fetch_into,
-    new_tiles,
-    pin_loads,
+    own_sums,
     row_index,
     token_indices,
     widen,
 )
 from fla.ops.kernels.grads import Scanned
-from fla.ops.kernels.tiles import Span, load_tile, only_if, state_mask
+from fla.ops.kernels.tiles import Span, state_mask
 from fla.runtime.gluon import async_load, barrier
 
 
-class Values(NamedTuple):
-    """Room in shared memory for the tiles of DEPTH blocks of values."""
+class Room(NamedTuple):
+    """Rings of tiles, each for a block of values. What no one reads takes no memory."""
 
     do: Any
     dv: Any
     errors: Any
+    o: Any
+    v: Any
     state: Any
     state_grad: Any
-
-
-class Fetched(NamedTuple):
-    q: Any  # Shared
-    k: Any
-    room: Values
-    o_and_v: Any  # In registers, for the same blocks
 
 
 class Products(NamedTuple):
@@ -63,103 +56,77 @@ class Products(NamedTuple):
 
 
 @gluon.jit
-def fetch_values(room: Values, block: gl.tensor, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr) -> None:
+def ring(rows: gl.constexpr, columns: gl.constexpr, spec: gl.constexpr, DEPTH: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(spec.operand, [DEPTH, rows, columns], gl.NVMMASharedLayout(2 * columns, 16))
+
+
+@gluon.jit
+def fetch_values(
+    room: Room, block: gl.tensor, x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr
+) -> None:
+    W: gl.constexpr = room.do.shape[2]
+    L: gl.constexpr = gl.BlockedLayout([1, 8], [256 // W, W // 8], [4, 1], [1, 0])
     slot = block % room.do.shape[0]
-    fetch_into(room.do.index(slot), y.do, s, block * SIDE)
-    fetch_into(room.errors.index(slot), y.errors, s, block * SIDE)
-    if spec.delta:
-        fetch_into(room.dv.index(slot), y.dv, s, block * SIDE)
-    e, d = block * SIDE + row_index(LINES)[:, None], first + column_index(LINES)[None, :]
-    at, exists = s.chunk * (spec.V * spec.K) + (e * spec.K + d), state_mask(e, d, spec.V, spec.K)
-    async_load(room.state.index(slot), y.states + at, exists)
-    async_load(room.state_grad.index(slot), y.state_grads + at, exists)
-
-
-@gluon.jit
-def load_o_and_v(block: gl.tensor, x: Inputs, y: Scanned, s: Span, spec: gl.constexpr) -> tuple:
-    t, e = row_index(LINES)[:, None], block * SIDE + column_index(LINES)[None, :]
-    return (load_tile(y.o, s, t, e), load_tile(x.v, s, t, e)) if spec.l2norm else (t, t)
-
-
-@gluon.jit
-def fetch_all(x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr, DEPTH: gl.constexpr) -> Fetched:
-    """Load after this what is only needed later: it may be spilled, and that would hold up the fetches until it came.
-
-    A tuple cannot hold None here, so what a rule lacks gets a dummy.
-    """
-    q, k, do, o_and_v = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE), new_tiles(DEPTH, spec), ()
-    dv = new_tiles(DEPTH, spec) if spec.delta else do
-    room = Values(do, dv, new_tiles(DEPTH, spec), new_tiles(DEPTH, spec), new_tiles(DEPTH, spec))
-    for block in gl.static_range(DEPTH):
-        fetch_values(room, block, y, s, first, spec)
-    for block in gl.static_range(DEPTH):
-        o_and_v += (load_o_and_v(block, x, y, s, spec),)
-    close_group()
-    return Fetched(q, k, room, o_and_v)
-
-
-@gluon.jit
-def times(a: Shared, b: gl.tensor) -> gl.tensor:
-    return widen(a.load(LINES)) * widen(b)
-
-
-@gluon.jit
-def value_sums(room: Values, block: gl.tensor, o_and_v: "tuple", spec: gl.constexpr) -> tuple:
-    """dO.O, dV.V and S.dS, over as many blocks of values from this one on as there are tiles of O."""
-    along_q, along_v, carried = row_index(LINES) * 0.0, row_index(LINES) * 0.0, 0.0
-    for n in gl.static_range(len(o_and_v)):
-        slot = (block + n) % room.do.shape[0]
+    if block * W < spec.V:
+        fetch_into(room.do.index(slot), y.do, s, block * W, L)
+        fetch_into(room.errors.index(slot), y.errors, s, block * W, L)
+        if spec.delta:
+            fetch_into(room.dv.index(slot), y.dv, s, block * W, L)
         if spec.l2norm:
-            along_q += gl.sum(times(room.do.index(slot), o_and_v[n][0]), 1)
-            along_v += gl.sum(times(room.dv.index(slot), o_and_v[n][1]), 1)
-        carried += times(room.state.index(slot), room.state_grad.index(slot).load(LINES))
-    return by_row(along_q), by_row(along_v), column_sums(carried)
-
-
-@gluon.jit
-def add_products(
-    totals: "tuple", room: Values, block: gl.tensor, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr
-) -> tuple:
-    """Add a block of values to the first five of `Products`, and fetch a later block in its place."""
-    depth: gl.constexpr = room.do.shape[0]
-    do, dv, errors = room.do.index(block % depth), room.dv.index(block % depth), room.errors.index(block % depth)
-    state, state_grad = room.state.index(block % depth), room.state_grad.index(block % depth)
-    q_pairs, k_pairs, q_reads, k_reads, writes = totals
-    q_pairs, q_reads = start_product(do, transposed(errors), spec, q_pairs), start_product(do, state, spec, q_reads)
-    writes = start_product(errors, state_grad, spec, writes)
-    if spec.delta:
-        k_pairs, k_reads = start_product(dv, transposed(errors), spec, k_pairs), start_product(dv, state, spec, k_reads)
-        q_pairs, k_pairs, q_reads, k_reads, writes = finish((q_pairs, k_pairs, q_reads, k_reads, writes), spec)
-    else:
-        q_pairs, q_reads, writes = finish((q_pairs, q_reads, writes), spec)
-    if block + depth < spec.value_blocks:
-        barrier()
-        fetch_values(room, block + depth, y, s, first, spec)
+            fetch_into(room.o.index(slot), y.o, s, block * W, L)
+            fetch_into(room.v.index(slot), x.v, s, block * W, L)
+        e, d = row_index(LINES, W)[:, None], column_index(LINES)[None, :]
+        start, at = s.chunk * (spec.V * spec.K) + (block * (W * spec.K) + first), e * spec.K + d
+        exists = state_mask(block * W + e, first + d, spec.V, spec.K)
+        async_load(room.state.index(slot), y.states + start + at, exists)
+        async_load(room.state_grad.index(slot), y.state_grads + start + at, exists)
     close_group()
-    return q_pairs, k_pairs, q_reads, k_reads, writes
 
 
 @gluon.jit
-def value_products(f: Fetched, x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr) -> Products:
-    depth: gl.constexpr = f.room.do.shape[0]
+def start_values(x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr, DEPTH: gl.constexpr, W: gl.constexpr) -> Room:
+    """Load after this what is only needed later: it may be spilled, and that would hold up the fetches until it came."""
+    room = Room(ring(SIDE, W, spec, DEPTH), ring(SIDE, W, spec, DEPTH), ring(SIDE, W, spec, DEPTH), ring(SIDE, W, spec, DEPTH), ring(SIDE, W, spec, DEPTH), ring(W, SIDE, spec, DEPTH), ring(W, SIDE, spec, DEPTH))
+    for block in gl.static_range(DEPTH):
+        fetch_values(room, block, x, y, s, first, spec)
+    return room
+
+
+@gluon.jit
+def times(a: Shared, b: Shared, layout: gl.constexpr) -> gl.tensor:
+    return widen(a.load(layout)) * widen(b.load(layout))
+
+
+@gluon.jit
+def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr) -> Products:
+    depth: gl.constexpr = room.do.shape[0]
+    W: gl.constexpr = room.do.shape[2]
+    ROWS: gl.constexpr = gl.BlockedLayout([1, W // 2], [16, 2], [4, 1], [1, 0])
     zero = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
-    await_fetches(spec)
-    along_q, along_v, carried = value_sums(f.room, 0, f.o_and_v, spec)  # Before the products take most registers
-    if spec.value_blocks > depth:
-        o_and_v = load_o_and_v(depth, x, y, s, spec)
-        pin_loads()
-    totals = zero, zero, zero, zero, zero
-    for slot in gl.static_range(depth):
-        totals = add_products(totals, f.room, slot, y, s, first, spec)
-    if spec.value_blocks > depth:
-        for block in range(depth, spec.value_blocks):
-            await_fetches(spec, but=depth - 1)
-            sums = value_sums(f.room, block, (o_and_v,), spec)
-            along_q, along_v, carried = along_q + sums[0], along_v + sums[1], carried + sums[2]
-            o_and_v = load_o_and_v(block + 1, x, y, only_if(block + 1 < spec.value_blocks, s), spec)
-            totals = add_products(totals, f.room, block, y, s, first, spec)
+    q_pairs, k_pairs, q_reads, k_reads, writes = zero, zero, zero, zero, zero
+    along_q, along_v = row_index(ROWS) * 0.0, row_index(ROWS) * 0.0
+    carried = own_sums(gl.zeros([W, SIDE], gl.float32, LINES))
+    for block in range(gl.cdiv(spec.V, W)):
+        await_fetches(spec, but=depth - 1)
+        slot = block % depth
+        do, errors, state = room.do.index(slot), room.errors.index(slot), room.state.index(slot)
+        dv, state_grad = room.dv.index(slot), room.state_grad.index(slot)
+        q_pairs, q_reads = start_product(do, transposed(errors), spec, q_pairs), start_product(do, state, spec, q_reads)
+        if spec.delta:
+            k_pairs = start_product(dv, transposed(errors), spec, k_pairs)
+            k_reads = start_product(dv, state, spec, k_reads)
+        writes = start_product(errors, state_grad, spec, writes)
+        carried += own_sums(times(state, state_grad, LINES))
+        if spec.l2norm:
+            along_q += gl.sum(times(do, room.o.index(slot), ROWS), 1)
+            along_v += gl.sum(times(dv, room.v.index(slot), ROWS), 1)
+        if spec.delta:
+            q_pairs, k_pairs, q_reads, k_reads, writes = finish((q_pairs, k_pairs, q_reads, k_reads, writes), spec)
+        else:
+            q_pairs, q_reads, writes = finish((q_pairs, q_reads, writes), spec)
+        barrier()
+        fetch_values(room, block + depth, x, y, s, first, spec)
     _, i, j = token_indices()
-    q_pairs, k_pairs, q_reads, k_reads, writes = totals
-    along_k = 2 * gl.sum(gl.where(i == j, k_pairs, 0.0), 1) - along_v
-    diagonal = gl.sum(gl.where(i == j, q_pairs, 0.0), 1)
-    return Products(q_pairs, k_pairs, q_reads, k_reads, writes, carried, diagonal, along_q, along_k)
+    along_k = 2 * gl.sum(gl.where(i == j, k_pairs, 0.0), 1) - by_row(along_v)
+    diagonal, along_q = gl.sum(gl.where(i == j, q_pairs, 0.0), 1), by_row(along_q)
+    return Products(q_pairs, k_pairs, q_reads, k_reads, writes, column_sums(carried), diagonal, along_q, along_k)

@@ -5,12 +5,14 @@ from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate
 from fla.ops.kernels.grads import InputGrads, Scanned
+from fla.ops.kernels.decays import head_sums
 from fla.ops.kernels.gluon.decays import head_decays
-from fla.ops.kernels.gluon.grads import fetch_all, value_products
+from fla.ops.kernels.gluon.grads import start_values, value_products
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     SIDE,
     VECTOR,
+    fetch,
     pin_loads,
     read,
     share,
@@ -24,7 +26,7 @@ from fla.runtime.compiler import kernel
 
 @kernel("T", jit=gluon.jit)
 def head_grads(
-    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr, DEPTH: gl.constexpr
+    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr, DEPTH: gl.constexpr, W: gl.constexpr
 ) -> None:
     parts: gl.constexpr = spec.level_blocks
     s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
@@ -33,32 +35,34 @@ def head_grads(
     t, i, j = token_indices()
     tokens, first = gl.arange(0, SIDE, VECTOR), part * SIDE
     raw, gate, live = load_gate(x, s, tokens, None, spec)
-    f = fetch_all(x, y, s, first, spec, DEPTH)
+    qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
+    room = start_values(x, y, s, first, spec, DEPTH, W)
     q_norm, k_norm = load_norms(p, s, t, spec)
     beta = load_scalars(x.beta, s, t, spec) if spec.delta else ones_like(t)
     pin_loads()
     g, by_raw, by_A_log = floored_gate(raw, gate, live, spec)
-    from_start, to_end, decay, between = head_decays(g, spec)
+    sums, end = head_sums(g, tokens, spec)
     beta, beta_slope = activate_beta(beta, spec)
-    v = value_products(f, x, y, s, first, spec)
+    v = value_products(room, x, y, s, first, spec)
 
+    from_start, to_end, decay, between = head_decays(sums, end)
     q_scale, w_norm, between = q_norm * x.scale, (k_norm * beta)[:, None], gl.where(j < i, between, 0.0)
     q_pairs = share(v.q_pairs * between * q_scale[:, None], spec.operand)
     if spec.delta:
         k_pairs = share(v.k_pairs * between * -k_norm[:, None], spec.operand)
-    writes = share(read(f.k) * w_norm, spec.operand) if spec.delta else f.k
+    writes = share(read(ks) * w_norm, spec.operand) if spec.delta else ks
     publish(spec)
 
     # What q reads: dq = 2^G scale dO S^T + dAqw w. What w writes within the chunk: dw = dAqw^T q + dAkw^T k
     dq = start_product(q_pairs, writes, spec, v.q_reads * (q_scale * from_start)[:, None])
-    dw = start_product(transposed(q_pairs), f.q, spec)
+    dw = start_product(transposed(q_pairs), qs, spec)
     if spec.delta:  # What k reads: dk = -2^G dV S^T + dAkw w
         dk = start_product(k_pairs, writes, spec, v.k_reads * (-k_norm * from_start)[:, None])
-        dq, dw, dk = finish((dq, start_product(transposed(k_pairs), f.k, spec, dw), dk), spec)
+        dq, dw, dk = finish((dq, start_product(transposed(k_pairs), ks, spec, dw), dk), spec)
     else:
         dq, dw = finish((dq, dw), spec)
         dk = gl.zeros_like(dq)
-    q, k, w = read(f.q), read(f.k), read(writes)
+    q, k, w = read(qs), read(ks), read(writes)
     dG = gl.sum(dq * q + dk * k - dw * w, 1) if spec.delta else gl.sum(dq * q - dw * w, 1)
 
     # What w writes to the outgoing state: 2^(G_end - G) E dS^T. The diagonal has no decay, so it stays out of dG.
@@ -78,6 +82,6 @@ def head_grads(
     dg += decay * gl.sum(v.carried, 0)
     gl.store(out.g + (s.first + tokens * spec.heads) * parts + part, dg * by_raw, tokens < s.length)
     if out.gate is not None:
-        sums = out.gate + s.chunk * (2 * parts) + part
-        gl.store(sums, gl.sum(dg * by_A_log, 0))
-        gl.store(sums + parts, gl.sum(dg * by_raw, 0))
+        at = out.gate + s.chunk * (2 * parts) + part
+        gl.store(at, gl.sum(dg * by_A_log, 0))
+        gl.store(at + parts, gl.sum(dg * by_raw, 0))

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, inverse_root, load_gate
-from fla.ops.kernels.decays import close_rows, level_factors
+from fla.ops.kernels.decays import close_rows, head_sums, level_factors
 from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, head_decays, level_columns, portion, stretched, to_end
 from fla.ops.kernels.gluon.products import await_fetches, finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
@@ -150,7 +150,8 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
     q, k = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
     close_group()
     pin_loads()
-    reads, writes, decay, between = head_decays(floored_gate(raw, gate, live, spec)[0], spec)
+    sums, end = head_sums(floored_gate(raw, gate, live, spec)[0], gl.arange(0, SIDE, VECTOR), spec)
+    reads, writes, decay, between = head_decays(sums, end)
     await_fetches(spec)
     if spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, q, spec), store_norm(p, s, 1, k, spec)

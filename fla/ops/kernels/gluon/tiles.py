@@ -56,10 +56,15 @@ def by_column(vector: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def own_sums(tile: gl.tensor) -> gl.tensor:
+    """Add up the rows that a thread holds in LINES, which leaves 16."""
+    return gl.sum(gl.reshape(tile, [tile.shape[0] // 16, 16, tile.shape[1]]), 0)
+
+
+@gluon.jit
 def column_sums(tile: gl.tensor) -> gl.tensor:
     """From LINES to COLUMNS. Each sum stays within a thread, which is far faster than `gl.sum` across warps."""
-    sixteen_rows = gl.sum(gl.reshape(tile, [tile.shape[0] // 16, 16, tile.shape[1]]), 0)
-    return gl.sum(gl.convert_layout(sixteen_rows, COLUMNS), 0)
+    return gl.sum(gl.convert_layout(own_sums(tile), COLUMNS), 0)
 
 
 @gluon.jit
@@ -94,11 +99,11 @@ def read(tile: Shared) -> gl.tensor:
 
 
 @gluon.jit
-def fetch_into(tile: Shared, x: Rows, s: Span, first: gl.tensor) -> None:
+def fetch_into(tile: Shared, x: Rows, s: Span, first: gl.tensor, layout: gl.constexpr = LINES) -> None:
     """Start to copy a chunk's channels from `first` on. What lies outside the span or the head becomes zero."""
-    t, d = row_index(LINES)[:, None], first + column_index(LINES, tile.shape[1])[None, :]
-    at = row_start(x, s.batch, s.head, s.start) + (t * x.token + d)
-    async_load(tile, at, inside(t < s.length, d, x.width))
+    t, d = row_index(layout)[:, None], column_index(layout, tile.shape[1])[None, :]
+    at = row_start(x, s.batch, s.head, s.start) + first + (t * x.token + d)
+    async_load(tile, at, inside(t < s.length, first + d, x.width))
 
 
 @gluon.jit
