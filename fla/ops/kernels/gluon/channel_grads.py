@@ -6,9 +6,9 @@ from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate
 from fla.ops.kernels.decays import level_factors
-from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, level_columns, portion, stretched, to_end
 from fla.ops.kernels.gluon.grads import start_values, value_products
+from fla.ops.kernels.gluon.moves import fetch, pin_loads, store_block, tokens_at
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
@@ -20,17 +20,15 @@ from fla.ops.kernels.gluon.tiles import (
     column_index,
     column_sums,
     columns_before,
-    fetch,
-    pin_loads,
     read,
     row_index,
     share,
-    store_block,
     token_indices,
     widen,
 )
+from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.prepare import Prepared, load_norms
-from fla.ops.kernels.tiles import load_scalars, locate_chunk, store_tile, vector_at
+from fla.ops.kernels.tiles import load_scalars, locate_chunk, vector_at
 from fla.runtime.compiler import kernel
 
 
@@ -128,7 +126,8 @@ def channel_grads(
     dg = finish((start_sums(1 - earlier, ends, spec, start_sums(earlier, written, spec, None)),), spec)[0]
     dg = gl.convert_layout(dg, LINES) + carried.load(gl.SliceLayout(0, LINES))[None, :]
     _, by_raw, by_A_log = floored_gate(raw_gates, gate, live, spec)
-    store_tile(out.g, s, lines, d, dg * by_raw)
+    at, exists = tokens_at(out.g, s, first, SIDE)
+    gl.store(at, dg * by_raw, exists)
     if out.gate is not None:
         sums = out.gate + s.chunk * (2 * spec.K) + channels
         gl.store(sums, column_sums(dg * by_A_log), channels < spec.K)

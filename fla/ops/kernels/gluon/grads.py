@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs
+from fla.ops.kernels.gluon.moves import close_group, fetch_into, state_at, tokens_at
 from fla.ops.kernels.gluon.products import await_fetches, finish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     LINES,
@@ -17,18 +18,15 @@ from fla.ops.kernels.gluon.tiles import (
     SIDE,
     Shared,
     by_row,
-    close_group,
-    column_index,
     column_sums,
-    fetch_into,
     own_sums,
     row_index,
     token_indices,
     widen,
 )
 from fla.ops.kernels.grads import Scanned
-from fla.ops.kernels.tiles import Span, state_mask
-from fla.runtime.gluon import async_load, barrier
+from fla.ops.kernels.tiles import Span
+from fla.runtime.gluon import barrier
 
 
 class Room(NamedTuple):
@@ -65,21 +63,17 @@ def fetch_values(
     room: Room, block: gl.tensor, x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr
 ) -> None:
     W: gl.constexpr = room.do.shape[2]
-    L: gl.constexpr = gl.BlockedLayout([1, 8], [256 // W, W // 8], [4, 1], [1, 0])
     slot = block % room.do.shape[0]
     if block * W < spec.V:
-        fetch_into(room.do.index(slot), y.do, s, block * W, L)
-        fetch_into(room.errors.index(slot), y.errors, s, block * W, L)
+        fetch_into(room.do.index(slot), tokens_at(y.do, s, block * W, W))
+        fetch_into(room.errors.index(slot), tokens_at(y.errors, s, block * W, W))
         if spec.delta:
-            fetch_into(room.dv.index(slot), y.dv, s, block * W, L)
+            fetch_into(room.dv.index(slot), tokens_at(y.dv, s, block * W, W))
         if spec.l2norm:
-            fetch_into(room.o.index(slot), y.o, s, block * W, L)
-            fetch_into(room.v.index(slot), x.v, s, block * W, L)
-        e, d = row_index(LINES, W)[:, None], column_index(LINES)[None, :]
-        start, at = s.chunk * (spec.V * spec.K) + (block * (W * spec.K) + first), e * spec.K + d
-        exists = state_mask(block * W + e, first + d, spec.V, spec.K)
-        async_load(room.state.index(slot), y.states + start + at, exists)
-        async_load(room.state_grad.index(slot), y.state_grads + start + at, exists)
+            fetch_into(room.o.index(slot), tokens_at(y.o, s, block * W, W))
+            fetch_into(room.v.index(slot), tokens_at(x.v, s, block * W, W))
+        fetch_into(room.state.index(slot), state_at(y.states, s, block * W, first, W, spec))
+        fetch_into(room.state_grad.index(slot), state_at(y.state_grads, s, block * W, first, W, spec))
     close_group()
 
 

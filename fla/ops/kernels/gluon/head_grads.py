@@ -4,21 +4,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate
-from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.decays import head_sums
 from fla.ops.kernels.gluon.decays import head_decays
 from fla.ops.kernels.gluon.grads import start_values, value_products
+from fla.ops.kernels.gluon.moves import fetch, pin_loads, store_block
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     SIDE,
     VECTOR,
-    fetch,
-    pin_loads,
     read,
     share,
-    store_block,
     token_indices,
 )
+from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import load_scalars, locate_chunk, ones_like
 from fla.runtime.compiler import kernel

@@ -10,16 +10,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from fla.ops.kernels.gluon.moves import close_group, fetch_into, square_at, tokens_at
 from fla.ops.kernels.gluon.tiles import (
     PLAIN,
     PRODUCT,
     SIDE,
     SPREAD,
     Shared,
-    close_group,
-    fetch_into,
     new_tiles,
-    square_offsets,
 )
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.tiles import Rows, Span, only_if
@@ -66,19 +64,19 @@ def block_at(ring: Shared, step: gl.tensor, block: gl.constexpr, spec: gl.conste
 @gluon.jit
 def fetch_keys(ring: Shared, step: gl.tensor, x: Rows, s: Span, spec: gl.constexpr) -> None:
     for block in gl.static_range(spec.level_blocks):
-        fetch_into(block_at(ring, step, block, spec), x, s, block * SIDE)
+        fetch_into(block_at(ring, step, block, spec), tokens_at(x, s, block * SIDE, SIDE))
 
 
 @gluon.jit
 def fetch_square(ring: Shared, step: gl.tensor, x: gl.tensor, s: Span) -> None:
-    async_load(tile_at(ring, step), x + square_offsets(s), s.length > 0)
+    fetch_into(tile_at(ring, step), (square_at(x, s, SIDE)[0], s.length > 0))
 
 
 @gluon.jit
 def fetch_values(room: Room, step: gl.tensor, p: Prepared, x: Rows, first: gl.tensor, s: Span, spec: gl.constexpr) -> None:
     """With the vectors, and that ends a first half. Values past the last are zero."""
     n = gl.arange(0, 4 * SIDE, SPREAD)
-    fetch_into(tile_at(room.tokens, step), x, only_if(first < spec.V, s), first)
+    fetch_into(tile_at(room.tokens, step), tokens_at(x, only_if(first < spec.V, s), first, SIDE))
     if spec.per_channel:
         at, exists = p.decay + s.chunk * spec.padded_key + n, (s.length > 0) & (n < spec.padded_key)
     else:

@@ -5,7 +5,16 @@ from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, inverse_root, load_gate
 from fla.ops.kernels.decays import close_rows, head_sums, level_factors
-from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, head_decays, level_columns, portion, stretched, to_end
+from fla.ops.kernels.gluon.decays import (
+    from_start,
+    gap_to_anchor,
+    head_decays,
+    level_columns,
+    portion,
+    stretched,
+    to_end,
+)
+from fla.ops.kernels.gluon.moves import close_group, fetch, pin_loads, square_at, store, store_block
 from fla.ops.kernels.gluon.products import await_fetches, finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
@@ -21,14 +30,9 @@ from fla.ops.kernels.gluon.tiles import (
     column_parts,
     column_sums,
     columns_before,
-    fetch,
-    close_group,
-    pin_loads,
     read,
     row_index,
     share,
-    store_block,
-    store_square,
     token_indices,
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
@@ -138,8 +142,8 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
             qk, kk, closed_at = add_levels(q, k, gates, qk, kk, spec)
             gl.store(vector_at(p.closed_at, s, block, spec.level_blocks, t), closed_at)
         w_norms = by_column(w_norm)[None, :]
-        store_square(p.scores, s, gl.where(j <= i, qk * q_norm[:, None] * w_norms, 0.0))
-        store_square(p.inverse, s, invert(kk * k_norm[:, None] * w_norms, spec))
+        store(square_at(p.scores, s, SIDE), gl.where(j <= i, qk * q_norm[:, None] * w_norms, 0.0))
+        store(square_at(p.inverse, s, SIDE), invert(kk * k_norm[:, None] * w_norms, spec))
 
 
 @kernel("T", jit=gluon.jit)
@@ -168,5 +172,5 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
         keys = block_of(k, block)
         qk, kk = start_product(block_of(q, block), transposed(keys), spec, qk), start_product(keys, transposed(keys), spec, kk)
     qk, kk = finish((qk, kk), spec)
-    store_square(p.scores, s, qk * between * q_norm[:, None])
-    store_square(p.inverse, s, invert(kk * between * k_norm[:, None], spec))
+    store(square_at(p.scores, s, SIDE), qk * between * q_norm[:, None])
+    store(square_at(p.inverse, s, SIDE), invert(kk * between * k_norm[:, None], spec))

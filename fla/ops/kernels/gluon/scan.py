@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs
+from fla.ops.kernels.gluon.moves import close_group, state_at, store, store_block
 from fla.ops.kernels.gluon.pipeline import (
     Room,
     await_all,
@@ -23,20 +24,16 @@ from fla.ops.kernels.gluon.pipeline import (
 )
 from fla.ops.kernels.gluon.products import finish, product, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
-    LINES,
     PRODUCT,
     SIDE,
     Shared,
-    close_group,
     column_index,
-    in_lines,
     read,
     row_index,
-    store_block,
     widen,
 )
 from fla.ops.kernels.prepare import Prepared
-from fla.ops.kernels.scan import ScanResults, load_start, store_chunk_state, store_end, store_transitions
+from fla.ops.kernels.scan import ScanResults, load_start, store_end, store_transitions
 from fla.ops.kernels.tiles import Rows, Span, States, advance, locate
 from fla.runtime.compiler import kernel
 
@@ -49,8 +46,8 @@ def from_end(segment: Span, step: gl.tensor, spec: gl.constexpr) -> Span:
 
 
 @gluon.jit
-def state_indices(first: gl.tensor, block: gl.constexpr, layout: gl.constexpr = PRODUCT) -> tuple:
-    return first + row_index(layout)[:, None], block * SIDE + column_index(layout)[None, :]
+def state_indices(first: gl.tensor, block: gl.constexpr) -> tuple:
+    return first + row_index(PRODUCT)[:, None], block * SIDE + column_index(PRODUCT)[None, :]
 
 
 @gluon.jit
@@ -58,8 +55,7 @@ def keep_state(
     states: gl.tensor, s: Span, first: gl.tensor, block: gl.constexpr, tile: gl.tensor, spec: gl.constexpr
 ) -> None:
     if states is not None:
-        values, d = state_indices(first, block, LINES)
-        store_chunk_state(states, s, values, d, in_lines(tile, states), spec)
+        store(state_at(states, s, first, block * SIDE, SIDE, spec), tile)
 
 
 @gluon.jit
@@ -215,7 +211,6 @@ def scan_back(
 
         # dV = Y^T (Aqw^T dO + Wd dS);  dS = decay dS + Qg^T dO - Kg^T dV
         output_grad = transposed(tile_at(room.tokens, step))
-        own = start_product(output_grad, tile_at(room.scores, step), spec)
         for b in gl.static_range(spec.level_blocks):
             rounded = state_grad[b].to(spec.operand)
             carried = start_product(rounded, transposed(block_at(room.writes, step, b, spec)), spec, carried)
@@ -223,11 +218,11 @@ def scan_back(
                 fetch_half_back(room, step + DEPTH - 1, p, do, first, segment, spec, 1)
             decayed += (state_grad[b] * decay(room, step, b, spec),)
             keep_state(out.states, s, first, b, rounded, spec)
-            if b == spec.level_blocks - 1:
-                scaled = (read(output_grad) * factor(room, step, 0, spec)).to(spec.operand)
             if b == spec.level_blocks - 1 or spec.level_blocks > 2:
-                carried, own = finish((carried, own), spec)
-        total = own + carried * factor(room, step, 2, spec)
+                carried = finish((carried,), spec)[0]
+        total = start_product(output_grad, tile_at(room.scores, step), spec, carried * factor(room, step, 2, spec))
+        scaled = (read(output_grad) * factor(room, step, 0, spec)).to(spec.operand)
+        total = finish((total,), spec)[0].to(spec.operand)
         await_half(DEPTH)
         dv = start_product(total, tile_at(room.inverse, step), spec)
         updated = start_update(decayed, scaled, room.queries, step, spec)

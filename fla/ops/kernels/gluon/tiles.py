@@ -1,17 +1,16 @@
-"""The layouts of a program's tiles, and how it moves them. The compiler places the barriers around shared memory."""
+"""The layouts of a program's tiles, in registers and in shared memory. The compiler places the barriers."""
 
 from typing import TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from fla.ops.kernels.tiles import Rows, Span, inside, row_start, store_tile
-from fla.runtime.gluon import async_load, reinterpret
+from fla.runtime.gluon import reinterpret
 
 SIDE = gl.constexpr(64)  # Tokens in a chunk, and channels in a block
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # Of a product's result
 LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # For global memory: 16 bytes a thread
+HALF_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))  # Likewise, for 32 columns
 COLUMNS = gl.constexpr(gl.BlockedLayout([16, 1], [1, 32], [1, 4], [1, 0]))  # One column a thread
 VECTOR = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # One number a token, all of them in each warp
 SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # One number a thread
@@ -96,59 +95,6 @@ def widen(tile: gl.tensor) -> gl.tensor:
 @gluon.jit
 def read(tile: Shared) -> gl.tensor:
     return widen(tile.load(PRODUCT))
-
-
-@gluon.jit
-def fetch_into(tile: Shared, x: Rows, s: Span, first: gl.tensor, layout: gl.constexpr = LINES) -> None:
-    """Start to copy a chunk's channels from `first` on. What lies outside the span or the head becomes zero."""
-    t, d = row_index(layout)[:, None], column_index(layout, tile.shape[1])[None, :]
-    at = row_start(x, s.batch, s.head, s.start) + first + (t * x.token + d)
-    async_load(tile, at, inside(t < s.length, first + d, x.width))
-
-
-@gluon.jit
-def fetch(x: Rows, s: Span, first: gl.tensor, width: gl.constexpr) -> Shared:
-    tile = gl.allocate_shared_memory(x.data.dtype.element_ty, [SIDE, width], SWIZZLED)
-    fetch_into(tile, x, s, first)
-    return tile
-
-
-@gluon.jit
-def close_group() -> None:
-    """The fetches since the last call can be awaited together."""
-    async_copy.commit_group()
-
-
-@gluon.jit
-def pin_loads() -> None:
-    """Start the loads above now. The assembler would put each off until its use, and then wait for them in turn.
-
-    No load sinks past a barrier, and no arithmetic rises past a loop. This one never repeats.
-    """
-    code: gl.constexpr = "{.reg .pred p; again: setp.ne.b32 p,0,0; bar.red.or.pred p,0,p; @p bra.uni again;}"
-    gl.inline_asm_elementwise(code, "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def in_lines(tile: gl.tensor, target: gl.tensor) -> gl.tensor:
-    """A product's result, ready to be stored through a pointer."""
-    return share(tile, target.dtype.element_ty).load(LINES)
-
-
-@gluon.jit
-def store_block(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
-    store_tile(x, s, row_index(LINES)[:, None], first + column_index(LINES)[None, :], in_lines(tile, x.data))
-
-
-@gluon.jit
-def square_offsets(s: Span) -> gl.tensor:
-    """Of a chunk's matrix in a [slots,HV,C,C] tensor."""
-    return s.chunk * (SIDE * SIDE) + (row_index(LINES)[:, None] * SIDE + column_index(LINES)[None, :])
-
-
-@gluon.jit
-def store_square(x: gl.tensor, s: Span, tile: gl.tensor) -> None:
-    gl.store(x + square_offsets(s), in_lines(tile, x))
 
 
 @gluon.jit

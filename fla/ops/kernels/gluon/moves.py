@@ -1,0 +1,82 @@
+"""Tiles on their way from and to global memory."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from fla.ops.kernels.gluon.tiles import HALF_LINES, LINES, SIDE, SWIZZLED, Shared, column_index, row_index, share
+from fla.ops.kernels.tiles import Rows, Span, inside, row_start
+from fla.runtime.gluon import async_load
+
+
+@gluon.jit
+def lines_at(
+    start: gl.tensor, stride: gl.constexpr, width: gl.constexpr, count: gl.tensor, first: gl.tensor, shape: "tuple"
+) -> tuple:
+    """Pointers to the columns from `first` on of `count` rows of `width` numbers, and which of them exist.
+
+    A row's index is split into the thread's own part and a constant, so that one address serves all of a thread's.
+    """
+    layout: gl.constexpr = HALF_LINES if shape[1] < SIDE else LINES
+    step: gl.constexpr = 32 if shape[1] < SIDE else 16
+    t, d = row_index(layout, shape[0])[:, None], column_index(layout, shape[1])[None, :]
+    own, fixed = t & (step - 1), t & -step
+    return start + first + (own * stride + d) + fixed * stride, inside(own < count - fixed, first + d, width)
+
+
+@gluon.jit
+def tokens_at(x: Rows, s: Span, first: gl.tensor, columns: gl.constexpr) -> tuple:
+    return lines_at(row_start(x, s.batch, s.head, s.start), x.token, x.width, s.length, first, (SIDE, columns))
+
+
+@gluon.jit
+def square_at(x: gl.tensor, s: Span, count: gl.tensor) -> tuple:
+    """For a chunk's matrix in a [slots,HV,C,C] tensor."""
+    return lines_at(x + s.chunk * (SIDE * SIDE), SIDE, SIDE, count, 0, (SIDE, SIDE))
+
+
+@gluon.jit
+def state_at(x: gl.tensor, s: Span, value: gl.tensor, key: gl.tensor, rows: gl.constexpr, spec: gl.constexpr) -> tuple:
+    """For a tile of a chunk's state in a [slots,HV,V,K] tensor."""
+    count = rows if spec.V % rows == 0 else spec.V - value
+    return lines_at(x + (s.chunk * spec.V + value) * spec.K, spec.K, spec.K, count, key, (rows, SIDE))
+
+
+@gluon.jit
+def fetch_into(tile: Shared, place: "tuple") -> None:
+    """Start to copy. What does not exist becomes zero."""
+    async_load(tile, place[0], place[1])
+
+
+@gluon.jit
+def fetch(x: Rows, s: Span, first: gl.tensor, columns: gl.constexpr) -> Shared:
+    tile = gl.allocate_shared_memory(x.data.dtype.element_ty, [SIDE, columns], SWIZZLED)
+    fetch_into(tile, tokens_at(x, s, first, columns))
+    return tile
+
+
+@gluon.jit
+def close_group() -> None:
+    """The fetches since the last call can be awaited together."""
+    async_copy.commit_group()
+
+
+@gluon.jit
+def pin_loads() -> None:
+    """Start the loads above now. The assembler would put each off until its use, and then wait for them in turn.
+
+    No load sinks past a barrier, and no arithmetic rises past a loop. This one never repeats.
+    """
+    code: gl.constexpr = "{.reg .pred p; again: setp.ne.b32 p,0,0; bar.red.or.pred p,0,p; @p bra.uni again;}"
+    gl.inline_asm_elementwise(code, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def store(place: "tuple", tile: gl.tensor) -> None:
+    """A product's result gets into whole lines by way of shared memory."""
+    gl.store(place[0], share(tile, place[0].dtype.element_ty).load(LINES), place[1])
+
+
+@gluon.jit
+def store_block(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
+    store(tokens_at(x, s, first, SIDE), tile)
