@@ -23,7 +23,6 @@ from fla.ops.kernels.gluon.tiles import (
     read,
     row_index,
     share,
-    token_indices,
     widen,
 )
 from fla.ops.kernels.grads import InputGrads, Scanned
@@ -56,7 +55,7 @@ def channel_grads(
     s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
     if s.length <= 0:
         return
-    t, i, _ = token_indices()
+    t = row_index(PRODUCT)
     lines, first = row_index(LINES)[:, None], part * SIDE
     d, channels = first + column_index(LINES)[None, :], first + column_index(COLUMNS)
     raw_gates, gate, live = load_gate(x, s, lines, d, spec)
@@ -101,7 +100,7 @@ def channel_grads(
         pairs = columns_before(gl.minimum(start + count, t), spec.operand) - columns_before(start, spec.operand)
         level_q = share(portion(q_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
         level_k = share(portion(k_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
-        rows, columns = level_factors(gap_to_anchor(gates, half, spec), i, half, spec)
+        rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
         queries, k = share(stretched(read(qs) * rows, which, spec), gl.bfloat16), read(ks)
         keys = share(stretched(k * rows, which, spec), gl.bfloat16)
         writes = share(stretched(k * columns * w_norm, which, spec), gl.bfloat16)

@@ -11,8 +11,8 @@ from fla.ops.kernels.gluon.tiles import (
     by_column,
     by_row,
     columns_before,
+    row_and_column,
     row_index,
-    token_indices,
     widen,
 )
 
@@ -22,7 +22,7 @@ STRETCH = gl.constexpr(16.0)
 @gluon.jit
 def head_decays(sums: gl.tensor, end: gl.tensor) -> tuple:
     """From `head_sums`: 2^G, 2^(G_end - G), 2^G_end, and 2^(G[i] - G[j]) for j <= i, zero above."""
-    _, i, j = token_indices()
+    i, j = row_and_column()
     G = by_row(sums)
     between = gl.where(j <= i, gl.exp2(G[:, None] - by_column(sums)[None, :]), 0.0)
     return gl.exp2(G), gl.exp2(end - G), gl.exp2(end), between

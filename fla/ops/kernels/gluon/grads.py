@@ -20,8 +20,8 @@ from fla.ops.kernels.gluon.tiles import (
     by_row,
     column_sums,
     own_sums,
+    row_and_column,
     row_index,
-    token_indices,
     widen,
 )
 from fla.ops.kernels.grads import Scanned
@@ -120,7 +120,7 @@ def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor,
             q_pairs, q_reads, writes = finish((q_pairs, q_reads, writes), spec)
         barrier()
         fetch_values(room, block + depth, x, y, s, first, spec)
-    _, i, j = token_indices()
+    i, j = row_and_column()
     along_k = 2 * gl.sum(gl.where(i == j, k_pairs, 0.0), 1) - by_row(along_v)
     diagonal, along_q = gl.sum(gl.where(i == j, q_pairs, 0.0), 1), by_row(along_q)
     return Products(q_pairs, k_pairs, q_reads, k_reads, writes, column_sums(carried), diagonal, along_q, along_k)

@@ -10,11 +10,13 @@ from fla.ops.kernels.gluon.grads import start_values, value_products
 from fla.ops.kernels.gluon.moves import fetch, pin_loads, store_block
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
+    PRODUCT,
     SIDE,
     VECTOR,
     read,
+    row_and_column,
+    row_index,
     share,
-    token_indices,
 )
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.prepare import Prepared, load_norms
@@ -30,7 +32,8 @@ def head_grads(
     s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
     if s.length <= 0:
         return
-    t, i, j = token_indices()
+    t = row_index(PRODUCT)
+    i, j = row_and_column()
     tokens, first = gl.arange(0, SIDE, VECTOR), part * SIDE
     raw, gate, live = load_gate(x, s, tokens, None, spec)
     qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)

@@ -31,9 +31,9 @@ from fla.ops.kernels.gluon.tiles import (
     column_sums,
     columns_before,
     read,
+    row_and_column,
     row_index,
     share,
-    token_indices,
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import Span, load_scalars, locate_chunk, vector_at
@@ -46,7 +46,8 @@ def invert(L: gl.tensor, spec: gl.constexpr) -> gl.tensor:
 
     Those blocks keep the corners of L apart, so the corners can be cut from the product, and L is shared only once.
     """
-    t, i, j = token_indices()
+    t = row_index(PRODUCT)
+    i, j = t[:, None], column_index(PRODUCT)[None, :]
     L, identity = gl.where(j < i, -L, 0.0), columns_before(t + 1, gl.float16) - columns_before(t, gl.float16)
     negated, inverse = share(L, gl.float16), gl.where((i ^ j) == 1, L, 0.0).to(gl.float16) + identity
     for bit in gl.static_range(1, 6):
@@ -85,14 +86,14 @@ def level_scores(reads: "tuple", writes: "tuple", spec: gl.constexpr) -> gl.tens
 @gluon.jit
 def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor, spec: gl.constexpr) -> tuple:
     """Add one block of channels to both score matrices, halving the blocks of tokens until every row has closed."""
-    t, i, _ = token_indices()
+    t = row_index(PRODUCT)
     fixed, own = column_parts()
     closed_at, half, more = t * 0, gl.to_tensor(SIDE), gl.to_tensor(True)
     while more:
         gap = gap_to_anchor(gates, half, spec)
         closed_at = close_rows(closed_at, gap, t, half, spec)
         all_closed_at = gl.allocate_shared_memory(gl.int32, [SIDE], PLAIN, closed_at)  # Between the same barriers
-        rows, columns = level_factors(gap, i, half, spec)
+        rows, columns = level_factors(gap, t[:, None], half, spec)
         keys, writes, queries = read(k), (), read(q) * rows
         for part in gl.static_range(spec.operand_parts):
             writes += (share(stretched(keys * columns, part, spec), gl.bfloat16),)
@@ -110,7 +111,8 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
 @kernel("T", jit=gluon.jit)
 def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr, SCORES: gl.constexpr) -> None:
     s = locate_chunk(table, gl.program_id(0), T, spec)
-    t, i, j = token_indices()
+    t = row_index(PRODUCT)
+    i, j = row_and_column()
     raw, gate, live = load_gate(x, s, row_index(LINES)[:, None], column_index(LINES, spec.whole_key)[None, :], spec)
     beta = load_scalars(x.beta, s, t, spec)
     if not (SCORES and spec.l2norm):

@@ -31,17 +31,17 @@ def column_index(layout: gl.constexpr, size: gl.constexpr = SIDE) -> gl.tensor:
 
 
 @gluon.jit
-def token_indices() -> tuple:
-    """A chunk's tokens as a vector t, a column i and a row j, all to go with products."""
-    t = row_index(PRODUCT)
-    return t, t[:, None], column_index(PRODUCT)[None, :]
-
-
-@gluon.jit
 def column_parts() -> tuple:
     """The row j, which takes 16 registers, as a sum with no common bits: constants, and one number for each thread."""
     j = column_index(PRODUCT)[None, :]
     return j & ~6, j & 6
+
+
+@gluon.jit
+def row_and_column() -> tuple:
+    """An entry's i and j, only to compare with each other. Both lack the thread's own part, so j takes no registers."""
+    fixed, own = column_parts()
+    return row_index(PRODUCT)[:, None] - own, fixed
 
 
 @gluon.jit
