@@ -99,8 +99,11 @@ def check_fits(card: Card, dtype: torch.dtype, K: int) -> None:
 
 
 def gluon_prepare_config(spec: Spec) -> dict[str, int]:
-    """Few enough registers that three programs, or four, share a multiprocessor."""
-    return {"maxnreg": 168 if spec.per_channel else 128}
+    """As many programs on a multiprocessor as can do without spills: four at 128 registers, three at 168, or two."""
+    light = spec.warpgroups and spec.K <= 128
+    if spec.per_channel:
+        return {"maxnreg": 168 if light and spec.operand == tl.bfloat16 else 255}
+    return {"maxnreg": 128 if light else 168}
 
 
 def gluon_scan_bytes(per_channel: bool, K: int, depth: int) -> int:

@@ -1,5 +1,6 @@
 """The gradients of q, k, g and beta for one decay a head. Those of g and beta are partial sums, one for each block."""
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -63,14 +64,19 @@ def head_grads(
     else:
         dq, dw = finish((dq, dw), spec)
         dk = gl.zeros_like(dq)
-    q, k, w = read(qs), read(ks), read(writes)
-    dG = gl.sum(dq * q + dk * k - dw * w, 1) if spec.delta else gl.sum(dq * q - dw * w, 1)
 
-    # What w writes to the outgoing state: 2^(G_end - G) E dS^T. The diagonal has no decay, so it stays out of dG.
-    written, diagonal = gl.sum(v.writes * w, 1) * to_end, (v.diagonal * q_scale)[:, None]
-    dg = gl.convert_layout(gl.sum(gl.where(i >= j, dG[:, None], written[:, None]), 0), VECTOR)
+    # What w writes to the outgoing state: 2^(G_end - G) E dS^T
+    w = read(writes)
+    ends = dq * read(qs) - dw * w
+    dG = gl.convert_layout(gl.sum(ends + dk * read(ks) if spec.delta else ends, 1), VECTOR)
+    written = gl.convert_layout(gl.sum(v.writes * w, 1) * to_end, VECTOR)
+    written = gl.where(tokens > 0, gl.gather(written, gl.maximum(tokens - 1, 0), 0), 0.0)
+    dg = tl.cumsum(dG, 0, reverse=True) + tl.cumsum(written, 0)
+
+    # The diagonal has no decay, so it stayed out of dG. Reading q and k again spares the registers.
+    q, k, diagonal = read(qs), read(ks), (v.diagonal * q_scale)[:, None]
     dw += v.writes * to_end[:, None] + q * diagonal
-    dq, dk = dq + w * diagonal, dk + dw * w_norm
+    dq, dk = dq + k * (w_norm * diagonal), dk + dw * w_norm
     if spec.l2norm:
         dq -= q * (v.along_q * q_norm * q_norm)[:, None]
         dk -= k * (v.along_k * k_norm * k_norm)[:, None]
