@@ -76,6 +76,7 @@ def channel_grads(
     q_pairs = share(v.q_pairs * q_scale[:, None], spec.operand)
     k_pairs = share(v.k_pairs * -k_norm[:, None], spec.operand)
     carried = gl.allocate_shared_memory(gl.float32, [SIDE], PLAIN, decay * v.carried)
+    publish(spec)
 
     # Reads of the incoming state: dq = 2^G scale dO S^T, dk = -2^G dV S^T
     factor = from_start(gates, spec)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs
-from fla.ops.kernels.gluon.moves import close_group, fetch_into, state_at, tokens_at
-from fla.ops.kernels.gluon.products import await_fetches, finish, start_product, transposed
+from fla.ops.kernels.gluon.moves import await_fetches, close_group, fetch_into, state_at, tokens_at
+from fla.ops.kernels.gluon.products import finish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     LINES,
     PRODUCT,
@@ -100,8 +101,9 @@ def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor,
     q_pairs, k_pairs, q_reads, k_reads, writes = zero, zero, zero, zero, zero
     along_q, along_v = row_index(ROWS) * 0.0, row_index(ROWS) * 0.0
     carried = own_sums(gl.zeros([W, SIDE], gl.float32, LINES))
-    for block in range(gl.cdiv(spec.V, W)):
-        await_fetches(spec, but=depth - 1)
+    block = gl.to_tensor(0)
+    while condition(block * W < spec.V, disable_licm=True):
+        await_fetches(but=depth - 1)
         slot = block % depth
         do, errors, state = room.do.index(slot), room.errors.index(slot), room.state.index(slot)
         dv, state_grad = room.dv.index(slot), room.state_grad.index(slot)
@@ -120,6 +122,7 @@ def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor,
             q_pairs, q_reads, writes = finish((q_pairs, q_reads, writes), spec)
         barrier()
         fetch_values(room, block + depth, x, y, s, first, spec)
+        block += 1
     i, j = row_and_column()
     along_k = 2 * gl.sum(gl.where(i == j, k_pairs, 0.0), 1) - by_row(along_v)
     diagonal, along_q = gl.sum(gl.where(i == j, q_pairs, 0.0), 1), by_row(along_q)

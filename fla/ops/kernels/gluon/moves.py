@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fla.ops.kernels.gluon.tiles import HALF_LINES, LINES, SIDE, SWIZZLED, Shared, column_index, row_index, share
 from fla.ops.kernels.tiles import Rows, Span, inside, row_start
-from fla.runtime.gluon import async_load
+from fla.runtime.gluon import async_load, barrier
 
 
 @gluon.jit
@@ -59,6 +59,16 @@ def fetch(x: Rows, s: Span, first: gl.tensor, columns: gl.constexpr) -> Shared:
 def close_group() -> None:
     """The fetches since the last call can be awaited together."""
     async_copy.commit_group()
+
+
+@gluon.jit
+def await_fetches(but: gl.constexpr = 0) -> None:
+    """Wait for every group of fetches `but` the last so many, and for the other warps.
+
+    As in Triton's own pipelines, products read what was fetched without `publish`, whose fence would wait for them all.
+    """
+    async_copy.wait_group(but)
+    barrier()
 
 
 @gluon.jit

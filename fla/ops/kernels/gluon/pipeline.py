@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from fla.ops.kernels.gluon.moves import close_group, fetch_into, square_at, tokens_at
+from fla.ops.kernels.gluon.moves import await_fetches, close_group, fetch_into, square_at, tokens_at
 from fla.ops.kernels.gluon.tiles import (
     PLAIN,
     PRODUCT,
@@ -21,7 +20,7 @@ from fla.ops.kernels.gluon.tiles import (
 )
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.tiles import Rows, Span, only_if
-from fla.runtime.gluon import async_load, barrier
+from fla.runtime.gluon import async_load
 
 
 class Room(NamedTuple):
@@ -87,17 +86,8 @@ def fetch_values(room: Room, step: gl.tensor, p: Prepared, x: Rows, first: gl.te
 
 @gluon.jit
 def await_half(DEPTH: gl.constexpr) -> None:
-    """Past this barrier, every warp has also finished with the half before.
-
-    As in Triton's own pipelines, products read what was fetched without `publish`, whose fence would wait for stores.
-    """
-    async_copy.wait_group(2 * DEPTH - 2)
-    barrier()
-
-
-@gluon.jit
-def await_all() -> None:
-    async_copy.wait_group(0)
+    """Then every warp has also finished with the half before."""
+    await_fetches(but=2 * DEPTH - 2)
 
 
 @gluon.jit

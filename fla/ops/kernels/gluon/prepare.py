@@ -14,8 +14,8 @@ from fla.ops.kernels.gluon.decays import (
     stretched,
     to_end,
 )
-from fla.ops.kernels.gluon.moves import close_group, fetch, pin_loads, square_at, store, store_block
-from fla.ops.kernels.gluon.products import await_fetches, finish, product, publish, start_product, transposed
+from fla.ops.kernels.gluon.moves import await_fetches, close_group, fetch, pin_loads, square_at, store, store_block
+from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
     LINES,
@@ -125,7 +125,8 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
     if SCORES:
         d = column_index(COLUMNS, spec.whole_key)
         gl.store(p.decay + s.chunk * spec.padded_key + d, gl.exp2(column_sums(g)), d < spec.padded_key)
-    await_fetches(spec)
+    await_fetches()
+    publish(spec)
     if SCORES and spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, qs, spec), store_norm(p, s, 1, ks, spec)
     q_norm, w_norm = q_norm * x.scale, k_norm * activate_beta(beta, spec)[0]
@@ -158,7 +159,7 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
     pin_loads()
     sums, end = head_sums(floored_gate(raw, gate, live, spec)[0], gl.arange(0, SIDE, VECTOR), spec)
     reads, writes, decay, between = head_decays(sums, end)
-    await_fetches(spec)
+    await_fetches()
     if spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, q, spec), store_norm(p, s, 1, k, spec)
     else:

@@ -66,8 +66,3 @@ def publish(spec: gl.constexpr) -> None:
     barrier()
 
 
-@gluon.jit
-def await_fetches(spec: gl.constexpr, but: gl.constexpr = 0) -> None:
-    """Wait for every group of fetches `but` the last so many."""
-    ampere.async_copy.wait_group(but)
-    publish(spec)

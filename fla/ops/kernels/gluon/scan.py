@@ -8,10 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs
-from fla.ops.kernels.gluon.moves import close_group, state_at, store, store_block
+from fla.ops.kernels.gluon.moves import await_fetches, close_group, state_at, store, store_block
 from fla.ops.kernels.gluon.pipeline import (
     Room,
-    await_all,
     await_half,
     block_at,
     decay,
@@ -153,7 +152,7 @@ def scan(
         if out.errors is not None:
             store_block(out.errors, s, first, errors.trans())
         state = finish(updated, spec)
-    await_all()
+    await_fetches()
     for block in gl.static_range(spec.level_blocks):
         values, d = state_indices(first, block)
         store_end(out.end, lane, values, d, state[block], spec)
@@ -176,10 +175,10 @@ def fetch_half_back(
     if HALF == 0:
         fetch_keys(room.writes, step, p.writes, s, spec)
         fetch_square(room.scores, step, p.scores, s)
+        fetch_keys(room.queries, step, p.queries, s, spec)
         fetch_values(room, step, p, do, first, s, spec)
     else:
         fetch_square(room.inverse, step, p.inverse, s)
-        fetch_keys(room.queries, step, p.queries, s, spec)
         if spec.per_channel:
             fetch_keys(room.keys, step, p.keys, s, spec)
         close_group()
@@ -221,19 +220,17 @@ def scan_back(
             if b == spec.level_blocks - 1 or spec.level_blocks > 2:
                 carried = finish((carried,), spec)[0]
         total = start_product(output_grad, tile_at(room.scores, step), spec, carried * factor(room, step, 2, spec))
-        scaled = (read(output_grad) * factor(room, step, 0, spec)).to(spec.operand)
-        total = finish((total,), spec)[0].to(spec.operand)
+        updated = start_update(decayed, read(output_grad) * factor(room, step, 0, spec), room.queries, step, spec)
+        done = finish(updated + (total,), spec)  # noqa: RUF005
         await_half(DEPTH)
-        dv = start_product(total, tile_at(room.inverse, step), spec)
-        updated = start_update(decayed, scaled, room.queries, step, spec)
+        dv = start_product(done[spec.level_blocks], tile_at(room.inverse, step), spec)
         fetch_half_back(room, step + DEPTH, p, do, first, segment, spec, 0)
-        done = finish(updated + (dv,), spec)  # noqa: RUF005
-        dv = done[spec.level_blocks]
+        dv = finish((dv,), spec)[0]
         updated = start_update(done, dv * -factor(room, step, 1, spec), room.keys, step, spec)
         if out.tokens is not None:
             store_block(out.tokens, s, first, dv.trans())
         state_grad = finish(updated, spec)
-    await_all()
+    await_fetches()
     for block in gl.static_range(spec.level_blocks):
         values, d = state_indices(first, block)
         store_end(out.end, lane, values, d, state_grad[block], spec)
