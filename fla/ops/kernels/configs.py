@@ -118,7 +118,7 @@ def gluon_scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
 
 
 def gluon_grads_config(spec: Spec, card: Card) -> dict[str, int]:
-    return {"DEPTH": 2, "W": 32, **ALL_REGISTERS}
+    return {"DEPTH": 1 if spec.warpgroups else 2, "W": 64 if spec.warpgroups else 32, **ALL_REGISTERS}
 
 
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:

@@ -105,7 +105,9 @@ def switched_off() -> str | None:
 
 
 @functools.cache
-def limits_passed(card: cards.Card, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int) -> Obstacles:
+def limits_passed(
+    card: cards.Card, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int
+) -> Obstacles:
     """Gluon's copies move 16 bytes at a time, and Triton knows of a stride only whether 16 divides it."""
     limits = [
         (dtype.itemsize == 2, f"Gluon needs bfloat16 or float16, not {str(dtype).removeprefix('torch.')}"),
@@ -125,7 +127,9 @@ def limits_passed(card: cards.Card, dtype: torch.dtype, delta: bool, per_channel
     return {stage: tuple(reason for met, reason in needs if not met) for stage, needs in stages.items()}
 
 
-def obstacles(device: torch.device, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int) -> Obstacles:
+def obstacles(
+    device: torch.device, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int
+) -> Obstacles:
     """Raises if the card cannot run the plain Triton kernels either."""
     configs.check_fits(card := card_for(device), dtype, K)
     found, off = limits_passed(card, dtype, delta, per_channel, C, K, V), switched_off()
@@ -173,7 +177,11 @@ def trying_gluon(*stages: str) -> Iterator[None]:
             )
 
 
-def scans_at_once(device: torch.device, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int) -> int:
+def scans_at_once(
+    device: torch.device, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int
+) -> int:
     """How many heads the card scans with one program on each multiprocessor."""
-    rows = 16 if dtype == torch.float32 else 128 if obstacles(device, dtype, delta, per_channel, C, K, V)["scans"] else 64
+    rows = (
+        16 if dtype == torch.float32 else 128 if obstacles(device, dtype, delta, per_channel, C, K, V)["scans"] else 64
+    )
     return cards.card_of(device).multiprocessors // cdiv(V, rows)

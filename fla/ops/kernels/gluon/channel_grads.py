@@ -4,25 +4,26 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import condition
 
-from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate
+from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate
 from fla.ops.kernels.decays import level_factors
 from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, level_columns, portion, stretched, to_end
 from fla.ops.kernels.gluon.grads import start_values, value_products
-from fla.ops.kernels.gluon.moves import fetch, pin_loads, store_block, tokens_at
+from fla.ops.kernels.gluon.moves import fetch, load_gates, pin, store_block, tokens_at
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
     LINES,
-    PLAIN,
     PRODUCT,
     SIDE,
     VECTOR,
+    by_row,
     column_index,
     column_sums,
     columns_before,
     read,
     row_index,
     share,
+    shelve,
     widen,
 )
 from fla.ops.kernels.grads import InputGrads, Scanned
@@ -49,33 +50,42 @@ def start_sums(weights: gl.tensor, parts: "tuple", spec: gl.constexpr, total: gl
 
 @kernel("T", jit=gluon.jit)
 def channel_grads(
-    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr, DEPTH: gl.constexpr, W: gl.constexpr
+    x: Inputs,
+    p: Prepared,
+    y: Scanned,
+    out: InputGrads,
+    table: gl.tensor,
+    T: int,
+    spec: gl.constexpr,
+    DEPTH: gl.constexpr,
+    W: gl.constexpr,
 ) -> None:
     parts: gl.constexpr = spec.level_blocks
     s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
     if s.length <= 0:
         return
-    t = row_index(PRODUCT)
-    lines, first = row_index(LINES)[:, None], part * SIDE
-    d, channels = first + column_index(LINES)[None, :], first + column_index(COLUMNS)
-    raw_gates, gate, live = load_gate(x, s, lines, d, spec)
+    t, tokens = row_index(PRODUCT), gl.arange(0, SIDE, VECTOR)
+    first = part * SIDE
+    channels = first + column_index(COLUMNS)
+    raw_gates, gate, live = load_gates(x, s, first, SIDE, spec)
+    q_norm, k_norm = load_norms(p, s, tokens, spec)
+    beta, decay = load_scalars(x.beta, s, tokens, spec), gl.load(p.decay + s.chunk * spec.padded_key + channels)
+    closed_at = gl.load(vector_at(p.closed_at, s, part, parts, tokens)).to(gl.int32)
     qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
     room = start_values(x, y, s, first, spec, DEPTH, W)
-    q_norm, k_norm = load_norms(p, s, t, spec)
-    beta, decay = load_scalars(x.beta, s, t, spec), gl.load(p.decay + s.chunk * spec.padded_key + channels)
-    closed_at = gl.load(vector_at(p.closed_at, s, part, parts, t))
-    all_closed_at = gl.load(vector_at(p.closed_at, s, part, parts, gl.arange(0, SIDE, VECTOR)))
-    pin_loads()
+    pin()
     gates = share(floored_gate(raw_gates, gate, live, spec)[0], gl.float16)
     beta, beta_slope = activate_beta(beta, spec)
-    last = gl.min(all_closed_at.to(gl.int32), 0)
+    q_norm, k_norm, beta, beta_slope = shelve(q_norm), shelve(k_norm), shelve(beta), shelve(k_norm * beta_slope)
+    closed_at = shelve(closed_at)
     v = value_products(room, x, y, s, first, spec)
 
     # The registers are all needed below, so whatever waits does so in shared memory.
+    q_norm, k_norm, beta = by_row(q_norm), by_row(k_norm), by_row(beta)
     q_scale, w_norm = q_norm * x.scale, (k_norm * beta)[:, None]
     q_pairs = share(v.q_pairs * q_scale[:, None], spec.operand)
     k_pairs = share(v.k_pairs * -k_norm[:, None], spec.operand)
-    carried = gl.allocate_shared_memory(gl.float32, [SIDE], PLAIN, decay * v.carried)
+    carried = shelve(decay * v.carried)
     publish(spec)
 
     # Reads of the incoming state: dq = 2^G scale dO S^T, dk = -2^G dV S^T
@@ -94,31 +104,32 @@ def channel_grads(
         dk -= k * (v.along_k * k_norm * k_norm)[:, None]
 
     # Pairs within the chunk. dG takes the products' own rounded operands, so that a pair's two ends cancel.
-    step = gl.to_tensor(0)
-    while condition(SIDE >> step // spec.operand_parts >= last, disable_licm=True):  # What is hoisted out is spilled.
-        half, which = SIDE >> step // spec.operand_parts, step % spec.operand_parts
-        start, count = level_columns(closed_at.to(gl.int32), half)
-        pairs = columns_before(gl.minimum(start + count, t), spec.operand) - columns_before(start, spec.operand)
-        level_q = share(portion(q_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
-        level_k = share(portion(k_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
-        rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
-        queries, k = share(stretched(read(qs) * rows, which, spec), gl.bfloat16), read(ks)
-        keys = share(stretched(k * rows, which, spec), gl.bfloat16)
-        writes = share(stretched(k * columns * w_norm, which, spec), gl.bfloat16)
-        publish(spec)
-        dw = product(transposed(level_k), keys, spec, start_product(transposed(level_q), queries, spec))
-        dG -= read(writes) * dw
-        dw *= columns
-        dk, dbeta = dk + dw * w_norm, dbeta + gl.sum(read(ks) * dw, 1)
-        by_q, by_k = finish((start_product(level_q, writes, spec), start_product(level_k, writes, spec)), spec)
-        dG, dq = dG + read(queries) * by_q, dq + rows * by_q
-        dG, dk = dG + read(keys) * by_k, dk + rows * by_k
-        step += 1
-    raw_gates, gate, live = load_gate(x, s, lines, d, spec)  # Again, since there was no room to keep them
-    pin_loads()
+    half, last = gl.to_tensor(SIDE), gl.min(closed_at.load(VECTOR), 0)
+    while condition(half >= last, disable_licm=True):  # What is hoisted out of this loop is spilled.
+        for which in gl.static_range(spec.operand_parts):
+            pin()
+            start, count = level_columns(by_row(closed_at), half)
+            pairs = columns_before(gl.minimum(start + count, t), spec.operand) - columns_before(start, spec.operand)
+            level_q = share(portion(q_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
+            level_k = share(portion(k_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
+            rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
+            queries, k = share(stretched(read(qs) * rows, which), gl.bfloat16), read(ks)
+            keys = share(stretched(k * rows, which), gl.bfloat16)
+            writes = share(stretched(k * columns * w_norm, which), gl.bfloat16)
+            publish(spec)
+            dw = product(transposed(level_k), keys, spec, start_product(transposed(level_q), queries, spec))
+            dG -= read(writes) * dw
+            dw *= columns
+            dk, dbeta = dk + dw * w_norm, dbeta + gl.sum(read(ks) * dw, 1)
+            by_q, by_k = finish((start_product(level_q, writes, spec), start_product(level_k, writes, spec)), spec)
+            dG, dq = dG + read(queries) * by_q, dq + rows * by_q
+            dG, dk = dG + read(keys) * by_k, dk + rows * by_k
+        half //= 2
+    raw_gates, gate, live = load_gates(x, s, first, SIDE, spec)  # Again, since there was no room to keep them
+    pin()
     store_block(out.q, s, first, dq)
     store_block(out.k, s, first, dk)
-    gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta * k_norm * beta_slope, t < s.length)
+    gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta * by_row(beta_slope), t < s.length)
 
     ends = share_parts(dG, 2)
     publish(spec)

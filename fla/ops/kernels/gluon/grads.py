@@ -23,6 +23,7 @@ from fla.ops.kernels.gluon.tiles import (
     own_sums,
     row_and_column,
     row_index,
+    shelve,
     widen,
 )
 from fla.ops.kernels.grads import Scanned
@@ -79,9 +80,19 @@ def fetch_values(
 
 
 @gluon.jit
-def start_values(x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr, DEPTH: gl.constexpr, W: gl.constexpr) -> Room:
+def start_values(
+    x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr, DEPTH: gl.constexpr, W: gl.constexpr
+) -> Room:
     """Load after this what is only needed later: it may be spilled, and that would hold up the fetches until it came."""
-    room = Room(ring(SIDE, W, spec, DEPTH), ring(SIDE, W, spec, DEPTH), ring(SIDE, W, spec, DEPTH), ring(SIDE, W, spec, DEPTH), ring(SIDE, W, spec, DEPTH), ring(W, SIDE, spec, DEPTH), ring(W, SIDE, spec, DEPTH))
+    room = Room(
+        ring(SIDE, W, spec, DEPTH),
+        ring(SIDE, W, spec, DEPTH),
+        ring(SIDE, W, spec, DEPTH),
+        ring(SIDE, W, spec, DEPTH),
+        ring(SIDE, W, spec, DEPTH),
+        ring(W, SIDE, spec, DEPTH),
+        ring(W, SIDE, spec, DEPTH),
+    )
     for block in gl.static_range(DEPTH):
         fetch_values(room, block, x, y, s, first, spec)
     return room
@@ -124,6 +135,7 @@ def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor,
         fetch_values(room, block + depth, x, y, s, first, spec)
         block += 1
     i, j = row_and_column()
+    along_q, along_v = shelve(along_q), shelve(along_v)
     along_k = 2 * gl.sum(gl.where(i == j, k_pairs, 0.0), 1) - by_row(along_v)
     diagonal, along_q = gl.sum(gl.where(i == j, q_pairs, 0.0), 1), by_row(along_q)
     return Products(q_pairs, k_pairs, q_reads, k_reads, writes, column_sums(carried), diagonal, along_q, along_k)

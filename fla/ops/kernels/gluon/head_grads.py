@@ -8,16 +8,18 @@ from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, loa
 from fla.ops.kernels.decays import head_sums
 from fla.ops.kernels.gluon.decays import head_decays
 from fla.ops.kernels.gluon.grads import start_values, value_products
-from fla.ops.kernels.gluon.moves import fetch, pin_loads, store_block
+from fla.ops.kernels.gluon.moves import fetch, pin, store_block
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     PRODUCT,
     SIDE,
     VECTOR,
+    by_row,
     read,
     row_and_column,
     row_index,
     share,
+    shelve,
 )
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.prepare import Prepared, load_norms
@@ -27,7 +29,15 @@ from fla.runtime.compiler import kernel
 
 @kernel("T", jit=gluon.jit)
 def head_grads(
-    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr, DEPTH: gl.constexpr, W: gl.constexpr
+    x: Inputs,
+    p: Prepared,
+    y: Scanned,
+    out: InputGrads,
+    table: gl.tensor,
+    T: int,
+    spec: gl.constexpr,
+    DEPTH: gl.constexpr,
+    W: gl.constexpr,
 ) -> None:
     parts: gl.constexpr = spec.level_blocks
     s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
@@ -37,21 +47,25 @@ def head_grads(
     i, j = row_and_column()
     tokens, first = gl.arange(0, SIDE, VECTOR), part * SIDE
     raw, gate, live = load_gate(x, s, tokens, None, spec)
+    q_norm, k_norm = load_norms(p, s, tokens, spec)
+    beta = load_scalars(x.beta, s, tokens, spec) if spec.delta else ones_like(tokens)
     qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
     room = start_values(x, y, s, first, spec, DEPTH, W)
-    q_norm, k_norm = load_norms(p, s, t, spec)
-    beta = load_scalars(x.beta, s, t, spec) if spec.delta else ones_like(t)
-    pin_loads()
+    pin()
     g, by_raw, by_A_log = floored_gate(raw, gate, live, spec)
     sums, end = head_sums(g, tokens, spec)
     beta, beta_slope = activate_beta(beta, spec)
+    q_norm, k_norm, beta, beta_slope = shelve(q_norm), shelve(k_norm), shelve(beta), shelve(k_norm * beta_slope)
+    sums, by_raw, by_A_log = shelve(sums), shelve(by_raw), shelve(by_A_log)
     v = value_products(room, x, y, s, first, spec)
 
+    q_norm, k_norm, beta = by_row(q_norm), by_row(k_norm), by_row(beta)
     from_start, to_end, decay, between = head_decays(sums, end)
     q_scale, w_norm, between = q_norm * x.scale, (k_norm * beta)[:, None], gl.where(j < i, between, 0.0)
     q_pairs = share(v.q_pairs * between * q_scale[:, None], spec.operand)
     if spec.delta:
         k_pairs = share(v.k_pairs * between * -k_norm[:, None], spec.operand)
+    pin()
     writes = share(read(ks) * w_norm, spec.operand) if spec.delta else ks
     publish(spec)
 
@@ -81,11 +95,12 @@ def head_grads(
         dq -= q * (v.along_q * q_norm * q_norm)[:, None]
         dk -= k * (v.along_k * k_norm * k_norm)[:, None]
     if spec.delta:
-        dbeta = gl.sum(dw * k, 1) * k_norm * beta_slope
+        dbeta = gl.sum(dw * k, 1) * by_row(beta_slope)
         gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta, t < s.length)
     store_block(out.q, s, first, dq)
     store_block(out.k, s, first, dk)
 
+    by_raw, by_A_log = by_raw.load(VECTOR), by_A_log.load(VECTOR)
     dg += decay * gl.sum(v.carried, 0)
     gl.store(out.g + (s.first + tokens * spec.heads) * parts + part, dg * by_raw, tokens < s.length)
     if out.gate is not None:

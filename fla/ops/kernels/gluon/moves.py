@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from fla.ops.kernels.activations import Inputs, bias_index, load_parameters
 from fla.ops.kernels.gluon.tiles import HALF_LINES, LINES, SIDE, SWIZZLED, Shared, column_index, row_index, share
 from fla.ops.kernels.tiles import Rows, Span, inside, row_start
 from fla.runtime.gluon import async_load, barrier
@@ -56,6 +57,14 @@ def fetch(x: Rows, s: Span, first: gl.tensor, columns: gl.constexpr) -> Shared:
 
 
 @gluon.jit
+def load_gates(x: Inputs, s: Span, first: gl.tensor, columns: gl.constexpr, spec: gl.constexpr) -> tuple:
+    """`load_gate` for a decay per channel."""
+    at, live = tokens_at(x.g, s, first, columns)
+    gate = load_parameters(x.gate, s.head, bias_index(s.head, first + column_index(LINES, columns)[None, :], spec))
+    return gl.load(at, live, 0.0), gate, live
+
+
+@gluon.jit
 def close_group() -> None:
     """The fetches since the last call can be awaited together."""
     async_copy.commit_group()
@@ -72,9 +81,10 @@ def await_fetches(but: gl.constexpr = 0) -> None:
 
 
 @gluon.jit
-def pin_loads() -> None:
-    """Start the loads above now. The assembler would put each off until its use, and then wait for them in turn.
+def pin() -> None:
+    """Keep what is above from mixing with what is below.
 
+    The assembler would put loads off until their use and then wait for them in turn, or start work early and spill it.
     No load sinks past a barrier, and no arithmetic rises past a loop. This one never repeats.
     """
     code: gl.constexpr = "{.reg .pred p; again: setp.ne.b32 p,0,0; bar.red.or.pred p,0,p; @p bra.uni again;}"

@@ -72,14 +72,19 @@ def fetch_square(ring: Shared, step: gl.tensor, x: gl.tensor, s: Span) -> None:
 
 
 @gluon.jit
-def fetch_values(room: Room, step: gl.tensor, p: Prepared, x: Rows, first: gl.tensor, s: Span, spec: gl.constexpr) -> None:
+def fetch_values(
+    room: Room, step: gl.tensor, p: Prepared, x: Rows, first: gl.tensor, s: Span, spec: gl.constexpr
+) -> None:
     """With the vectors, and that ends a first half. Values past the last are zero."""
     n = gl.arange(0, 4 * SIDE, SPREAD)
     fetch_into(tile_at(room.tokens, step), tokens_at(x, only_if(first < spec.V, s), first, SIDE))
     if spec.per_channel:
         at, exists = p.decay + s.chunk * spec.padded_key + n, (s.length > 0) & (n < spec.padded_key)
     else:
-        at, exists = gl.where(n < 3 * SIDE, p.factors + s.chunk * (3 * SIDE) + n, p.decay + s.chunk + 0 * n), s.length > 0
+        at, exists = (
+            gl.where(n < 3 * SIDE, p.factors + s.chunk * (3 * SIDE) + n, p.decay + s.chunk + 0 * n),
+            s.length > 0,
+        )
     async_load(tile_at(room.vectors, step), at, exists)
     close_group()
 

@@ -14,12 +14,19 @@ from fla.ops.kernels.gluon.decays import (
     stretched,
     to_end,
 )
-from fla.ops.kernels.gluon.moves import await_fetches, close_group, fetch, pin_loads, square_at, store, store_block
+from fla.ops.kernels.gluon.moves import (
+    await_fetches,
+    close_group,
+    fetch,
+    load_gates,
+    pin,
+    square_at,
+    store,
+    store_block,
+)
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
-    LINES,
-    PLAIN,
     PRODUCT,
     SIDE,
     VECTOR,
@@ -34,6 +41,7 @@ from fla.ops.kernels.gluon.tiles import (
     row_and_column,
     row_index,
     share,
+    shelve,
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import Span, load_scalars, locate_chunk, vector_at
@@ -92,11 +100,11 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
     while more:
         gap = gap_to_anchor(gates, half, spec)
         closed_at = close_rows(closed_at, gap, t, half, spec)
-        all_closed_at = gl.allocate_shared_memory(gl.int32, [SIDE], PLAIN, closed_at)  # Between the same barriers
+        all_closed_at = shelve(closed_at)  # Between the same barriers
         rows, columns = level_factors(gap, t[:, None], half, spec)
         keys, writes, queries = read(k), (), read(q) * rows
         for part in gl.static_range(spec.operand_parts):
-            writes += (share(stretched(keys * columns, part, spec), gl.bfloat16),)
+            writes += (share(stretched(keys * columns, part), gl.bfloat16),)
         queries, keys = portions(queries, spec), portions(keys * rows, spec)
         publish(spec)
         first, count = level_columns(closed_at, half)
@@ -113,13 +121,13 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
     s = locate_chunk(table, gl.program_id(0), T, spec)
     t = row_index(PRODUCT)
     i, j = row_and_column()
-    raw, gate, live = load_gate(x, s, row_index(LINES)[:, None], column_index(LINES, spec.whole_key)[None, :], spec)
+    raw, gate, live = load_gates(x, s, 0, spec.whole_key, spec)
     beta = load_scalars(x.beta, s, t, spec)
     if not (SCORES and spec.l2norm):
         q_norm, k_norm = load_norms(p, s, t, spec)
     qs, ks = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
     close_group()
-    pin_loads()
+    pin()
     g = floored_gate(raw, gate, live, spec)[0]
     all_gates = share(g, gl.float16)
     if SCORES:
@@ -144,7 +152,7 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
             q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
             qk, kk, closed_at = add_levels(q, k, gates, qk, kk, spec)
             gl.store(vector_at(p.closed_at, s, block, spec.level_blocks, t), closed_at)
-        w_norms = by_column(w_norm)[None, :]
+        w_norms = by_column(shelve(w_norm))[None, :]
         store(square_at(p.scores, s, SIDE), gl.where(j <= i, qk * q_norm[:, None] * w_norms, 0.0))
         store(square_at(p.inverse, s, SIDE), invert(kk * k_norm[:, None] * w_norms, spec))
 
@@ -156,9 +164,9 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
     beta = load_scalars(x.beta, s, t, spec)
     q, k = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
     close_group()
-    pin_loads()
+    pin()
     sums, end = head_sums(floored_gate(raw, gate, live, spec)[0], gl.arange(0, SIDE, VECTOR), spec)
-    reads, writes, decay, between = head_decays(sums, end)
+    reads, writes, decay, between = head_decays(shelve(sums), end)
     await_fetches()
     if spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, q, spec), store_norm(p, s, 1, k, spec)
@@ -169,11 +177,14 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
     gl.store(vector_at(p.factors, s, 1, 3, t), k_norm * reads)
     gl.store(vector_at(p.factors, s, 2, 3, t), w_norm * writes)
     gl.store(p.decay + s.chunk, decay)
-    between *= by_column(w_norm)[None, :]
+    between *= by_column(shelve(w_norm))[None, :]
     qk, kk = None, None
     for block in gl.static_range(spec.level_blocks):
         keys = block_of(k, block)
-        qk, kk = start_product(block_of(q, block), transposed(keys), spec, qk), start_product(keys, transposed(keys), spec, kk)
+        qk, kk = (
+            start_product(block_of(q, block), transposed(keys), spec, qk),
+            start_product(keys, transposed(keys), spec, kk),
+        )
     qk, kk = finish((qk, kk), spec)
     store(square_at(p.scores, s, SIDE), qk * between * q_norm[:, None])
     store(square_at(p.inverse, s, SIDE), invert(kk * between * k_norm[:, None], spec))

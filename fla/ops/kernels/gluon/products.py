@@ -64,5 +64,3 @@ def publish(spec: gl.constexpr) -> None:
     if spec.warpgroups:
         hopper.fence_async_shared()
     barrier()
-
-

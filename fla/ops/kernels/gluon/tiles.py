@@ -45,13 +45,19 @@ def row_and_column() -> tuple:
 
 
 @gluon.jit
-def by_row(vector: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(vector, gl.SliceLayout(1, PRODUCT))
+def shelve(vector: gl.tensor) -> Shared:
+    """Where a vector waits, or changes its layout. Left in registers it would be spilled, once for each thread."""
+    return gl.allocate_shared_memory(vector.dtype, vector.shape, PLAIN, vector)
 
 
 @gluon.jit
-def by_column(vector: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(vector, gl.SliceLayout(0, PRODUCT))
+def by_row(vector: Shared) -> gl.tensor:
+    return vector.load(gl.SliceLayout(1, PRODUCT))
+
+
+@gluon.jit
+def by_column(vector: Shared) -> gl.tensor:
+    return vector.load(gl.SliceLayout(0, PRODUCT))
 
 
 @gluon.jit
