@@ -94,14 +94,15 @@ def channel_grads(
     dG = read(qs) * dq + read(ks) * dk
 
     # Writes to the outgoing state: dw = 2^(G_end - G) E dS^T. The diagonal has no decay, so it stays out of dG.
-    dw, diagonal = to_end(gates, spec) * v.writes, (v.diagonal * q_scale)[:, None]
+    pin()
+    dw, diagonal = to_end(gates, spec) * v.writes, (by_row(v.diagonal) * q_scale)[:, None]
     q, k = read(qs), read(ks)
     written = share_parts(k * w_norm * dw, spec.operand_parts)
     dw += q * diagonal
     dq, dk, dbeta = dq + k * (w_norm * diagonal), dk + dw * w_norm, gl.sum(k * dw, 1)
     if spec.l2norm:
-        dq -= q * (v.along_q * q_norm * q_norm)[:, None]
-        dk -= k * (v.along_k * k_norm * k_norm)[:, None]
+        dq -= q * (by_row(v.along_q) * q_norm * q_norm)[:, None]
+        dk -= k * (by_row(v.along_k) * k_norm * k_norm)[:, None]
 
     # Pairs within the chunk. dG takes the products' own rounded operands, so that a pair's two ends cancel.
     half, last = gl.to_tensor(SIDE), gl.min(closed_at.load(VECTOR), 0)

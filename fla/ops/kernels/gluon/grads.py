@@ -135,7 +135,7 @@ def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor,
         fetch_values(room, block + depth, x, y, s, first, spec)
         block += 1
     i, j = row_and_column()
-    along_q, along_v = shelve(along_q), shelve(along_v)
-    along_k = 2 * gl.sum(gl.where(i == j, k_pairs, 0.0), 1) - by_row(along_v)
-    diagonal, along_q = gl.sum(gl.where(i == j, q_pairs, 0.0), 1), by_row(along_q)
+    diagonal, own_errors = gl.sum(gl.where(i == j, q_pairs, 0.0), 1), gl.sum(gl.where(i == j, k_pairs, 0.0), 1)
+    along_k = shelve(2 * own_errors - by_row(shelve(along_v)))
+    diagonal, along_q = shelve(diagonal), shelve(along_q)
     return Products(q_pairs, k_pairs, q_reads, k_reads, writes, column_sums(carried), diagonal, along_q, along_k)

@@ -88,12 +88,12 @@ def head_grads(
     dg = tl.cumsum(dG, 0, reverse=True) + tl.cumsum(written, 0)
 
     # The diagonal has no decay, so it stayed out of dG. Reading q and k again spares the registers.
-    q, k, diagonal = read(qs), read(ks), (v.diagonal * q_scale)[:, None]
+    q, k, diagonal = read(qs), read(ks), (by_row(v.diagonal) * q_scale)[:, None]
     dw += v.writes * to_end[:, None] + q * diagonal
     dq, dk = dq + k * (w_norm * diagonal), dk + dw * w_norm
     if spec.l2norm:
-        dq -= q * (v.along_q * q_norm * q_norm)[:, None]
-        dk -= k * (v.along_k * k_norm * k_norm)[:, None]
+        dq -= q * (by_row(v.along_q) * q_norm * q_norm)[:, None]
+        dk -= k * (by_row(v.along_k) * k_norm * k_norm)[:, None]
     if spec.delta:
         dbeta = gl.sum(dw * k, 1) * by_row(beta_slope)
         gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta, t < s.length)
