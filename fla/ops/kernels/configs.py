@@ -117,10 +117,6 @@ def gluon_scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
     return {"DEPTH": 2 if deep else 1, **ALL_REGISTERS}
 
 
-def gluon_grads_config(spec: Spec, card: Card) -> dict[str, int]:
-    return {"DEPTH": 1 if spec.warpgroups else 2, "W": 64 if spec.warpgroups else 32, **ALL_REGISTERS}
-
-
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
     """For both scans. `lanes` counts the pairs of a segment and a head."""
     if spec.exact:

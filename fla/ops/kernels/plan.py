@@ -74,7 +74,7 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     scores, config = None, configs.grads_config(spec)
     if "gradients" in gluon:
         kernel = fast.channel_grads if spec.per_channel else fast.head_grads
-        gradients = planned(kernel, configs.gluon_grads_config(spec, card), fast.SIDE.value)
+        gradients = planned(kernel, configs.ALL_REGISTERS, fast.SIDE.value)
     elif spec.per_channel:
         scores, gradients = planned(score_grads, configs.ALL_REGISTERS), planned(channel_grads, config, config["BK"])
     else:

@@ -50,15 +50,7 @@ def start_sums(weights: gl.tensor, parts: "tuple", spec: gl.constexpr, total: gl
 
 @kernel("T", jit=gluon.jit)
 def channel_grads(
-    x: Inputs,
-    p: Prepared,
-    y: Scanned,
-    out: InputGrads,
-    table: gl.tensor,
-    T: int,
-    spec: gl.constexpr,
-    DEPTH: gl.constexpr,
-    W: gl.constexpr,
+    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr
 ) -> None:
     parts: gl.constexpr = spec.level_blocks
     s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
@@ -72,7 +64,7 @@ def channel_grads(
     beta, decay = load_scalars(x.beta, s, tokens, spec), gl.load(p.decay + s.chunk * spec.padded_key + channels)
     closed_at = gl.load(vector_at(p.closed_at, s, part, parts, tokens)).to(gl.int32)
     qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
-    room = start_values(x, y, s, first, spec, DEPTH, W)
+    room = start_values(x, y, s, first, spec)
     pin()
     gates = share(floored_gate(raw_gates, gate, live, spec)[0], gl.float16)
     beta, beta_slope = activate_beta(beta, spec)
@@ -105,27 +97,27 @@ def channel_grads(
         dk -= k * (by_row(v.along_k) * k_norm * k_norm)[:, None]
 
     # Pairs within the chunk. dG takes the products' own rounded operands, so that a pair's two ends cancel.
-    half, last = gl.to_tensor(SIDE), gl.min(closed_at.load(VECTOR), 0)
-    while condition(half >= last, disable_licm=True):  # What is hoisted out of this loop is spilled.
-        for which in gl.static_range(spec.operand_parts):
-            pin()
-            start, count = level_columns(by_row(closed_at), half)
-            pairs = columns_before(gl.minimum(start + count, t), spec.operand) - columns_before(start, spec.operand)
-            level_q = share(portion(q_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
-            level_k = share(portion(k_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
-            rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
-            queries, k = share(stretched(read(qs) * rows, which), gl.bfloat16), read(ks)
-            keys = share(stretched(k * rows, which), gl.bfloat16)
-            writes = share(stretched(k * columns * w_norm, which), gl.bfloat16)
-            publish(spec)
-            dw = product(transposed(level_k), keys, spec, start_product(transposed(level_q), queries, spec))
-            dG -= read(writes) * dw
-            dw *= columns
-            dk, dbeta = dk + dw * w_norm, dbeta + gl.sum(read(ks) * dw, 1)
-            by_q, by_k = finish((start_product(level_q, writes, spec), start_product(level_k, writes, spec)), spec)
-            dG, dq = dG + read(queries) * by_q, dq + rows * by_q
-            dG, dk = dG + read(keys) * by_k, dk + rows * by_k
-        half //= 2
+    step, last = gl.to_tensor(0), gl.min(closed_at.load(VECTOR), 0)
+    while condition(SIDE >> step // spec.operand_parts >= last, disable_licm=True):  # What is hoisted out is spilled.
+        half, which = SIDE >> step // spec.operand_parts, step % spec.operand_parts
+        pin()
+        start, count = level_columns(by_row(closed_at), half)
+        pairs = columns_before(gl.minimum(start + count, t), spec.operand) - columns_before(start, spec.operand)
+        level_q = share(portion(q_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
+        level_k = share(portion(k_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
+        rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
+        queries, k = share(stretched(read(qs) * rows, which, spec), gl.bfloat16), read(ks)
+        keys = share(stretched(k * rows, which, spec), gl.bfloat16)
+        writes = share(stretched(k * columns * w_norm, which, spec), gl.bfloat16)
+        publish(spec)
+        dw = product(transposed(level_k), keys, spec, start_product(transposed(level_q), queries, spec))
+        dG -= read(writes) * dw
+        dw *= columns
+        dk, dbeta = dk + dw * w_norm, dbeta + gl.sum(read(ks) * dw, 1)
+        by_q, by_k = finish((start_product(level_q, writes, spec), start_product(level_k, writes, spec)), spec)
+        dG, dq = dG + read(queries) * by_q, dq + rows * by_q
+        dG, dk = dG + read(keys) * by_k, dk + rows * by_k
+        step += 1
     raw_gates, gate, live = load_gates(x, s, first, SIDE, spec)  # Again, since there was no room to keep them
     pin()
     store_block(out.q, s, first, dq)

@@ -56,7 +56,7 @@ def level_columns(closed_at: gl.tensor, half: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def portion(x: gl.tensor, part: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+def portion(x: gl.tensor, part: gl.tensor, spec: gl.constexpr) -> gl.tensor:
     """A level's operands need bfloat16's range. Float16's precision then takes two products, or parts, for each a b.
 
     The first has 15/16 of a, and b. The second has what is left of a, and b with its rounding error stretched 16 times
@@ -66,9 +66,11 @@ def portion(x: gl.tensor, part: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
         return x.to(gl.bfloat16)
     else:
         most = (x.to(gl.float32) * (1 - 1 / STRETCH)).to(gl.bfloat16)
-        return most if part == 0 else (x.to(gl.float32) - widen(most)).to(gl.bfloat16)
+        return gl.where(part == 0, most, (x.to(gl.float32) - widen(most)).to(gl.bfloat16))
 
 
 @gluon.jit
-def stretched(x: gl.tensor, part: gl.constexpr) -> gl.tensor:
-    return (x if part == 0 else x + (STRETCH - 1) * (x - widen(x.to(gl.bfloat16)))).to(gl.bfloat16)
+def stretched(x: gl.tensor, part: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    if spec.operand_parts > 1:
+        x += (STRETCH - 1) * part * (x - widen(x.to(gl.bfloat16)))
+    return x.to(gl.bfloat16)

@@ -30,9 +30,13 @@ from fla.ops.kernels.grads import Scanned
 from fla.ops.kernels.tiles import Span
 from fla.runtime.gluon import barrier
 
+WIDTH = gl.constexpr(32)  # Values at a time. With 64 their tiles and the five sums would not fit in the registers.
+DEPTH = gl.constexpr(2)
+ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [16, 2], [4, 1], [1, 0]))  # Half a row of values in each thread
+
 
 class Room(NamedTuple):
-    """Rings of tiles, each for a block of values. What no one reads takes no memory."""
+    """Rings of DEPTH tiles, each for WIDTH values. What no one reads takes no memory."""
 
     do: Any
     dv: Any
@@ -56,45 +60,36 @@ class Products(NamedTuple):
 
 
 @gluon.jit
-def ring(rows: gl.constexpr, columns: gl.constexpr, spec: gl.constexpr, DEPTH: gl.constexpr) -> Shared:
+def new_ring(rows: gl.constexpr, columns: gl.constexpr, spec: gl.constexpr) -> Shared:
     return gl.allocate_shared_memory(spec.operand, [DEPTH, rows, columns], gl.NVMMASharedLayout(2 * columns, 16))
 
 
 @gluon.jit
 def fetch_values(
-    room: Room, block: gl.tensor, x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr
+    room: Room, step: gl.tensor, x: Inputs, y: Scanned, s: Span, key: gl.tensor, spec: gl.constexpr
 ) -> None:
-    W: gl.constexpr = room.do.shape[2]
-    slot = block % room.do.shape[0]
-    if block * W < spec.V:
-        fetch_into(room.do.index(slot), tokens_at(y.do, s, block * W, W))
-        fetch_into(room.errors.index(slot), tokens_at(y.errors, s, block * W, W))
+    slot, value = step % DEPTH, step * WIDTH
+    if value < spec.V:
+        fetch_into(room.do.index(slot), tokens_at(y.do, s, value, WIDTH))
+        fetch_into(room.errors.index(slot), tokens_at(y.errors, s, value, WIDTH))
         if spec.delta:
-            fetch_into(room.dv.index(slot), tokens_at(y.dv, s, block * W, W))
+            fetch_into(room.dv.index(slot), tokens_at(y.dv, s, value, WIDTH))
         if spec.l2norm:
-            fetch_into(room.o.index(slot), tokens_at(y.o, s, block * W, W))
-            fetch_into(room.v.index(slot), tokens_at(x.v, s, block * W, W))
-        fetch_into(room.state.index(slot), state_at(y.states, s, block * W, first, W, spec))
-        fetch_into(room.state_grad.index(slot), state_at(y.state_grads, s, block * W, first, W, spec))
+            fetch_into(room.o.index(slot), tokens_at(y.o, s, value, WIDTH))
+            fetch_into(room.v.index(slot), tokens_at(x.v, s, value, WIDTH))
+        fetch_into(room.state.index(slot), state_at(y.states, s, value, key, WIDTH, spec))
+        fetch_into(room.state_grad.index(slot), state_at(y.state_grads, s, value, key, WIDTH, spec))
     close_group()
 
 
 @gluon.jit
-def start_values(
-    x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr, DEPTH: gl.constexpr, W: gl.constexpr
-) -> Room:
-    """Load after this what is only needed later: it may be spilled, and that would hold up the fetches until it came."""
-    room = Room(
-        ring(SIDE, W, spec, DEPTH),
-        ring(SIDE, W, spec, DEPTH),
-        ring(SIDE, W, spec, DEPTH),
-        ring(SIDE, W, spec, DEPTH),
-        ring(SIDE, W, spec, DEPTH),
-        ring(W, SIDE, spec, DEPTH),
-        ring(W, SIDE, spec, DEPTH),
-    )
-    for block in gl.static_range(DEPTH):
-        fetch_values(room, block, x, y, s, first, spec)
+def start_values(x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr) -> Room:
+    """The caller's earlier fetches join the first group."""
+    do, dv, errors = new_ring(SIDE, WIDTH, spec), new_ring(SIDE, WIDTH, spec), new_ring(SIDE, WIDTH, spec)
+    o, v = new_ring(SIDE, WIDTH, spec), new_ring(SIDE, WIDTH, spec)
+    room = Room(do, dv, errors, o, v, new_ring(WIDTH, SIDE, spec), new_ring(WIDTH, SIDE, spec))
+    for step in gl.static_range(DEPTH):
+        fetch_values(room, step, x, y, s, first, spec)
     return room
 
 
@@ -105,17 +100,14 @@ def times(a: Shared, b: Shared, layout: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr) -> Products:
-    depth: gl.constexpr = room.do.shape[0]
-    W: gl.constexpr = room.do.shape[2]
-    ROWS: gl.constexpr = gl.BlockedLayout([1, W // 2], [16, 2], [4, 1], [1, 0])
     zero = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
     q_pairs, k_pairs, q_reads, k_reads, writes = zero, zero, zero, zero, zero
     along_q, along_v = row_index(ROWS) * 0.0, row_index(ROWS) * 0.0
-    carried = own_sums(gl.zeros([W, SIDE], gl.float32, LINES))
-    block = gl.to_tensor(0)
-    while condition(block * W < spec.V, disable_licm=True):
-        await_fetches(but=depth - 1)
-        slot = block % depth
+    carried = own_sums(gl.zeros([WIDTH, SIDE], gl.float32, LINES))
+    step = gl.to_tensor(0)
+    while condition(step * WIDTH < spec.V, disable_licm=True):
+        await_fetches(but=DEPTH - 1)
+        slot = step % DEPTH
         do, errors, state = room.do.index(slot), room.errors.index(slot), room.state.index(slot)
         dv, state_grad = room.dv.index(slot), room.state_grad.index(slot)
         q_pairs, q_reads = start_product(do, transposed(errors), spec, q_pairs), start_product(do, state, spec, q_reads)
@@ -132,8 +124,8 @@ def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor,
         else:
             q_pairs, q_reads, writes = finish((q_pairs, q_reads, writes), spec)
         barrier()
-        fetch_values(room, block + depth, x, y, s, first, spec)
-        block += 1
+        fetch_values(room, step + DEPTH, x, y, s, first, spec)
+        step += 1
     i, j = row_and_column()
     diagonal, own_errors = gl.sum(gl.where(i == j, q_pairs, 0.0), 1), gl.sum(gl.where(i == j, k_pairs, 0.0), 1)
     along_k = shelve(2 * own_errors - by_row(shelve(along_v)))

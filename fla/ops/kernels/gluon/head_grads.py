@@ -29,15 +29,7 @@ from fla.runtime.compiler import kernel
 
 @kernel("T", jit=gluon.jit)
 def head_grads(
-    x: Inputs,
-    p: Prepared,
-    y: Scanned,
-    out: InputGrads,
-    table: gl.tensor,
-    T: int,
-    spec: gl.constexpr,
-    DEPTH: gl.constexpr,
-    W: gl.constexpr,
+    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr
 ) -> None:
     parts: gl.constexpr = spec.level_blocks
     s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
@@ -50,7 +42,7 @@ def head_grads(
     q_norm, k_norm = load_norms(p, s, tokens, spec)
     beta = load_scalars(x.beta, s, tokens, spec) if spec.delta else ones_like(tokens)
     qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
-    room = start_values(x, y, s, first, spec, DEPTH, W)
+    room = start_values(x, y, s, first, spec)
     pin()
     g, by_raw, by_A_log = floored_gate(raw, gate, live, spec)
     sums, end = head_sums(g, tokens, spec)

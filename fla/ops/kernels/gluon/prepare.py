@@ -104,7 +104,7 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
         rows, columns = level_factors(gap, t[:, None], half, spec)
         keys, writes, queries = read(k), (), read(q) * rows
         for part in gl.static_range(spec.operand_parts):
-            writes += (share(stretched(keys * columns, part), gl.bfloat16),)
+            writes += (share(stretched(keys * columns, part, spec) if part else keys * columns, gl.bfloat16),)
         queries, keys = portions(queries, spec), portions(keys * rows, spec)
         publish(spec)
         first, count = level_columns(closed_at, half)
