@@ -12,7 +12,7 @@ endif
 
 ifeq ($(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo found),found)
 PINS := "torch==2.11.*" "triton==3.6.*"
-OTHER_KERNELS := triton
+OTHER_KERNELS := portable triton
 OTHER_REPLAY = FLA_REPLAY=0 $(PYTEST)
 else
 PINS := "torch==2.13.0"
@@ -38,7 +38,7 @@ ifdef SETUP
 test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_TRITONS)
 	$(PYTHON) -m pip install --quiet --upgrade transformers
 	$(PYTEST) $(ALL_TRITONS:%=--triton=%) $(ARGS)
-	$(PYTEST) tests/ops --kernels $(OTHER_KERNELS) $(ARGS)
+	for kernels in $(OTHER_KERNELS); do $(PYTEST) tests/ops --kernels $$kernels $(ARGS) || exit; done
 	$(OTHER_REPLAY) -m "not slow" tests/ops tests/modules tests/layers tests/models $(ARGS)
 	@# The newer huggingface_hub announces a pytest plugin that the older one lacks.
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) \
@@ -48,7 +48,7 @@ else
 test-all:
 	@echo "Testing only the versions of transformers and Triton that $(PYTHON) has."
 	$(PYTEST) $(ARGS)
-	$(PYTEST) tests/ops --kernels $(OTHER_KERNELS) $(ARGS)
+	for kernels in $(OTHER_KERNELS); do $(PYTEST) tests/ops --kernels $$kernels $(ARGS) || exit; done
 	$(OTHER_REPLAY) -m "not slow" tests/ops tests/modules tests/layers tests/models $(ARGS)
 endif
 

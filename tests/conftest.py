@@ -13,8 +13,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", choices=["gluon", "portable", "triton"], help="what tests/ops runs if it can")
+    parser.addoption("--card", type=int, choices=[80, 89], help="run that card's PTX and configurations on Hopper")
     parser.addoption("--record", action="store_true", help="record each call for replay at once, on the CPU too")
     parser.addoption("--triton", action="append", metavar="FOLDER", help="a release for the offline compiles to use")
+
+
+def pytest_configure(config):
+    if capability := config.getoption("--card"):
+        from tests import other_card
+
+        config.add_cleanup(other_card.install(capability))
 
 
 def pytest_runtest_setup(item):

@@ -13,6 +13,7 @@ from triton.compiler import CompiledKernel
 from fla.ops import which_kernels
 from fla.ops.kernels import plan
 from fla.runtime import compiler, replay
+from tests import other_card
 from tests.ops.cases import draw, op
 from tests.ops.offline import card_named, compiling_for, read_binary
 
@@ -69,6 +70,12 @@ def test_the_switch_cannot_vanish_in_silence(monkeypatch):
         compiler.kernel()(multiply_add)
 
 
+def test_hopper_assembles_the_ptx_of_an_older_card(request):
+    request.addfinalizer(other_card.install(80))
+    variant = compiled()
+    assert ".target sm_80" in variant.asm["ptx"] and read_binary(variant, "-elf", r"sm=(\d+)") == ("90",)
+
+
 def test_products_and_sums_fuse_whatever_the_default(monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     assert "fma.rn.f32" in compiled().asm["ptx"]
@@ -111,7 +118,7 @@ def test_a_launch_by_brackets_cannot_be_recorded(monkeypatch):
             function(torch.ones(3))
 
 
-def test_a_release_that_removes_a_name_gets_the_portable_kernels(monkeypatch):
+def test_a_release_that_removes_a_name_gets_the_plain_kernels(monkeypatch):
     hopper = importlib.import_module("triton.experimental.gluon.language.nvidia.hopper")
     monkeypatch.delattr(hopper, "warpgroup_mma")
     monkeypatch.setattr(compiler, "RELEASE", "99.0.0")
@@ -119,6 +126,6 @@ def test_a_release_that_removes_a_name_gets_the_portable_kernels(monkeypatch):
     with compiling_for(card_named(90)) as variants, pytest.warns(UserWarning, match="warpgroup_mma") as caught:
         op("gdn", impl="fused")(**draw("gdn"))
         stages = which_kernels("gdn", 64, 64, impl="fused").stages
-    assert stages == {"prepare": "portable", "scans": "portable", "gradients": "gluon"}  # No backward has tried yet.
+    assert stages == {"prepare": "triton", "scans": "triton", "gradients": "gluon"}  # No backward has tried yet.
     assert len(caught) == 1
     assert [(x.name, x.src.fn.is_gluon()) for x in variants.values()] == [("head_prepare", False), ("scan", False)]

@@ -89,7 +89,8 @@ LANGUAGE = Language(
     inline_asm_elementwise=assembly,
 )
 AMPERE = types.SimpleNamespace(
-    async_copy=types.SimpleNamespace(async_load=copy, commit_group=nothing, wait_group=nothing), mma_v2=lambda *args: tl.dot(*args)
+    async_copy=types.SimpleNamespace(async_load=copy, commit_group=nothing, wait_group=nothing),
+    mma_v2=lambda *args: tl.dot(*args),
 )
 HOPPER = types.SimpleNamespace(
     fence_async_shared=nothing,

@@ -26,8 +26,8 @@ from fla.ops import kernels
 from fla.runtime import card as cards
 from fla.runtime import compiler
 from tests.ops.cases import RULES, draw, op, results
+from tests.other_card import SHARED_KIB
 
-SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
 MAX_SPILLED = 4096  # Bytes a thread, in a kernel for 16-bit inputs
 

@@ -9,7 +9,7 @@ import torch
 
 from fla.runtime import card as cards
 from tests.ops.cases import RULES, SHARES, assert_close, assert_same_bits, draw, expected, op, results
-from tests.ops.conftest import python
+from tests.ops.conftest import choose_kernels, python
 
 configs = pytest.importorskip("fla.ops.kernels.configs")
 every_rule = pytest.mark.parametrize("rule", RULES)
@@ -41,6 +41,8 @@ PRETENCES = {
 @every_rule
 @pytest.mark.parametrize(("dtype", "chunk_size", "K", "V", "pretence"), list(configurations()))
 def test_every_configuration_matches(rule, dtype, chunk_size, K, V, pretence, monkeypatch, request):
+    """Those of the plain kernels. test_gluon.py has the others'."""
+    choose_kernels("triton", monkeypatch)
     real = cards.card_of(torch.device("cuda"))
     card = real._replace(**PRETENCES[pretence])
     refused = K > 128 and "32" in dtype and card.shared_memory < configs.LARGE_SHARED_MEMORY

@@ -15,6 +15,7 @@ from tests.ops.conftest import python
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compiles on the CPU")
 CARDS = [80, 89, 90, 100, 120]
+GLUON_KERNELS = {"channel_prepare", "head_prepare", "scan", "scan_back", "channel_grads", "head_grads"}
 
 
 def pytest_generate_tests(metafunc):
@@ -33,10 +34,13 @@ def compile_for(card, rules, *flags, **env):
     return done.stdout
 
 
+def gluon_kernels(card, *flags, **env):
+    lines = [line.split() for line in compile_for(card, RULES[:2], *flags, FLA_GLUON="1", **env).splitlines()]
+    return {words[2] for words in lines if words[1] == "gluon"}
+
+
 def test_the_gluon_kernels_compile(release):
-    lines = [line.split() for line in compile_for(90, RULES[:2], FLA_GLUON="1", **release).splitlines()]
-    gluon = {words[2] for words in lines if words[1] == "gluon"}
-    assert gluon == {"channel_prepare", "head_prepare", "scan", "scan_back", "channel_grads", "head_grads"}
+    assert gluon_kernels("90,89", "--split-size", 0, **release) == GLUON_KERNELS
 
 
 def test_what_we_assume_of_triton(release, tmp_path):
@@ -46,9 +50,14 @@ def test_what_we_assume_of_triton(release, tmp_path):
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
 
 
-@pytest.mark.parametrize("card", [80, 89, 100, 120])
-def test_the_portable_kernels_spill_little(card):
-    compile_for(card, RULES[:2], "--split-size", 0)
+@pytest.mark.parametrize(("card", "flags"), [(80, ()), (100, ()), (120, ("--K", 96, "--V", 192, "--dtype", "float16"))])
+def test_the_gluon_kernels_fit_other_cards(card, flags):
+    assert gluon_kernels(card, "--split-size", 0, *flags) == GLUON_KERNELS
+
+
+@pytest.mark.parametrize("card", [80, *(pytest.param(card, marks=pytest.mark.slow) for card in (89, 100, 120))])
+def test_the_plain_kernels_spill_little(card):
+    compile_for(card, RULES[:2], "--split-size", 0, FLA_GLUON="0")
 
 
 def test_the_largest_heads_fit_the_smallest_card():
@@ -64,7 +73,8 @@ def test_every_configuration_fits(card, dtype, K, V):
     if card not in (90, 100) and K > 128 and "32" in dtype:
         assert "K up to 128" in python("-m", "tests.ops.offline", card, *RULES, *flags).stderr
     else:
-        compile_for(card, RULES, *flags)
+        for setting in "01" if "16" in dtype else "1":
+            compile_for(card, RULES, *flags, FLA_GLUON=setting)
 
 
 @pytest.mark.slow

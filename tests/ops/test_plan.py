@@ -30,27 +30,27 @@ def ask(rule="kda", K=128, V=128, **options):
 
 
 @pytest.mark.parametrize(
-    ("call", "portable", "reason"),
+    ("call", "plain", "reason"),
     [
         ({}, "", ""),
         ({"rule": "gdn", "K": 64, "V": 64}, "", ""),
         ({"rule": "gla"}, "scans", "GLA has no scans in Gluon"),
-        ({"V": 192}, "gradients", "at most 128 channels, not 192"),
-        ({"V": 48}, "prepare scans gradients", "a multiple of 64 channels, not 48"),
-        ({"K": 96}, "prepare scans gradients", "keys of 64 or 128 channels, not 96"),
+        ({"K": 96, "V": 192, "dtype": torch.float16}, "", ""),
+        ({"V": 40}, "prepare scans gradients", "values of a multiple of 16 channels, not 40"),
+        ({"K": 100}, "prepare scans gradients", "keys of a multiple of 16 channels, not 100"),
         ({"chunk_size": 32}, "prepare scans gradients", "chunk_size of 64, not 32"),
-        ({"dtype": torch.float16}, "prepare scans gradients", "bfloat16, not float16"),
+        ({"dtype": torch.float32}, "prepare scans gradients", "bfloat16 or float16, not float32"),
     ],
 )
-def test_the_answer_is_what_runs(call, portable, reason, gluon, monkeypatch):
+def test_the_answer_is_what_runs(call, plain, reason, gluon, monkeypatch):
     answer = ask(**call)
-    assert [stage for stage, kernels in answer.stages.items() if kernels == "portable"] == portable.split()
+    assert [stage for stage, kernels in answer.stages.items() if kernels == "triton"] == plain.split()
     assert len(answer.reasons) == bool(reason) and reason in str(answer)
 
     launched = set()
 
     def note(kernel, *args, **config):
-        kernels = "gluon" if ".hopper." in kernel.fn.__module__ else "portable"
+        kernels = "gluon" if ".gluon." in kernel.fn.__module__ else "triton"
         launched.add((STAGES[kernel.fn.__name__.split("_")[-1]], kernels))
 
     monkeypatch.setattr(stages, "launch", note)
@@ -61,9 +61,11 @@ def test_the_answer_is_what_runs(call, portable, reason, gluon, monkeypatch):
 
 def test_every_reason_is_given(gluon, monkeypatch):
     monkeypatch.setattr(card, "card_of", lambda device: card.Card(89, 128, 99 * 1024))
-    assert str(ask("gdn", 96, 128)) == (
-        "prepare: portable, scans: portable, gradients: portable "
-        "(Gluon needs Hopper (sm_90), not sm_89; Gluon needs keys of 64 or 128 channels, not 96)"
+    assert not ask("kda", 128, 256).reasons
+    assert ask("gdn", 256, 512).stages == {"prepare": "gluon", "scans": "triton", "gradients": "gluon"}
+    assert str(ask("kda", 256, 40)) == (
+        "prepare: triton, scans: triton, gradients: triton (Gluon needs values of a multiple of 16 channels, not 40; "
+        "Gluon needs more than this card's 99 KiB of shared memory for keys of 256 channels)"
     )
     with pytest.raises(ValueError, match="K up to 128 with this card's 99 KiB"):
         ask(K=256, dtype=torch.float32)
@@ -104,10 +106,20 @@ def test_the_switch(monkeypatch):
     set_switch("1")
     assert plan.switched_off() is None
     set_switch("0")
-    assert "FLA_GLUON=0 is set" in ask().reasons and set(ask().stages.values()) == {"portable"}
+    assert "FLA_GLUON=0 is set" in ask().reasons and set(ask().stages.values()) == {"triton"}
     set_switch("off")
-    with pytest.raises(ValueError, match="FLA_GLUON must be 0 or 1"):
+    with pytest.raises(ValueError, match="FLA_GLUON must be 0 or 1 or portable"):
         ask()
+
+
+@pytest.mark.parametrize(("setting", "warpgroups", "arch"), [("gluon", True, None), ("portable", False, "sm89")])
+def test_hopper_can_run_the_code_of_other_cards(setting, warpgroups, arch, monkeypatch):
+    choose_kernels(setting, monkeypatch)
+    monkeypatch.setattr(card, "card_of", lambda device: card.Card(90, 132, 227 * 1024))
+    launched = set()
+    monkeypatch.setattr(stages, "launch", lambda *args, arch=None, **_: launched.add((args[-1].warpgroups, arch)))
+    results(op("kda", impl="fused", split_size=64), draw("kda"))
+    assert launched == {(warpgroups, arch)}
 
 
 class Broken:
@@ -116,8 +128,8 @@ class Broken:
 
 
 def break_kernel(name, release, monkeypatch):
-    hopper = types.SimpleNamespace(**vars(plan.load_gluon()) | {name: Broken()})
-    monkeypatch.setattr(plan, "load_gluon", lambda: hopper)
+    kernels = types.SimpleNamespace(**vars(plan.load_gluon()) | {name: Broken()})
+    monkeypatch.setattr(plan, "load_gluon", lambda: kernels)
     monkeypatch.setattr(compiler, "RELEASE", release)
 
 
@@ -151,10 +163,10 @@ def test_on_an_unchecked_release_a_failure_costs_one_stage(rule, kernel, gluon, 
 def test_further_failures_give_no_further_warning(gluon, monkeypatch):
     for kernel in ("head_prepare", "head_grads"):
         break_kernel(kernel, "99.0.0", monkeypatch)
-    with pytest.warns(UserWarning, match="portable kernels for prepare and any other") as caught:
+    with pytest.warns(UserWarning, match="plain Triton kernels for prepare and any other") as caught:
         assert_matches(op("gdn", impl="fused"), draw("gdn", T=5, H=1))
     assert sum("fla" in str(x.message) for x in caught) == 1
-    assert ask().stages == {"prepare": "portable", "scans": "gluon", "gradients": "portable"}
+    assert ask().stages == {"prepare": "triton", "scans": "gluon", "gradients": "triton"}
 
 
 def test_a_checked_release_never_falls_back(gluon, replays, monkeypatch):
@@ -171,5 +183,5 @@ def test_gluon_may_fail_to_import(monkeypatch):
     monkeypatch.setattr(plan, "failures", {})
     monkeypatch.setattr(compiler, "RELEASE", "99.0.0")
     monkeypatch.setitem(sys.modules, "fla.ops.kernels.gluon", None)
-    with pytest.warns(UserWarning, match="portable kernels .*ModuleNotFoundError"):
-        assert set(ask().stages.values()) == {"portable"}
+    with pytest.warns(UserWarning, match="plain Triton kernels .*ModuleNotFoundError"):
+        assert set(ask().stages.values()) == {"triton"}

@@ -16,7 +16,7 @@ from fla.runtime.card import KIB, Card
 OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
-# For every plain Triton kernel that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
+# For every kernel that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
 ALL_REGISTERS = {"maxnreg": 255}
 
 
@@ -106,14 +106,15 @@ def gluon_prepare_config(spec: Spec) -> dict[str, int]:
     return {"maxnreg": 128 if light else 168}
 
 
-def gluon_scan_bytes(per_channel: bool, K: int, depth: int) -> int:
-    """The shared memory of a scan: its rings of tiles and vectors, and one tile on its way out."""
-    key_tiles = cdiv(K, 64) * (3 * depth if per_channel else 2 * depth + 1)
-    return 8 * KIB * (key_tiles + 3 * depth + 1) + KIB * (depth + 1)
+def gluon_scan_bytes(per_channel: bool, K: int, depth: int, reads: bool = True) -> int:
+    """The shared memory of a scan: the rings of gluon/pipeline.py, and one tile on its way out."""
+    key_tiles = cdiv(K, 64) * (reads * depth + (2 * depth if per_channel else depth + 1))
+    return 8 * KIB * (key_tiles + (2 + reads) * depth + 1) + KIB * (depth + 1)
 
 
-def gluon_scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
-    deep = gluon_scan_bytes(spec.per_channel, spec.K, 2) <= card.shared_memory
+def gluon_scan_config(spec: Spec, card: Card, reads: bool) -> dict[str, int]:
+    """A scan that `reads` needs the queries and the scores too."""
+    deep = gluon_scan_bytes(spec.per_channel, spec.K, 2, reads) <= card.shared_memory
     return {"DEPTH": 2 if deep else 1, **ALL_REGISTERS}
 
 

@@ -40,6 +40,7 @@ class Plan(NamedTuple):
     gluon: set[str]  # The stages that run in Gluon
     prepare: Any
     scan: Launch
+    scan_states: Launch  # The scan without outputs
     chain: Launch
     scan_back: Launch
     score_grads: Any
@@ -63,13 +64,14 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     else:
         prepare = planned(channel_prepare if spec.per_channel else head_prepare, configs.ALL_REGISTERS)
 
-    lanes = segment_slots(x, options) * spec.heads
     if "scans" in gluon:
-        config = configs.gluon_scan_config(spec, card, lanes)
-        forward, back = (planned(kernel, config, fast.SIDE.value) for kernel in (fast.scan, fast.scan_back))
+        forward, states, back = (
+            planned(kernel, configs.gluon_scan_config(spec, card, reads), fast.SIDE.value)
+            for kernel, reads in ((fast.scan, True), (fast.scan, False), (fast.scan_back, True))
+        )
     else:
-        config = configs.scan_config(spec, card, lanes)
-        forward, back = (planned(kernel, config, config["BV"]) for kernel in (scan, scan_back))
+        config = configs.scan_config(spec, card, segment_slots(x, options) * spec.heads)
+        forward, states, back = (planned(kernel, config, config["BV"]) for kernel in (scan, scan, scan_back))
 
     scores, config = None, configs.grads_config(spec)
     if "gradients" in gluon:
@@ -82,7 +84,9 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
 
     config = configs.chain_config(spec, card)
     chaining = planned(chain, config, config["BV"])
-    return Plan(spec, gluon, prepare if "prepare" in found else None, forward, chaining, back, scores, gradients)
+    return Plan(
+        spec, gluon, prepare if "prepare" in found else None, forward, states, chaining, back, scores, gradients
+    )
 
 
 def gluon_setting() -> str:
@@ -116,7 +120,8 @@ def limits_passed(
         (V % 16 == 0, f"Gluon needs values of a multiple of 16 channels, not {V}"),
     ]
     fits = configs.gluon_scan_bytes(per_channel, K, depth=1) <= card.shared_memory
-    room = fits, f"Gluon needs more than this card's {card.shared_memory // cards.KIB} KiB for keys of {K} channels"
+    memory = f"this card's {card.shared_memory // cards.KIB} KiB of shared memory"
+    room = fits, f"Gluon needs more than {memory} for keys of {K} channels"
     stages = {
         "prepare": [*limits, room] if per_channel else limits,
         "scans": [*limits, room] if delta else [*limits, (False, "GLA has no scans in Gluon")],

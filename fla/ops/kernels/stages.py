@@ -86,7 +86,8 @@ class Stages:
 
     def scan(self, start: States | None, out: ScanResults, do: Rows | None = None) -> None:
         """Carry each segment's state from `start` through its chunks or, given dO, the state's gradient back."""
-        spec, stage = self.spec, self.plan.scan if do is None else self.plan.scan_back
+        spec, plan = self.spec, self.plan
+        stage = plan.scan_back if do is not None else plan.scan_states if out.tokens is None else plan.scan
         identity = spec.K if spec.delta and out.transitions is not None else 0  # Further rows of the state
         blocks = cdiv(spec.V, stage.width) + cdiv(identity, stage.width)
         args = *(() if do is None else (do,)), start, out, self.segment_table, self.T, self.segments.size, spec

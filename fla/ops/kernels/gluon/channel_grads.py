@@ -86,7 +86,6 @@ def channel_grads(
     dG = read(qs) * dq + read(ks) * dk
 
     # Writes to the outgoing state: dw = 2^(G_end - G) E dS^T. The diagonal has no decay, so it stays out of dG.
-    pin()
     dw, diagonal = to_end(gates, spec) * v.writes, (by_row(v.diagonal) * q_scale)[:, None]
     q, k = read(qs), read(ks)
     written = share_parts(k * w_norm * dw, spec.operand_parts)

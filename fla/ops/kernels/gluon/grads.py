@@ -12,7 +12,7 @@ from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs
 from fla.ops.kernels.gluon.moves import await_fetches, close_group, fetch_into, state_at, tokens_at
-from fla.ops.kernels.gluon.products import finish, start_product, transposed
+from fla.ops.kernels.gluon.products import finish, next_operand, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     LINES,
     PRODUCT,
@@ -54,7 +54,7 @@ class Products(NamedTuple):
     k_reads: Any  # dV S^T
     writes: Any  # E dS^T
     carried: Any  # S.dS for each channel
-    diagonal: Any  # Of q_pairs
+    diagonal: Any  # Of q_pairs. This and the next two are shelved.
     along_q: Any  # q.dq = dO.O
     along_k: Any  # k.dk = dV.(2E - V)
 
@@ -110,10 +110,14 @@ def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor,
         slot = step % DEPTH
         do, errors, state = room.do.index(slot), room.errors.index(slot), room.state.index(slot)
         dv, state_grad = room.dv.index(slot), room.state_grad.index(slot)
-        q_pairs, q_reads = start_product(do, transposed(errors), spec, q_pairs), start_product(do, state, spec, q_reads)
+        q_pairs = start_product(do, transposed(errors), spec, q_pairs)
         if spec.delta:
             k_pairs = start_product(dv, transposed(errors), spec, k_pairs)
+        next_operand(spec)
+        q_reads = start_product(do, state, spec, q_reads)
+        if spec.delta:
             k_reads = start_product(dv, state, spec, k_reads)
+        next_operand(spec)
         writes = start_product(errors, state_grad, spec, writes)
         carried += own_sums(times(state, state_grad, LINES))
         if spec.l2norm:

@@ -181,10 +181,8 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
     qk, kk = None, None
     for block in gl.static_range(spec.level_blocks):
         keys = block_of(k, block)
-        qk, kk = (
-            start_product(block_of(q, block), transposed(keys), spec, qk),
-            start_product(keys, transposed(keys), spec, kk),
-        )
+        qk = start_product(block_of(q, block), transposed(keys), spec, qk)
+        kk = start_product(keys, transposed(keys), spec, kk)
     qk, kk = finish((qk, kk), spec)
     store(square_at(p.scores, s, SIDE), qk * between * q_norm[:, None])
     store(square_at(p.inverse, s, SIDE), invert(kk * between * k_norm[:, None], spec))

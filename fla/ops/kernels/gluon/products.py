@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 
+from fla.ops.kernels.gluon.moves import pin
 from fla.ops.kernels.gluon.tiles import PRODUCT, SIDE, Shared
 from fla.runtime.gluon import barrier
 
@@ -56,6 +57,13 @@ def finish(products: "tuple", spec: gl.constexpr) -> tuple:
 @gluon.jit
 def product(a: gl.tensor, b: Shared, spec: gl.constexpr, total: gl.tensor = None) -> gl.tensor:
     return finish((start_product(a, b, spec, total),), spec)[0]
+
+
+@gluon.jit
+def next_operand(spec: gl.constexpr) -> None:
+    """Each warp loads the right operand into registers. Keep the next from coming while the last is still there."""
+    if not spec.warpgroups:
+        pin()
 
 
 @gluon.jit
