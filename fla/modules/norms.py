@@ -67,6 +67,7 @@ class Norm(NamedTuple):
 
 class BaseRMSNorm(nn.Module):
     activation: str | None = None
+    bias: Tensor | None
 
     def __init__(
         self, hidden_size: int, affine: bool, bias: bool, eps: float, impl: Impl | str | None, **factory: Any

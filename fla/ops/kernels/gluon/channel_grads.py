@@ -35,9 +35,9 @@ from fla.runtime.compiler import kernel
 @gluon.jit
 def share_parts(x: gl.tensor, count: gl.constexpr) -> tuple:
     """x as a sum of tiles, the smallest first. Each keeps 8 of its bits."""
-    parts = ()
+    parts: "tuple" = ()
     for _ in gl.static_range(count):
-        parts, x = (share(x, gl.bfloat16),) + parts, x - widen(x.to(gl.bfloat16))  # noqa: RUF005
+        parts, x = (share(x, gl.bfloat16),) + parts, x - widen(x.to(gl.bfloat16))
     return parts
 
 

@@ -102,9 +102,10 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
         closed_at = close_rows(closed_at, gap, t, half, spec)
         all_closed_at = shelve(closed_at)  # Between the same barriers
         rows, columns = level_factors(gap, t[:, None], half, spec)
-        keys, writes, queries = read(k), (), read(q) * rows
-        for part in gl.static_range(spec.operand_parts):
-            writes += (share(stretched(keys * columns, part, spec) if part else keys * columns, gl.bfloat16),)
+        keys, queries = read(k), read(q) * rows
+        writes: "tuple" = (share(keys * columns, gl.bfloat16),)
+        if spec.operand_parts > 1:
+            writes += (share(stretched(keys * columns, 1, spec), gl.bfloat16),)
         queries, keys = portions(queries, spec), portions(keys * rows, spec)
         publish(spec)
         first, count = level_columns(closed_at, half)

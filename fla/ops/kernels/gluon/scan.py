@@ -59,7 +59,7 @@ def keep_state(
 
 @gluon.jit
 def start_update(state: "tuple", a: gl.tensor, ring: Shared, step: gl.tensor, spec: gl.constexpr) -> tuple:
-    updated = ()
+    updated: "tuple" = ()
     for block in gl.static_range(spec.level_blocks):
         updated += (start_product(a, block_at(ring, step, block, spec), spec, state[block]),)
     return updated
@@ -109,7 +109,8 @@ def scan(
     reads: gl.constexpr = out.tokens is not None
     blocks: gl.constexpr = spec.value_blocks + (spec.level_blocks if identity else 0)
     lane, first = gl.program_id(0) // blocks, gl.program_id(0) % blocks * SIDE
-    segment, room, state = locate(table, lane, T, size, spec), new_room(spec, DEPTH), ()
+    segment, room = locate(table, lane, T, size, spec), new_room(spec, DEPTH)
+    state: "tuple" = ()
     for half in gl.static_range(2 * DEPTH - 1):
         fetch_half(room, half // 2, p, x.v, first, segment, spec, half % 2, reads)
     for block in gl.static_range(spec.level_blocks):
@@ -119,7 +120,8 @@ def scan(
         else:
             state += (load_start(start, lane, values, d, spec),)
     for step in range(gl.cdiv(segment.length, SIDE)):
-        s, predicted, recalled, decayed = advance(segment, step, spec), None, None, ()
+        s, predicted, recalled = advance(segment, step, spec), None, None
+        decayed: "tuple" = ()
         await_half(DEPTH)
         for b in gl.static_range(spec.level_blocks):
             rounded = state[b].to(spec.operand)
@@ -198,14 +200,16 @@ def scan_back(
     DEPTH: gl.constexpr,
 ) -> None:
     lane, first = gl.program_id(0) // spec.value_blocks, gl.program_id(0) % spec.value_blocks * SIDE
-    segment, room, state_grad = locate(table, lane, T, size, spec), new_room(spec, DEPTH), ()
+    segment, room = locate(table, lane, T, size, spec), new_room(spec, DEPTH)
+    state_grad: "tuple" = ()
     for half in gl.static_range(2 * DEPTH - 1):
         fetch_half_back(room, half // 2, p, do, first, segment, spec, half % 2)
     for block in gl.static_range(spec.level_blocks):
         values, d = state_indices(first, block)
         state_grad += (load_start(start, lane, values, d, spec),)
     for step in range(gl.cdiv(segment.length, SIDE)):
-        s, carried, decayed = from_end(segment, step, spec), None, ()
+        s, carried = from_end(segment, step, spec), None
+        decayed: "tuple" = ()
         await_half(DEPTH)
 
         # dV = Y^T (Aqw^T dO + Wd dS);  dS = decay dS + Qg^T dO - Kg^T dV
@@ -221,7 +225,7 @@ def scan_back(
                 carried = finish((carried,), spec)[0]
         total = start_product(output_grad, tile_at(room.scores, step), spec, carried * factor(room, step, 2, spec))
         updated = start_update(decayed, read(output_grad) * factor(room, step, 0, spec), room.queries, step, spec)
-        done = finish(updated + (total,), spec)  # noqa: RUF005
+        done = finish(updated + (total,), spec)
         await_half(DEPTH)
         dv = start_product(done[spec.level_blocks], tile_at(room.inverse, step), spec)
         fetch_half_back(room, step + DEPTH, p, do, first, segment, spec, 0)
