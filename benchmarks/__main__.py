@@ -21,7 +21,7 @@ import torch
 from benchmarks import report, tables
 from benchmarks.cases import CASES, select
 from benchmarks.client import Client
-from benchmarks.sides import DOWNLOADS, SIDES, unpack_peer
+from benchmarks.sides import DOWNLOADS, PEERS, SIDES, unpack_peer
 from benchmarks.tuning import write_json
 from benchmarks.worker import Settings
 
@@ -50,6 +50,15 @@ def make_plan(patterns: list[str], sides: list[str]) -> Plan:
     if not any(plan.values()):
         raise ValueError(f"none of these cases is run by {', '.join(sides)}")
     return {side: cases for side, cases in plan.items() if cases}
+
+
+def fit_to_card(plan: Plan, capability: tuple[int, int]) -> Plan:
+    unfit = [side for side in plan if SIDES[side].variant_of and capability != (9, 0)]
+    if len(unfit) == len(plan):
+        raise ValueError(f"only a Hopper card can run {', '.join(unfit)}")
+    if unfit:
+        say(f"leaving out {', '.join(unfit)}, which only a Hopper card can run")
+    return {side: cases for side, cases in plan.items() if side not in unfit}
 
 
 def run(plan: Plan, task: str, start: Callable[[str, str, list[str]], Client], path: Path) -> dict[str, Any]:
@@ -82,12 +91,13 @@ def run(plan: Plan, task: str, start: Callable[[str, str, list[str]], Client], p
 
 
 def benchmark(args: argparse.Namespace) -> dict[str, Any]:
-    plan = make_plan(args.cases, ["peer"] if args.tune_only else args.sides)
+    plan = make_plan(args.cases, PEERS if args.tune_only else args.sides)
     if not torch.cuda.is_available():
         raise ValueError("the benchmark needs an NVIDIA GPU, and torch finds none; only --report works without one")
+    plan = fit_to_card(plan, torch.cuda.get_device_capability())
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        version = unpack_peer(args.peer, Path(scratch)) if "peer" in plan else ""
+        version = unpack_peer(args.peer, Path(scratch)) if plan.keys() & PEERS else ""
 
         def start(side: str, task: str, cases: list[str]) -> Client:
             settings = Settings(side, task, cases, scratch, version, str(args.winners.resolve()), args.jobs)
@@ -104,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--cases", nargs="+", default=["*"], help="such as kda:train, gdn, '*:long', pretrain or sweep (default: all)")
-    add("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="default: all")
+    add("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="default: all; those without wgmma need Hopper")
     add("--peer", default="0.6.2", help="a release, or a folder of its wheels (default: %(default)s)")
     add("--winners", type=Path, default=DOWNLOADS / "winners.json", help="the file of the peer's tuned configurations")
     add("--tune-only", action="store_true", help="fill that file, and time nothing")

@@ -15,7 +15,10 @@ class Shape(NamedTuple):
     tokens: int
     heads: int
     value_heads: int
-    packed: bool = False
+    K: int = HEAD_SIZE  # This and the rest are for the ops only.
+    V: int = HEAD_SIZE
+    dtype: torch.dtype = torch.bfloat16
+    packed_median: float | None = None  # Of the lengths of the sequences, if they are packed
 
 
 class Call(NamedTuple):
@@ -24,8 +27,8 @@ class Call(NamedTuple):
     parameters: Mapping[str, Tensor] = {}  # They take gradients too.
 
 
-def normal(*size: int) -> Tensor:
-    return torch.randn(size, dtype=torch.bfloat16, device=DEVICE)
+def normal(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(size, dtype=dtype, device=DEVICE)
 
 
 def uniform(size: int, low: float, high: float) -> Tensor:

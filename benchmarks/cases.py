@@ -1,9 +1,12 @@
 """What is timed. A new case is a line in CASES, and a function in ops.py or models.py if none there makes its call."""
 
+import math
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Literal, NamedTuple
+
+import torch
 
 from benchmarks import models
 from benchmarks.calls import Call, Shape
@@ -22,7 +25,8 @@ class Case(NamedTuple):
     needs: str = ""  # A module that is slow to import
 
 
-TRAIN, PACKED = Shape(8, 4096, 16, 16), Shape(1, 32768, 16, 16, packed=True)
+TRAIN, PACKED = Shape(8, 4096, 16, 16), Shape(1, 32768, 16, 16, packed_median=math.exp(6.5))
+TALL, HALF = Shape(8, 4096, 8, 8, V=256), TRAIN._replace(dtype=torch.float16)
 LONG, SHORT = Shape(1, 65536, 4, 4), Shape(1, 512, 16, 16)
 SWEPT = {"kda": ("KDA", kda), "gdn": ("Gated DeltaNet", gdn), "sdpa": ("Causal SDPA", sdpa)}
 PROMPT, TOKEN = Shape(1, 512, 8, 8), Shape(1, 1, 32, 32)
@@ -38,12 +42,19 @@ CASES = {
     "kdastrong:train": Case("KDA, strong gates", partial(kda, gates="strong"), TRAIN, tuned_on="kda:train"),
     "kdabound:train": Case("KDA, bounded gate", partial(kda, gates="bounded"), TRAIN),
     "kda:packed": Case("KDA, packed", kda, PACKED),
-    "kda:prefill": Case("KDA", kda, Shape(1, 8192, 32, 32)),
+    "kda:chats": Case("KDA, packed short chats", kda, PACKED._replace(packed_median=math.exp(4.4))),
+    "kda:half": Case("KDA, float16", kda, HALF),
+    "kda:prefill": Case("KDA: Kimi-Linear", kda, Shape(1, 8192, 32, 32)),
+    "kda:tall": Case("KDA: Ai2's KDA", kda, TALL),
     "kda:long": Case("KDA", kda, LONG),
     "kda:short": Case("KDA", kda, SHORT, host_bound=True),
     "gdn:train": Case("Gated DeltaNet", gdn, TRAIN),
     "gdn:packed": Case("Gated DeltaNet, packed", gdn, PACKED),
-    "gdn:grouped": Case("Gated DeltaNet, 16 key heads", gdn, Shape(1, 8192, 16, 32)),
+    "gdn:half": Case("Gated DeltaNet, float16", gdn, HALF),
+    "gdn:grouped": Case("Gated DeltaNet, 16 key heads: Qwen3-Next, larger Qwen3.5", gdn, Shape(1, 8192, 16, 32)),
+    "gdn:olmo": Case("Gated DeltaNet: OLMo-Hybrid", gdn, Shape(2, 8192, 30, 30, K=96, V=192)),
+    "gdn:tall": Case("Gated DeltaNet: `expand_v=2`", gdn, TALL),
+    "gdn:wide": Case("Gated DeltaNet: `GatedDeltaNet()`'s defaults", gdn, Shape(8, 4096, 6, 6, K=256, V=512)),
     "gdn:long": Case("Gated DeltaNet", gdn, LONG),
     "gdn:short": Case("Gated DeltaNet", gdn, SHORT, host_bound=True),
     "gla:train": Case("Simple GLA", gla, TRAIN),

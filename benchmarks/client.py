@@ -16,7 +16,7 @@ class Client:
     """Starts the worker at once, and again when asked after a crash. One that cannot start answers with its error."""
 
     def __init__(self, command: list[str], env: dict[str, str], log: Path) -> None:
-        inherited = {name: value for name, value in os.environ.items() if name != "FLA_GLUON"}
+        inherited = {name: value for name, value in os.environ.items() if name not in ("FLA_GLUON", "DISABLE_MMA_V3")}
         self.command, self.env, self.log = command, inherited | {"OMP_NUM_THREADS": "1"} | env, log
         log.write_text("")
         self.start()

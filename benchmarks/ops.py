@@ -1,5 +1,6 @@
 """Calls of the ops. `fla` is imported late, once the worker has chosen whose it is."""
 
+import math
 import random
 from functools import partial
 from typing import Any
@@ -9,24 +10,24 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from benchmarks import calls
-from benchmarks.calls import HEAD_SIZE, Call, Shape, initial_dt_bias, normal, uniform
+from benchmarks.calls import Call, Shape, initial_dt_bias, normal, uniform
 
 
-def packed_offsets(tokens: int) -> list[int]:
-    """Log-normal lengths, with a median of 665."""
+def packed_offsets(tokens: int, median: float) -> list[int]:
+    """Log-normal lengths."""
     lengths, offsets, end = random.Random(0), [], 0
     while end < tokens:
         offsets.append(end)
-        end += int(lengths.lognormvariate(6.5, 1.1)) or 1
+        end += int(lengths.lognormvariate(math.log(median), 1.1)) or 1
     return [*offsets, tokens]
 
 
 def common_inputs(shape: Shape) -> dict[str, Tensor]:
-    B, T, H, HV, packed = shape
-    x = {name: normal(B, T, heads, HEAD_SIZE) for name, heads in (("q", H), ("k", H), ("v", HV))}
-    x |= {"beta": normal(B, T, HV).sigmoid(), "A_log": uniform(HV, 1, 16).log()}
-    if packed:
-        x["cu_seqlens"] = torch.tensor(packed_offsets(T), dtype=torch.int32, device=calls.DEVICE)
+    B, T, H, HV, K, V, dtype, median = shape
+    x = {name: normal(B, T, *heads, dtype=dtype) for name, heads in (("q", (H, K)), ("k", (H, K)), ("v", (HV, V)))}
+    x |= {"beta": normal(B, T, HV, dtype=dtype).sigmoid(), "A_log": uniform(HV, 1, 16).log()}
+    if median:
+        x["cu_seqlens"] = torch.tensor(packed_offsets(T, median), dtype=torch.int32, device=calls.DEVICE)
     return x
 
 
@@ -34,7 +35,8 @@ def kda(shape: Shape, gates: str = "initial", **options: Any) -> Call:
     from fla.ops.kda import chunk_kda
 
     x = common_inputs(shape)
-    x |= {"g": normal(*x["v"].shape), "dt_bias": initial_dt_bias(shape.value_heads * HEAD_SIZE)}
+    x["g"] = normal(*x["beta"].shape, shape.K, dtype=shape.dtype)
+    x["dt_bias"] = initial_dt_bias(shape.value_heads * shape.K)
     if gates == "strong":  # Decays of 2 to 40 nats a token
         x["dt_bias"] += 5
     elif gates == "bounded":  # Decays from one end of the bound's range to the other
@@ -48,7 +50,7 @@ def decode(shape: Shape) -> Call:
     from fla.ops.kda import fused_recurrent_kda
 
     x = kda(shape).inputs
-    x["initial_state"] = torch.randn(shape.batch, shape.value_heads, HEAD_SIZE, HEAD_SIZE, device=calls.DEVICE)
+    x["initial_state"] = torch.randn(shape.batch, shape.value_heads, shape.K, shape.V, device=calls.DEVICE)
     return Call(
         partial(fused_recurrent_kda, use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True, output_final_state=True), x
     )
@@ -70,5 +72,5 @@ def gla(shape: Shape) -> Call:
 
 
 def sdpa(shape: Shape) -> Call:
-    x = {name: normal(shape.batch, shape.heads, shape.tokens, HEAD_SIZE) for name in "qkv"}
+    x = {name: normal(shape.batch, shape.heads, shape.tokens, shape.K, dtype=shape.dtype) for name in "qkv"}
     return Call(lambda q, k, v: (F.scaled_dot_product_attention(q, k, v, is_causal=True),), x)

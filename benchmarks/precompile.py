@@ -25,7 +25,8 @@ def record_requests() -> None:
     def record(kernel: Any, key: Any, *args: Any) -> Any:
         if multiprocessing.parent_process():
             return compile_variant(kernel, key, *args)
-        REQUESTS[hashlib.sha256(f"{kernel.cache_key}{key}".encode()).hexdigest()] = kernel, (key, *args)
+        variant = f"{kernel.cache_key}{key}{os.environ.get('DISABLE_MMA_V3')}"  # Triton's disk cache tells these apart.
+        REQUESTS[hashlib.sha256(variant.encode()).hexdigest()] = kernel, (key, *args)
         return None  # Triton then skips the launch.
 
     def record_candidate(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:

@@ -8,9 +8,13 @@ from typing import Any
 from benchmarks import tables
 from benchmarks.cases import PROMPT, TRAIN
 from benchmarks.models import GENERATING_LAYERS, NEW_TOKENS, VOCABULARY
+from benchmarks.sides import SIDES
 from benchmarks.tuning import CANDIDATE_MS
 
 TOLERANCE = 0.1  # Both sides round to bf16 at every stage; a wrong result is off by about 1.
+NO_WGMMA_NOTE = """\
+Both sides run with `DISABLE_MMA_V3=1`, and the peer is tuned again for it. Ours also has `FLA_GLUON=portable`, for the
+code and the launch configurations of sm_89. The card is still a Hopper, so this only hints at an older one's ratios."""
 LAYERS_NOTE = f"""\
 {TRAIN.batch} {tables.TIMES} {TRAIN.tokens:,} tokens and {TRAIN.heads} heads, with the same bf16 weights on both sides.
 The model has {VOCABULARY:,} words, and its step includes the loss."""
@@ -29,10 +33,10 @@ def distance(x: list[float], base: list[float]) -> float:
 
 
 def compare(rows: dict[str, Any]) -> None:
-    """Replace the sides' samples by their relative L2 distances from the peer's, or from ours without a peer."""
+    """Replace the sides' samples by their relative L2 distances from the first side's, the peer's if it ran."""
     samples = {side: row.pop("samples") for side, row in rows.items() if "samples" in row}
-    base = "peer" if "peer" in samples else "ours"
-    for side in samples.keys() - {base} if base in samples else ():
+    base = min(samples, key=list(SIDES).index, default="")
+    for side in samples.keys() - {base}:
         distances = {name: distance(samples[side].get(name, []), x) for name, x in samples[base].items()}
         rows[side] |= {"compared_with": base, "distances": distances}
 
@@ -70,6 +74,7 @@ def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]
     """Each table, after its title and its note."""
     for name, title in tables.PASSES.items():
         yield title, "", tables.ops_table(results, name)
+    yield "Without Hopper's products", NO_WGMMA_NOTE, tables.no_wgmma_table(results)
     yield "Layers and model", LAYERS_NOTE + costliest_kernel(results), tables.layers_table(results)
     yield "Generation", GENERATION_NOTE, tables.generation_table(results)
     yield "Pretraining", PRETRAINING_NOTE, tables.pretraining_table(results)
@@ -80,7 +85,8 @@ def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]
 def markdown(results: dict[str, Any]) -> str:
     facts, notes = results["facts"], []
     if "card" in facts:
-        notes.append(f"{facts['card']}, torch {facts['torch']}, Triton {facts['triton']}; bf16 with heads of 128.")
+        notes.append(f"{facts['card']}, torch {facts['torch']}, Triton {facts['triton']}.")
+        notes.append("Inputs are bf16 with heads of 128, unless marked. After an op's colon is what has that shape.")
     if "peer" in facts:
         notes.append(f"The peer is flash-linear-attention {facts['peer']}, tuned by its own autotuner.")
         notes.append(f"Each candidate ran for {CANDIDATE_MS} ms, on each shape; the sweep was tuned at 8,192 tokens.")

@@ -17,17 +17,23 @@ class Side(NamedTuple):
     env: dict[str, str] | None = None
     options: dict[str, Any] | None = None
     precompiled: bool = True
+    variant_of: str = ""  # The side that this one repeats without Hopper's products
 
 
 OPS = ("kda", "kdastrong", "kdabound", "gdn", "gla", "decode")
 SHARED = (*OPS, "kdalayer", "gdnlayer", "model", "generate", "sweep:kda", "sweep:gdn")
+NO_WGMMA_CASES = ("kda:train", "kdabound:train", "gdn:train", "gdn:grouped")
+PEER_ENV, NO_WGMMA = {"TRITON_STORE_BINARY_ONLY": "1"}, {"DISABLE_MMA_V3": "1"}
 SIDES = {
-    "peer": Side("Peer", SHARED, env={"TRITON_STORE_BINARY_ONLY": "1"}),
+    "peer": Side("Peer", SHARED, env=PEER_ENV),
     "ours": Side("Ours", (*SHARED, "graphed", "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
     "no-gluon": Side("Without Gluon", OPS, env={"FLA_GLUON": "0"}),
     "fastmath": Side("`fastmath=True`", ("kda:train",), options={"fastmath": True}),
     "sdpa": Side("PyTorch", ("pretrain:llama", "sweep:sdpa"), precompiled=False),
+    "peer-no-wgmma": Side("Peer", NO_WGMMA_CASES, env=PEER_ENV | NO_WGMMA, variant_of="peer"),
+    "ours-no-wgmma": Side("Ours", NO_WGMMA_CASES, env=NO_WGMMA | {"FLA_GLUON": "portable"}, variant_of="ours"),
 }
+PEERS = [name for name, side in SIDES.items() if "peer" in (name, side.variant_of)]
 
 
 def unpack_peer(source: str, target: Path) -> str:

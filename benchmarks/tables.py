@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from benchmarks.calls import HEAD_SIZE, Shape
 from benchmarks.cases import CASES
 from benchmarks.sides import SIDES
 
 PASSES = {"forward": "Forward", "step": "Step: forward and backward"}
 TIMES = "\N{MULTIPLICATION SIGN}"
+SHAPE = f"Batch {TIMES} tokens {TIMES} heads"
+PASS_HEADER = ("Pass", "Peer", "Ours", "Launches", "Peak MB")
 Table = list[list[str]]
 
 
@@ -20,6 +23,11 @@ def number(value: float) -> str:
 
 def ratio(peer: float | None, ours: float | None) -> str:
     return f" (**{peer / ours:.2f}**)" if peer and ours else ""
+
+
+def shape_cell(shape: Shape) -> str:
+    sizes = "" if shape.K == shape.V == HEAD_SIZE else f", K/V {shape.K}/{shape.V}"
+    return f"{shape.batch} {TIMES} {shape.tokens:,} {TIMES} {shape.value_heads}{sizes}"
 
 
 def time_cells(rows: dict[str, Any], times: dict[str, float], sides: list[str]) -> list[str]:
@@ -40,29 +48,42 @@ def cost_cells(figures: dict[str, Any]) -> list[str]:
 
 def ops_table(results: dict[str, Any], name: str) -> Table:
     cases, bandwidth = cases_in(results, "ops"), results["facts"].get("bytes_per_ms")
-    sides = [side for side in SIDES if any(side in rows for rows in cases.values())]
-    header = ["Op", f"Batch {TIMES} tokens {TIMES} heads", *(SIDES[side].label for side in sides)]
+    sides = [side for side in SIDES if not SIDES[side].variant_of and any(side in rows for rows in cases.values())]
+    header = ["Op", SHAPE, *(SIDES[side].label for side in sides)]
     lines = [[*header, "Traffic alone", "Launches", "Peak MB"]]
     for key, rows in cases.items():
         case = CASES[key]
-        if name in case.passes:
+        if name in case.passes and rows.keys() & sides:
             figures = {side: row[name] for side, row in rows.items() if name in row}
             times = {side: x["wall_ms" if case.host_bound else "kernel_ms"] for side, x in figures.items()}
             label = case.label + (", wall time" if case.host_bound else "")
-            shape = f"{case.shape.batch} {TIMES} {case.shape.tokens:,} {TIMES} {case.shape.value_heads}"
+            shape = shape_cell(case.shape)
             moved = [x["traffic_bytes"] for x in figures.values()]
             traffic = number(moved[-1] / bandwidth) if moved and bandwidth else ""
             lines.append([label, shape, *time_cells(rows, times, sides), traffic, *cost_cells(figures)])
     return lines
 
 
+def pass_cells(rows: dict[str, Any], name: str) -> list[str]:
+    """Under PASS_HEADER."""
+    figures = {side: row[name] for side, row in rows.items() if name in row}
+    times = {side: x["kernel_ms"] for side, x in figures.items()}
+    return [name, *time_cells(rows, times, ["peer", "ours"]), *cost_cells(figures)]
+
+
+def no_wgmma_table(results: dict[str, Any]) -> Table:
+    lines = [["Op", SHAPE, *PASS_HEADER]]
+    for key, rows in cases_in(results, "ops").items():
+        case = CASES[key]
+        if variants := {SIDES[side].variant_of: row for side, row in rows.items() if SIDES[side].variant_of}:
+            lines += [[case.label, shape_cell(case.shape), *pass_cells(variants, name)] for name in case.passes]
+    return lines
+
+
 def layers_table(results: dict[str, Any]) -> Table:
-    lines = [["Module", "Pass", "Peer", "Ours", "Launches", "Peak MB"]]
+    lines = [["Module", *PASS_HEADER]]
     for key, rows in cases_in(results, "layers").items():
-        for name in CASES[key].passes:
-            figures = {side: row[name] for side, row in rows.items() if name in row}
-            times = {side: x["kernel_ms"] for side, x in figures.items()}
-            lines.append([CASES[key].label, name, *time_cells(rows, times, ["peer", "ours"]), *cost_cells(figures)])
+        lines += [[CASES[key].label, *pass_cells(rows, name)] for name in CASES[key].passes]
     return lines
 
 

@@ -15,7 +15,7 @@ import torch
 from benchmarks import measure
 from benchmarks.calls import Call
 from benchmarks.cases import CASES
-from benchmarks.sides import ROOT, SIDES, import_ops, lift_guard
+from benchmarks.sides import PEERS, ROOT, SIDES, import_ops, lift_guard
 from benchmarks.tuning import Winners
 
 COMPILED_LAYERS = 4  # Every kind of layer is among the first four.
@@ -42,8 +42,10 @@ class Worker:
         self.facts: dict[str, Any] = {"card": card, "torch": torch.__version__, "triton": triton.__version__}
         if settings.task == "compile":
             precompile.record_requests()
-        if settings.side == "peer":
+        if settings.side in PEERS:
             setup = f"{card}, peer {settings.peer_version}, Triton {triton.__version__}"
+            if SIDES[settings.side].variant_of:
+                setup += ", DISABLE_MMA_V3=1"
             self.winners = Winners(Path(settings.winners), setup, store=settings.task != "compile")
             self.winners.install()
             import_ops(Path(settings.scratch), settings.peer_version)

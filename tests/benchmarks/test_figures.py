@@ -1,5 +1,6 @@
 import json
 import math
+import statistics
 import sys
 from unittest.mock import Mock
 
@@ -7,8 +8,8 @@ import pytest
 import torch
 
 from benchmarks import calls, cases, measure, ops, report
-from benchmarks.__main__ import main, make_plan
-from benchmarks.sides import SIDES
+from benchmarks.__main__ import fit_to_card, main, make_plan
+from benchmarks.sides import PEERS, SIDES
 
 
 def row(ms, samples=(3.0, 4.0)):
@@ -35,6 +36,53 @@ def test_the_table_has_ratios_and_judges_short_inputs_by_wall_time():
     assert "| 60.0 | 20.0 (**3.00**) | failed |" in text
     assert "flash-linear-attention 0.6.2" in text and "was lifted" in text
     assert report.problems(results) == ["kda:short (no-gluon): failed: out of memory"]
+
+
+def test_the_figures_without_hoppers_products_have_a_table_of_their_own():
+    variants = {"peer-no-wgmma": row(8), "ours-no-wgmma": row(5)}
+    results = results_of(
+        {
+            "kda:train": {"peer": row(6), "ours": row(2)} | variants,
+            "gdn:train": {"peer-no-wgmma": row(8), "ours-no-wgmma": row(4, samples=(3.0, 9.0))},
+            "gdn:olmo": {"peer": row(6), "ours": row(3)},
+        }
+    )
+    usual, own = report.markdown(results).replace("\N{MULTIPLICATION SIGN}", "x").split("### Without Hopper's products")
+    assert "| KDA | 8 x 4,096 x 16 | 6.00 | 2.00 (**3.00**) | 0.250 |" in usual and "| Gated DeltaNet |" not in usual
+    assert "OLMo-Hybrid | 2 x 8,192 x 30, K/V 96/192 | 6.00 |" in usual and "OLMo" not in own
+    for name in ("forward", "step"):
+        assert f"| KDA | 8 x 4,096 x 16 | {name} | 8.00 | 5.00 (**1.60**) | 8 / 5 | 800 / 500 (**1.60**) |" in own
+    assert report.problems(results) == ["gdn:train (ours-no-wgmma): differs from peer-no-wgmma in o by 1"]
+
+
+def test_only_hopper_runs_without_its_products(capsys):
+    plan = make_plan(["gdn"], [*PEERS, "ours-no-wgmma"])
+    assert plan["peer-no-wgmma"] == plan["ours-no-wgmma"] == ["gdn:train", "gdn:grouped"]
+    assert fit_to_card(plan, (9, 0)) == plan
+    assert list(fit_to_card(plan, (10, 0))) == ["peer"]
+    assert "leaving out peer-no-wgmma, ours-no-wgmma" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="only a Hopper card can run ours-no-wgmma"):
+        fit_to_card(make_plan(["*"], ["ours-no-wgmma"]), (8, 9))
+
+
+@pytest.mark.parametrize("name", ["kda:tall", "kda:half", "kda:chats", "gdn:olmo", "gdn:wide", "gdn:half"])
+def test_an_op_runs_with_the_head_sizes_and_dtype_of_its_case(name, monkeypatch):
+    monkeypatch.setattr(calls, "DEVICE", "cpu")
+    case = cases.CASES[name]
+    shape = case.shape._replace(batch=1, tokens=4, heads=1, value_heads=2)
+    function, x, _ = case.draw(shape)
+    output = function(**x)[0]
+    assert x["k"].shape == (1, 4, 1, shape.K) and output.shape == (1, 4, 2, shape.V)
+    assert output.dtype == x["beta"].dtype == (torch.float16 if "half" in name else torch.bfloat16)
+    assert output.isfinite().all() and ("cu_seqlens" in x) == (name == "kda:chats")
+
+
+@pytest.mark.parametrize(("name", "median"), [("kda:packed", 665), ("kda:chats", 81)])
+def test_packed_lengths_have_their_median(name, median):
+    offsets = ops.packed_offsets(2**21, cases.CASES[name].shape.packed_median)
+    lengths = torch.tensor(offsets).diff().tolist()
+    assert sum(lengths) == 2**21 and min(lengths) > 0
+    assert statistics.median(lengths) == pytest.approx(median, rel=0.1)
 
 
 def test_layers_generation_and_pretraining_have_tables_of_their_own():

@@ -3,6 +3,8 @@ from unittest import mock
 
 import pytest
 
+from benchmarks import worker
+from benchmarks.sides import PEERS
 from benchmarks.tuning import Winners
 
 triton = pytest.importorskip("triton")
@@ -44,6 +46,30 @@ def test_winners_belong_to_one_setup_and_case(tmp_path):
     assert len(tried) == 9
     with pytest.raises(ValueError, match="no candidate"):
         launch(winners, tried, blocks=(16, 64))
+
+
+def test_the_peer_is_tuned_again_without_hoppers_products(tmp_path, monkeypatch):
+    for name in ("import_ops", "lift_guard", "gc", "Winners.install"):
+        monkeypatch.setattr(f"benchmarks.worker.{name}", mock.Mock())
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda: "H100")
+    path, tried = tmp_path / "winners.json", []
+    for side in 2 * PEERS:
+        launch(worker.Worker(worker.Settings(side, "tune", [], "", "0.6.2", str(path), 1)).winners, tried)
+    usual = f"H100, peer 0.6.2, Triton {triton.__version__}"
+    assert list(Winners(path, "").read()) == [usual, f"{usual}, DISABLE_MMA_V3=1"] and len(tried) == 6
+
+
+def test_a_kernel_is_compiled_again_without_hoppers_products(monkeypatch):
+    from benchmarks import precompile
+
+    monkeypatch.setattr(precompile, "triton", patched := mock.Mock())
+    monkeypatch.setattr(precompile, "REQUESTS", {})
+    monkeypatch.setattr(precompile.multiprocessing, "parent_process", lambda: None)
+    precompile.record_requests()
+    for env in ({}, {}, {"DISABLE_MMA_V3": "1"}):
+        with mock.patch.dict("os.environ", env, clear=True):
+            patched.JITFunction._do_compile(mock.Mock(cache_key="scan"), "key")
+    assert len(precompile.REQUESTS) == 2
 
 
 def test_a_run_that_only_compiles_stores_nothing(tmp_path):

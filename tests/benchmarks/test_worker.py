@@ -53,6 +53,13 @@ def test_a_worker_that_cannot_start_is_tried_once(tmp_path):
     assert (tmp_path / "worker.log").read_text().count("no einops") == 1
 
 
+def test_a_worker_does_not_inherit_the_settings_that_tell_sides_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    monkeypatch.setenv("FLA_GLUON", "0")
+    with closing(client_of("import json, os; print(json.dumps(list(os.environ)))", tmp_path)) as client:
+        assert {"DISABLE_MMA_V3", "FLA_GLUON", "OMP_NUM_THREADS"} & set(client.facts()) == {"OMP_NUM_THREADS"}
+
+
 def test_a_failing_case_does_not_stop_the_rest(tmp_path):
     clients = {task: client_of(WORKER, tmp_path) for task in ("compile", "measure")}
     with closing(clients["measure"]):
