@@ -148,9 +148,11 @@ class Recorder(TorchDispatchMode):
 
     def allocate(self, like: Tensor) -> int:
         """As Inductor's code does it: on the current device, and without the dispatcher."""
-        shape, strides, dtype = tuple(like.shape), like.stride(), like.dtype
+        shape, strides, dtype, device = tuple(like.shape), like.stride(), like.dtype, like.device
         empty = _empty_strided_cuda if like.is_cuda else _empty_strided_cpu
         self.last_allocation = len(self.steps)
+        if torch.are_deterministic_algorithms_enabled():  # Only the public function then fills the memory.
+            return self.write(lambda _: torch.empty_strided(shape, strides, dtype=dtype, device=device))
         return self.write(lambda _: empty(shape, strides, dtype))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

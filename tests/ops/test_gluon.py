@@ -6,7 +6,19 @@ All other tests take whichever the card chooses. `--kernels` gives them one or t
 import pytest
 import torch
 
-from tests.ops.cases import LAYOUTS, RULES, assert_close, assert_matches, assert_same_bits, draw, op, results
+from tests.ops import oracle
+from tests.ops.cases import (
+    LAYOUTS,
+    RULES,
+    SHARES,
+    assert_close,
+    assert_matches,
+    assert_same_bits,
+    draw,
+    op,
+    results,
+    widen,
+)
 from tests.ops.conftest import choose_kernels
 
 pytest.importorskip("triton")
@@ -34,10 +46,24 @@ def test_fused_activations_and_grouped_heads(rule, gates, K, V, kernels):
 
 
 @pytest.mark.parametrize("rule", RULES[:2])
-@pytest.mark.parametrize(("K", "V", "dtype"), [(96, 192, "bfloat16"), (48, 80, "float16"), (256, 272, "bfloat16")])
+@pytest.mark.parametrize(
+    ("K", "V", "dtype"),
+    [(96, 80, "float16"), (16, 16, "bfloat16"), pytest.param(256, 272, "bfloat16", marks=pytest.mark.slow)],
+)
 def test_heads_of_any_number_of_tiles(rule, K, V, dtype, kernels):
     x = draw(rule, T=100, H=1, K=K, V=V, dtype=getattr(torch, dtype), raw=True)
     assert_matches(op(rule, impl="fused", split_size=64), x)
+
+
+def test_a_zero_query_under_a_loss_scale_does_not_overflow_float16(kernels):
+    x = draw("kda", T=64, H=1, K=128, V=128, dtype=torch.float16, raw=True, state=False)
+    x["q"][:, 20] = 0
+
+    def scaled(function):
+        return lambda **x: (64 * function(**x)[0], None)
+
+    got, want = results(scaled(op("kda", impl="fused")), x), results(scaled(oracle.recurrence), widen(x))
+    assert_close(got, want, SHARES[torch.float16])
 
 
 @pytest.mark.parametrize("rule", RULES[:2])

@@ -43,6 +43,10 @@ def test_the_gluon_kernels_compile(release):
     assert gluon_kernels("90,89", "--split-size", 0, **release) == GLUON_KERNELS
 
 
+def test_the_smallest_heads_compile(release):
+    compile_for(90, ["gla"], "--K", 16, "--V", 16, "--split-size", 0, **release)
+
+
 def test_what_we_assume_of_triton(release, tmp_path):
     files = "tests/ops/assumptions.py", "tests/test_private_names.py::test_triton_has_it"
     env = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **release}

@@ -114,7 +114,7 @@ def gluon_scan_bytes(per_channel: bool, K: int, depth: int, reads: bool = True) 
 
 def gluon_scan_config(spec: Spec, card: Card, reads: bool) -> dict[str, int]:
     """A scan that `reads` needs the queries and the scores too."""
-    deep = gluon_scan_bytes(spec.per_channel, spec.K, 2, reads) <= card.shared_memory
+    deep = gluon_scan_bytes(spec.per_channel, spec.K, 2, reads) < card.shared_memory
     return {"DEPTH": 2 if deep else 1, **ALL_REGISTERS}
 
 

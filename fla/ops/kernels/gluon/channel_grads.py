@@ -16,6 +16,7 @@ from fla.ops.kernels.gluon.tiles import (
     PRODUCT,
     SIDE,
     VECTOR,
+    Shared,
     by_row,
     column_index,
     column_sums,
@@ -48,6 +49,18 @@ def start_sums(weights: gl.tensor, parts: "tuple", spec: gl.constexpr, total: gl
     return total
 
 
+@gluon.jit
+def share_pairs(pairs: gl.tensor, scale: gl.tensor, norm: gl.tensor, spec: gl.constexpr) -> Shared:
+    """A norm can take them out of float16's range, so there it is left to `share_level`."""
+    return share(pairs * (scale if spec.operand == gl.float16 else (norm * scale)[:, None]), spec.operand)
+
+
+@gluon.jit
+def share_level(pairs: Shared, mask: gl.tensor, norm: gl.tensor, which: gl.tensor, spec: gl.constexpr) -> Shared:
+    level = pairs.load(PRODUCT) * mask
+    return share(portion(level * norm[:, None] if spec.operand == gl.float16 else level, which, spec), gl.bfloat16)
+
+
 @kernel("T", jit=gluon.jit)
 def channel_grads(
     x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr
@@ -75,8 +88,7 @@ def channel_grads(
     # The registers are all needed below, so whatever waits does so in shared memory.
     q_norm, k_norm, beta = by_row(q_norm), by_row(k_norm), by_row(beta)
     q_scale, w_norm = q_norm * x.scale, (k_norm * beta)[:, None]
-    q_pairs = share(v.q_pairs * q_scale[:, None], spec.operand)
-    k_pairs = share(v.k_pairs * -k_norm[:, None], spec.operand)
+    q_pairs, k_pairs = share_pairs(v.q_pairs, x.scale, q_norm, spec), share_pairs(v.k_pairs, -1.0, k_norm, spec)
     carried = shelve(decay * v.carried)
     publish(spec)
 
@@ -102,8 +114,8 @@ def channel_grads(
         pin()
         start, count = level_columns(by_row(closed_at), half)
         pairs = columns_before(gl.minimum(start + count, t), spec.operand) - columns_before(start, spec.operand)
-        level_q = share(portion(q_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
-        level_k = share(portion(k_pairs.load(PRODUCT) * pairs, which, spec), gl.bfloat16)
+        level_q = share_level(q_pairs, pairs, q_norm, which, spec)
+        level_k = share_level(k_pairs, pairs, k_norm, which, spec)
         rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
         queries, k = share(stretched(read(qs) * rows, which, spec), gl.bfloat16), read(ks)
         keys = share(stretched(k * rows, which, spec), gl.bfloat16)

@@ -69,7 +69,7 @@ def fetch_values(
     room: Room, step: gl.tensor, x: Inputs, y: Scanned, s: Span, key: gl.tensor, spec: gl.constexpr
 ) -> None:
     slot, value = step % DEPTH, step * WIDTH
-    if value < spec.V:
+    if step * WIDTH < spec.V:  # Decided at once for a constant step: Triton 3.6 and 3.7 fail on a copy in dead code.
         fetch_into(room.do.index(slot), tokens_at(y.do, s, value, WIDTH))
         fetch_into(room.errors.index(slot), tokens_at(y.errors, s, value, WIDTH))
         if spec.delta:
