@@ -190,6 +190,7 @@ def test_without_the_extra(monkeypatch, capsys):
     assert 'pip install ".[harness]"' in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_command(folder, tmp_path):
     pytest.importorskip("lm_eval")
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

@@ -13,6 +13,7 @@ from fla.ops.which import RULES
 from tests.ops.cases import IMPLS, op
 
 SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
+LENGTHY = ("test_opcheck_the_other_ops", "test_compile_the_other_forms_fully_dynamic")
 ALWAYS = ("test_matches", "test_fused_activations_and_grouped_heads")
 
 
@@ -24,7 +25,8 @@ def pytest_collection_modifyitems(items):
         if sampled and not torch.cuda.is_available():
             case = item.callspec.params
             form, impl = case.get("function", ("chunk", case.get("impl")))
-            if impl != "reference" and (case.get("rule", "kda"), form, case.get("rng", 0)) != ("kda", "chunk", 0):
+            usual = (case.get("rule", "kda"), form, case.get("rng", 0)) == ("kda", "chunk", 0)
+            if impl != "reference" and (not usual or item.originalname in LENGTHY):
                 item.add_marker(pytest.mark.slow)
 
 

@@ -40,11 +40,9 @@ def gluon_kernels(card, *flags, **env):
 
 
 def test_the_gluon_kernels_compile(release):
-    assert gluon_kernels("90,89", "--split-size", 0, **release) == GLUON_KERNELS
-
-
-def test_the_smallest_heads_compile(release):
-    compile_for(90, ["gla"], "--K", 16, "--V", 16, "--split-size", 0, **release)
+    """For both kinds of product. Heads of 16 leave dead code, on which some releases fail."""
+    assert gluon_kernels(90, "--split-size", 0, **release) == GLUON_KERNELS
+    assert gluon_kernels(89, "--split-size", 0, "--K", 16, "--V", 16, **release) == GLUON_KERNELS
 
 
 def test_what_we_assume_of_triton(release, tmp_path):
@@ -59,13 +57,9 @@ def test_the_gluon_kernels_fit_other_cards(card, flags):
     assert gluon_kernels(card, "--split-size", 0, *flags) == GLUON_KERNELS
 
 
-@pytest.mark.parametrize("card", [80, *(pytest.param(card, marks=pytest.mark.slow) for card in (89, 100, 120))])
-def test_the_plain_kernels_spill_little(card):
-    compile_for(card, RULES[:2], "--split-size", 0, FLA_GLUON="0")
-
-
-def test_the_largest_heads_fit_the_smallest_card():
-    compile_for(120, ["gdn"], "--K", 256, "--V", 512)
+def test_the_plain_kernels_spill_little():
+    """Where they are closest to the bound. test_every_configuration_fits has the other rules and cards."""
+    compile_for(80, ["gdn"], "--split-size", 0, FLA_GLUON="0")
 
 
 @pytest.mark.slow
