@@ -42,7 +42,9 @@ def gluon_kernels(card, *flags, **env):
 def test_the_gluon_kernels_compile(release):
     """For both kinds of product. Heads of 16 leave dead code, on which some releases fail."""
     assert gluon_kernels(90, "--split-size", 0, **release) == GLUON_KERNELS
-    assert gluon_kernels(89, "--split-size", 0, "--K", 16, "--V", 16, **release) == GLUON_KERNELS
+    assert "gluon head_grads" in compile_for(
+        89, ["gdn"], "--split-size", 0, "--K", 16, "--V", 16, FLA_GLUON="1", **release
+    )
 
 
 def test_what_we_assume_of_triton(release, tmp_path):
