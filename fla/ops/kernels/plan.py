@@ -176,7 +176,7 @@ def trying_gluon(*stages: str) -> Iterator[None]:
         if first:
             warnings.warn(
                 f"fla runs its plain Triton kernels for {', '.join(stages)} and any other stage that fails, because "
-                f"{reason}. The chunked ops then take up to twice as long. The Gluon kernels work on Triton "
+                f"{reason}. The chunked ops may then take several times as long. The Gluon kernels work on Triton "
                 f"{', '.join(compiler.CHECKED_RELEASES)}",
                 stacklevel=1,
             )
