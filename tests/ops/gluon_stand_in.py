@@ -23,6 +23,9 @@ class Shared:
     def load(self, layout):
         return self.value
 
+    def store(self, value):
+        self.value = value
+
     def permute(self, order):
         return shared(tl.trans(self.value))
 

@@ -21,7 +21,8 @@ from tests.ops.cases import (
 )
 from tests.ops.conftest import choose_kernels
 
-pytest.importorskip("triton")
+configs = pytest.importorskip("fla.ops.kernels.configs")
+stages = pytest.importorskip("fla.ops.kernels.stages")
 every_rule = pytest.mark.parametrize("rule", RULES)
 ON_A_GPU = [pytest.mark.gpu]
 
@@ -71,6 +72,28 @@ def test_segments_longer_than_the_stages(rule, kernels):
     x = draw(rule, T=330, H=1)
     x["g"] = x["g"] / 100
     assert_matches(op(rule, impl="fused", split_size=256), x)
+
+
+@pytest.mark.parametrize(
+    ("rule", "sizes"),
+    [
+        ("gdn", {"T": 330, "H": 1, "offsets": [0, 300, 300, 320]}),
+        *(pytest.param(rule, {"B": 2, "T": 1000, "K": 128, "V": 192}, marks=ON_A_GPU) for rule in RULES[:2]),
+        pytest.param("kda", {"T": 1000, "offsets": [0, 64, 65, 193, 193, 990]}, marks=ON_A_GPU),
+    ],
+)
+@pytest.mark.parametrize("language", ["gluon", pytest.param("portable", marks=ON_A_GPU)])
+def test_two_programs_scan_in_relay(rule, sizes, language, monkeypatch):
+    choose_kernels(language, monkeypatch)
+    monkeypatch.setattr(configs, "RELAY_TOKENS", 1)
+    leads, launch = [], stages.launch
+    monkeypatch.setattr(
+        stages, "launch", lambda *args, **config: leads.append(config.get("LEAD")) or launch(*args, **config)
+    )
+    x = draw(rule, **sizes)
+    x["g"] = x["g"] / 100
+    assert_matches(op(rule, impl="fused"), x)
+    assert len(list(filter(None, leads))) == 3
 
 
 @pytest.mark.gpu

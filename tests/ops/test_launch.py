@@ -77,6 +77,7 @@ def test_new_lengths_compile_nothing(rule):
             op(rule, "fused_recurrent")(**x)
 
     run(130, 2), run(130, 3), run(4100, 2)  # Unsplit and split, with batch strides of both alignments
+    run(4100, 17)  # In relay
     before = compiled_kernels()
     for index in range(20):
         run(100 + 258 * index, 1 + index * 7 % 17)

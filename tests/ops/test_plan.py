@@ -61,8 +61,8 @@ def test_the_answer_is_what_runs(call, plain, reason, gluon, monkeypatch):
 
 def test_every_reason_is_given(gluon, monkeypatch):
     monkeypatch.setattr(card, "card_of", lambda device: card.Card(89, 128, 99 * 1024))
-    assert not ask("kda", 128, 256).reasons
-    assert ask("gdn", 256, 512).stages == {"prepare": "gluon", "scans": "triton", "gradients": "gluon"}
+    assert not ask("kda", 128, 256).reasons and not ask("gdn", 256, 512).reasons
+    assert ask("kda", 256, 512).stages == {"prepare": "triton", "scans": "triton", "gradients": "gluon"}
     assert str(ask("kda", 256, 40)) == (
         "prepare: triton, scans: triton, gradients: triton (Gluon needs values of a multiple of 16 channels, not 40; "
         "Gluon needs more than this card's 99 KiB of shared memory for keys of 256 channels)"

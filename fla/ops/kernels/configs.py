@@ -16,6 +16,7 @@ from fla.runtime.card import KIB, Card
 OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
+RELAY_TOKENS = 2048  # Shorter calls are bound by the host, and not worth compiling gluon/relay.py for.
 # For every kernel that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
 ALL_REGISTERS = {"maxnreg": 255}
 
@@ -108,14 +109,16 @@ def gluon_prepare_config(spec: Spec) -> dict[str, int]:
 
 def gluon_scan_bytes(per_channel: bool, K: int, depth: int, reads: bool = True) -> int:
     """The shared memory of a scan: the rings of gluon/pipeline.py, and one tile on its way out."""
-    key_tiles = cdiv(K, 64) * (reads * depth + (2 * depth if per_channel else depth + 1))
-    return 8 * KIB * (key_tiles + (2 + reads) * depth + 1) + KIB * (depth + 1)
+    slots = max(depth, 1)
+    key_tiles = cdiv(K, 64) * (reads * slots + (2 * slots if per_channel else depth + 1))
+    return 8 * KIB * (key_tiles + (2 + reads) * slots + 1) + KIB * (slots + 1)
 
 
-def gluon_scan_config(spec: Spec, card: Card, reads: bool) -> dict[str, int]:
-    """A scan that `reads` needs the queries and the scores too."""
-    deep = gluon_scan_bytes(spec.per_channel, spec.K, 2, reads) < card.shared_memory
-    return {"DEPTH": 2 if deep else 1, **ALL_REGISTERS}
+def gluon_scan_config(spec: Spec, card: Card, lanes: int, tokens: int, reads: bool) -> dict[str, int]:
+    """For whole sequences of `tokens`, or 0 if they are split. A scan that `reads` needs queries and scores too."""
+    depth = next(d for d in (2, 1, 0) if gluon_scan_bytes(spec.per_channel, spec.K, d, reads) < card.shared_memory)
+    relay = tokens >= RELAY_TOKENS and 2 * lanes * spec.value_blocks.value <= card.multiprocessors
+    return {"DEPTH": depth, "LEAD": 12 if relay else 0, **ALL_REGISTERS}
 
 
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:

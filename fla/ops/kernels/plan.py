@@ -64,13 +64,14 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     else:
         prepare = planned(channel_prepare if spec.per_channel else head_prepare, configs.ALL_REGISTERS)
 
+    lanes, whole = segment_slots(x, options) * spec.heads, 0 if options.split_size else x.q.shape[1]
     if "scans" in gluon:
         forward, states, back = (
-            planned(kernel, configs.gluon_scan_config(spec, card, reads), fast.SIDE.value)
+            planned(kernel, configs.gluon_scan_config(spec, card, lanes, whole, reads), fast.SIDE.value)
             for kernel, reads in ((fast.scan, True), (fast.scan, False), (fast.scan_back, True))
         )
     else:
-        config = configs.scan_config(spec, card, segment_slots(x, options) * spec.heads)
+        config = configs.scan_config(spec, card, lanes)
         forward, states, back = (planned(kernel, config, config["BV"]) for kernel in (scan, scan, scan_back))
 
     scores, config = None, configs.grads_config(spec)
@@ -119,7 +120,7 @@ def limits_passed(
         (K % 16 == 0, f"Gluon needs keys of a multiple of 16 channels, not {K}"),
         (V % 16 == 0, f"Gluon needs values of a multiple of 16 channels, not {V}"),
     ]
-    fits = configs.gluon_scan_bytes(per_channel, K, depth=1) <= card.shared_memory
+    fits = configs.gluon_scan_bytes(per_channel, K, depth=0) < card.shared_memory
     memory = f"this card's {card.shared_memory // cards.KIB} KiB of shared memory"
     room = fits, f"Gluon needs more than {memory} for keys of {K} channels"
     stages = {

@@ -92,7 +92,9 @@ class Stages:
         blocks = cdiv(spec.V, stage.width) + cdiv(identity, stage.width)
         args = *(() if do is None else (do,)), start, out, self.segment_table, self.T, self.segments.size, spec
         with self.trying("scans"):
-            programs = segment_slots(self.x, self.options) * spec.heads * blocks
+            programs = (
+                segment_slots(self.x, self.options) * spec.heads * blocks * (2 if stage.config.get("LEAD") else 1)
+            )
             return launch(stage.kernel, programs, self.inputs, self.prepared, *args, **stage.config)
         self.plan_again().scan(start, out, do)
 

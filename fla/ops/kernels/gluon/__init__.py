@@ -8,7 +8,8 @@ head's last tile is filled up with zeros. Only products.py knows which card it i
 from fla.ops.kernels.gluon.channel_grads import channel_grads
 from fla.ops.kernels.gluon.head_grads import head_grads
 from fla.ops.kernels.gluon.prepare import channel_prepare, head_prepare
-from fla.ops.kernels.gluon.scan import scan, scan_back
+from fla.ops.kernels.gluon.scan import scan
+from fla.ops.kernels.gluon.scan_back import scan_back
 from fla.ops.kernels.gluon.tiles import SIDE
 
 __all__ = ["SIDE", "channel_grads", "channel_prepare", "head_grads", "head_prepare", "scan", "scan_back"]

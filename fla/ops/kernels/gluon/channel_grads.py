@@ -6,7 +6,7 @@ from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate
 from fla.ops.kernels.decays import level_factors
-from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, level_columns, portion, stretched, to_end
+from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, level_columns, portions, stretched, to_end
 from fla.ops.kernels.gluon.grads import start_values, value_products
 from fla.ops.kernels.gluon.moves import fetch, load_gates, pin, store_block, tokens_at
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
@@ -15,6 +15,7 @@ from fla.ops.kernels.gluon.tiles import (
     LINES,
     PRODUCT,
     SIDE,
+    SWIZZLED,
     VECTOR,
     Shared,
     by_row,
@@ -22,6 +23,7 @@ from fla.ops.kernels.gluon.tiles import (
     column_sums,
     columns_before,
     read,
+    row_and_column,
     row_index,
     share,
     shelve,
@@ -50,15 +52,15 @@ def start_sums(weights: gl.tensor, parts: "tuple", spec: gl.constexpr, total: gl
 
 
 @gluon.jit
-def share_pairs(pairs: gl.tensor, scale: gl.tensor, norm: gl.tensor, spec: gl.constexpr) -> Shared:
-    """A norm can take them out of float16's range, so there it is left to `share_level`."""
-    return share(pairs * (scale if spec.operand == gl.float16 else (norm * scale)[:, None]), spec.operand)
-
-
-@gluon.jit
-def share_level(pairs: Shared, mask: gl.tensor, norm: gl.tensor, which: gl.tensor, spec: gl.constexpr) -> Shared:
-    level = pairs.load(PRODUCT) * mask
-    return share(portion(level * norm[:, None] if spec.operand == gl.float16 else level, which, spec), gl.bfloat16)
+def share_pairs(q_pairs: gl.tensor, k_pairs: gl.tensor, spec: gl.constexpr) -> Shared:
+    """A tile for each of their portions, with q's pairs below the diagonal and k's, transposed, above it."""
+    i, j = row_and_column()
+    tiles = gl.allocate_shared_memory(gl.bfloat16, [spec.operand_parts, SIDE, SIDE], SWIZZLED)
+    of_q, of_k = portions(q_pairs, spec), portions(k_pairs, spec)
+    for part in gl.static_range(spec.operand_parts):
+        above = transposed(share(of_k[part], gl.bfloat16)).load(PRODUCT)
+        tiles.index(part).store(gl.where(j < i, of_q[part], above))
+    return tiles
 
 
 @kernel("T", jit=gluon.jit)
@@ -88,7 +90,7 @@ def channel_grads(
     # The registers are all needed below, so whatever waits does so in shared memory.
     q_norm, k_norm, beta = by_row(q_norm), by_row(k_norm), by_row(beta)
     q_scale, w_norm = q_norm * x.scale, (k_norm * beta)[:, None]
-    q_pairs, k_pairs = share_pairs(v.q_pairs, x.scale, q_norm, spec), share_pairs(v.k_pairs, -1.0, k_norm, spec)
+    all_pairs = share_pairs(v.q_pairs * q_scale[:, None], v.k_pairs * -k_norm[:, None], spec)
     carried = shelve(decay * v.carried)
     publish(spec)
 
@@ -98,6 +100,7 @@ def channel_grads(
     dG = read(qs) * dq + read(ks) * dk
 
     # Writes to the outgoing state: dw = 2^(G_end - G) E dS^T. The diagonal has no decay, so it stays out of dG.
+    pin()
     dw, diagonal = to_end(gates, spec) * v.writes, (by_row(v.diagonal) * q_scale)[:, None]
     q, k = read(qs), read(ks)
     written = share_parts(k * w_norm * dw, spec.operand_parts)
@@ -113,9 +116,9 @@ def channel_grads(
         half, which = SIDE >> step // spec.operand_parts, step % spec.operand_parts
         pin()
         start, count = level_columns(by_row(closed_at), half)
-        pairs = columns_before(gl.minimum(start + count, t), spec.operand) - columns_before(start, spec.operand)
-        level_q = share_level(q_pairs, pairs, q_norm, which, spec)
-        level_k = share_level(k_pairs, pairs, k_norm, which, spec)
+        mask = columns_before(gl.minimum(start + count, t), gl.bfloat16) - columns_before(start, gl.bfloat16)
+        level_q = share(all_pairs.index(which).load(PRODUCT) * mask, gl.bfloat16)
+        level_k = share(transposed(all_pairs.index(which)).load(PRODUCT) * mask, gl.bfloat16)
         rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
         queries, k = share(stretched(read(qs) * rows, which, spec), gl.bfloat16), read(ks)
         keys = share(stretched(k * rows, which, spec), gl.bfloat16)

@@ -56,21 +56,21 @@ def level_columns(closed_at: gl.tensor, half: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def portion(x: gl.tensor, part: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+def portions(x: gl.tensor, spec: gl.constexpr) -> tuple:
     """A level's operands need bfloat16's range. Float16's precision then takes two products, or parts, for each a b.
 
     The first has 15/16 of a, and b. The second has what is left of a, and b with its rounding error stretched 16 times
-    the other way, so that the errors cancel. This gives a's part, and `stretched` that of b or any further factor.
+    the other way, so that the errors cancel. This gives a's parts, and `stretched` one of b or any further factor.
     """
     if spec.operand_parts == 1:
-        return x.to(gl.bfloat16)
+        return (x.to(gl.bfloat16),)
     else:
-        most = (x.to(gl.float32) * (1 - 1 / STRETCH)).to(gl.bfloat16)
-        return gl.where(part == 0, most, (x.to(gl.float32) - widen(most)).to(gl.bfloat16))
+        most = (x * (1 - 1 / STRETCH)).to(gl.bfloat16)
+        return most, (x - widen(most)).to(gl.bfloat16)
 
 
 @gluon.jit
 def stretched(x: gl.tensor, part: gl.tensor, spec: gl.constexpr) -> gl.tensor:
-    if spec.operand_parts > 1:
-        x += (STRETCH - 1) * part * (x - widen(x.to(gl.bfloat16)))
+    if spec.operand_parts > 1 and part == 1:
+        x += (STRETCH - 1) * (x - widen(x.to(gl.bfloat16)))
     return x.to(gl.bfloat16)

@@ -31,9 +31,9 @@ def tokens_at(x: Rows, s: Span, first: gl.tensor, columns: gl.constexpr) -> tupl
 
 
 @gluon.jit
-def square_at(x: gl.tensor, s: Span, count: gl.tensor) -> tuple:
+def square_at(x: gl.tensor, s: Span) -> tuple:
     """For a chunk's matrix in a [slots,HV,C,C] tensor."""
-    return lines_at(x + s.chunk * (SIDE * SIDE), SIDE, SIDE, count, 0, (SIDE, SIDE))
+    return lines_at(x + s.chunk * (SIDE * SIDE), SIDE, SIDE, SIDE, 0, (SIDE, SIDE))
 
 
 @gluon.jit

@@ -2,6 +2,9 @@
 
 A chunk's work has two halves, and so have its inputs. There is room for DEPTH of each half. As soon as one has been
 used, the fetch of a later chunk's takes its place, so that even at a depth of 1 a fetch is always on its way.
+
+With one decay a head, both halves read the keys, so those need room for one more chunk. A DEPTH of 0 does without it:
+all else is as at 1, but a chunk fetches its own keys and waits for them.
 """
 
 from typing import Any, NamedTuple
@@ -10,17 +13,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.gluon.moves import await_fetches, close_group, fetch_into, square_at, tokens_at
-from fla.ops.kernels.gluon.tiles import (
-    PLAIN,
-    PRODUCT,
-    SIDE,
-    SPREAD,
-    Shared,
-    new_tiles,
-)
+from fla.ops.kernels.gluon.tiles import PLAIN, PRODUCT, SIDE, SPREAD, Shared, new_tiles
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.tiles import Rows, Span, only_if
-from fla.runtime.gluon import async_load
+from fla.runtime.gluon import barrier
 
 
 class Room(NamedTuple):
@@ -38,15 +34,16 @@ class Room(NamedTuple):
 @gluon.jit
 def new_room(spec: gl.constexpr, DEPTH: gl.constexpr) -> Room:
     """What both halves read stays for one more chunk: the vectors, and the keys if they are the writes too."""
-    keys = new_tiles((DEPTH if spec.per_channel else DEPTH + 1) * spec.level_blocks, spec)
+    slots: gl.constexpr = DEPTH if DEPTH else 1
+    keys = new_tiles((slots if spec.per_channel else DEPTH + 1) * spec.level_blocks, spec)
     return Room(
-        new_tiles(DEPTH * spec.level_blocks, spec),
+        new_tiles(slots * spec.level_blocks, spec),
         keys,
-        new_tiles(DEPTH * spec.level_blocks, spec) if spec.per_channel else keys,
-        new_tiles(DEPTH, spec),
-        new_tiles(DEPTH, spec),
-        new_tiles(DEPTH, spec),
-        gl.allocate_shared_memory(gl.float32, [DEPTH + 1, 4 * SIDE], PLAIN),
+        new_tiles(slots * spec.level_blocks, spec) if spec.per_channel else keys,
+        new_tiles(slots, spec),
+        new_tiles(slots, spec),
+        new_tiles(slots, spec),
+        gl.allocate_shared_memory(gl.float32, [slots + 1, 4 * SIDE], PLAIN),
     )
 
 
@@ -68,7 +65,7 @@ def fetch_keys(ring: Shared, step: gl.tensor, x: Rows, s: Span, spec: gl.constex
 
 @gluon.jit
 def fetch_square(ring: Shared, step: gl.tensor, x: gl.tensor, s: Span) -> None:
-    fetch_into(tile_at(ring, step), (square_at(x, s, SIDE)[0], s.length > 0))
+    fetch_into(tile_at(ring, step), (square_at(x, s)[0], s.length > 0))
 
 
 @gluon.jit
@@ -85,14 +82,25 @@ def fetch_values(
             gl.where(n < 3 * SIDE, p.factors + s.chunk * (3 * SIDE) + n, p.decay + s.chunk + 0 * n),
             s.length > 0,
         )
-    async_load(tile_at(room.vectors, step), at, exists)
+    fetch_into(tile_at(room.vectors, step), (at, exists))
     close_group()
 
 
 @gluon.jit
-def await_half(DEPTH: gl.constexpr) -> None:
+def await_half(room: Room) -> None:
     """Then every warp has also finished with the half before."""
-    await_fetches(but=2 * DEPTH - 2)
+    await_fetches(but=2 * room.tokens.shape[0] - 2)
+
+
+@gluon.jit
+def await_first_half(
+    room: Room, step: gl.tensor, p: Prepared, s: Span, spec: gl.constexpr, DEPTH: gl.constexpr
+) -> None:
+    if DEPTH == 0:
+        barrier()
+        fetch_keys(room.keys, step, p.keys, s, spec)
+        close_group()
+    await_half(room)
 
 
 @gluon.jit

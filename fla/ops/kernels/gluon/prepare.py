@@ -10,7 +10,7 @@ from fla.ops.kernels.gluon.decays import (
     gap_to_anchor,
     head_decays,
     level_columns,
-    portion,
+    portions,
     stretched,
     to_end,
 )
@@ -47,6 +47,8 @@ from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.tiles import Span, load_scalars, locate_chunk, vector_at
 from fla.runtime.compiler import kernel
 
+RUNS = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))  # Eight numbers of a vector in each thread
+
 
 @gluon.jit
 def invert(L: gl.tensor, spec: gl.constexpr) -> gl.tensor:
@@ -76,11 +78,6 @@ def store_norm(p: Prepared, s: Span, index: gl.constexpr, tile: Shared, spec: gl
     norm = inverse_root(squares)
     gl.store(vector_at(p.norms, s, index, 2, row_index(PRODUCT)), norm)
     return norm
-
-
-@gluon.jit
-def portions(x: gl.tensor, spec: gl.constexpr) -> tuple:
-    return (portion(x, 0, spec), portion(x, 1, spec)) if spec.operand_parts > 1 else (portion(x, 0, spec),)
 
 
 @gluon.jit
@@ -117,9 +114,32 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
     return qk, kk, closed_at
 
 
+@gluon.jit
+def clear(x: gl.tensor, s: Span, size: gl.constexpr) -> None:
+    if x is not None:
+        for start in gl.static_range(0, size, 1024):
+            n = start + gl.arange(0, 1024, RUNS)
+            gl.store(x + s.chunk * size + n, 0, n < size)
+
+
+@gluon.jit
+def clear_slot(p: Prepared, s: Span, spec: gl.constexpr) -> None:
+    """No kernel reads an empty slot. But it is part of the op's results, which must not differ between calls."""
+    clear(p.factors, s, 3 * SIDE)
+    clear(p.decay, s, spec.padded_key if spec.per_channel else 1)
+    clear(p.scores, s, SIDE * SIDE)
+    clear(p.inverse, s, SIDE * SIDE)
+    clear(p.norms, s, 2 * SIDE)
+    clear(p.closed_at, s, spec.level_blocks * SIDE)
+
+
 @kernel("T", jit=gluon.jit)
 def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr, SCORES: gl.constexpr) -> None:
     s = locate_chunk(table, gl.program_id(0), T, spec)
+    if table is not None and s.length <= 0:
+        if SCORES:
+            clear_slot(p, s, spec)
+        return
     t = row_index(PRODUCT)
     i, j = row_and_column()
     raw, gate, live = load_gates(x, s, 0, spec.whole_key, spec)
@@ -154,13 +174,16 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
             qk, kk, closed_at = add_levels(q, k, gates, qk, kk, spec)
             gl.store(vector_at(p.closed_at, s, block, spec.level_blocks, t), closed_at)
         w_norms = by_column(shelve(w_norm))[None, :]
-        store(square_at(p.scores, s, SIDE), gl.where(j <= i, qk * q_norm[:, None] * w_norms, 0.0))
-        store(square_at(p.inverse, s, SIDE), invert(kk * k_norm[:, None] * w_norms, spec))
+        store(square_at(p.scores, s), gl.where(j <= i, qk * q_norm[:, None] * w_norms, 0.0))
+        store(square_at(p.inverse, s), invert(kk * k_norm[:, None] * w_norms, spec))
 
 
 @kernel("T", jit=gluon.jit)
 def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr) -> None:
     s, t = locate_chunk(table, gl.program_id(0), T, spec), row_index(PRODUCT)
+    if table is not None and s.length <= 0:
+        clear_slot(p, s, spec)
+        return
     raw, gate, live = load_gate(x, s, gl.arange(0, SIDE, VECTOR), None, spec)
     beta = load_scalars(x.beta, s, t, spec)
     q, k = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
@@ -185,5 +208,5 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
         qk = start_product(block_of(q, block), transposed(keys), spec, qk)
         kk = start_product(keys, transposed(keys), spec, kk)
     qk, kk = finish((qk, kk), spec)
-    store(square_at(p.scores, s, SIDE), qk * between * q_norm[:, None])
-    store(square_at(p.inverse, s, SIDE), invert(kk * between * k_norm[:, None], spec))
+    store(square_at(p.scores, s), qk * between * q_norm[:, None])
+    store(square_at(p.inverse, s), invert(kk * between * k_norm[:, None], spec))
