@@ -88,6 +88,7 @@ def channel_grads(
     v = value_products(room, x, y, s, first, spec)
 
     # The registers are all needed below, so whatever waits does so in shared memory.
+    pin()
     q_norm, k_norm, beta = by_row(q_norm), by_row(k_norm), by_row(beta)
     q_scale, w_norm = q_norm * x.scale, (k_norm * beta)[:, None]
     all_pairs = share_pairs(v.q_pairs * q_scale[:, None], v.k_pairs * -k_norm[:, None], spec)
