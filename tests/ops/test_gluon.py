@@ -3,6 +3,8 @@
 All other tests take whichever the card chooses. `--kernels` gives them one or the other.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -86,14 +88,11 @@ def test_segments_longer_than_the_stages(rule, kernels):
 def test_two_programs_scan_in_relay(rule, sizes, language, monkeypatch):
     choose_kernels(language, monkeypatch)
     monkeypatch.setattr(configs, "RELAY_TOKENS", 1)
-    leads, launch = [], stages.launch
-    monkeypatch.setattr(
-        stages, "launch", lambda *args, **config: leads.append(config.get("LEAD")) or launch(*args, **config)
-    )
+    monkeypatch.setattr(stages, "launch", launch := mock.Mock(wraps=stages.launch))
     x = draw(rule, **sizes)
     x["g"] = x["g"] / 100
     assert_matches(op(rule, impl="fused"), x)
-    assert len(list(filter(None, leads))) == 3
+    assert sum(bool(call.kwargs.get("LEAD")) for call in launch.call_args_list) == 3
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float3
 LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
 RELAY_TOKENS = 2048  # Shorter calls are bound by the host, and not worth compiling gluon/relay.py for.
+RELAY_LEAD = 12  # On an H100, 11 and 13 take the same time.
 # For every kernel that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
 ALL_REGISTERS = {"maxnreg": 255}
 
@@ -118,7 +119,7 @@ def gluon_scan_config(spec: Spec, card: Card, lanes: int, tokens: int, reads: bo
     """For whole sequences of `tokens`, or 0 if they are split. A scan that `reads` needs queries and scores too."""
     depth = next(d for d in (2, 1, 0) if gluon_scan_bytes(spec.per_channel, spec.K, d, reads) < card.shared_memory)
     relay = tokens >= RELAY_TOKENS and 2 * lanes * spec.value_blocks.value <= card.multiprocessors
-    return {"DEPTH": depth, "LEAD": 12 if relay else 0, **ALL_REGISTERS}
+    return {"DEPTH": depth, "LEAD": RELAY_LEAD if relay else 0, **ALL_REGISTERS}
 
 
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:

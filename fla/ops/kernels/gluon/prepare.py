@@ -82,8 +82,8 @@ def store_norm(p: Prepared, s: Span, index: gl.constexpr, tile: Shared, spec: gl
 
 
 @gluon.jit
-def level_scores(reads: "tuple", writes: "tuple", spec: gl.constexpr) -> gl.tensor:
-    total = None
+def level_scores(x: Shared, rows: gl.tensor, writes: "tuple", spec: gl.constexpr) -> gl.tensor:
+    reads, total = portions(read(x) * rows, spec), None
     for part in gl.static_range(spec.operand_parts):
         total = start_product(reads[part], transposed(writes[part]), spec, total)
     return finish((total,), spec)[0]
@@ -100,16 +100,15 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
         closed_at = close_rows(closed_at, gap, t, half, spec)
         all_closed_at = shelve(closed_at)  # Between the same barriers
         rows, columns = level_factors(gap, t[:, None], half, spec)
-        keys, queries = read(k), read(q) * rows
-        writes: "tuple" = (share(keys * columns, gl.bfloat16),)
+        keys = read(k) * columns
+        writes: "tuple" = (share(keys, gl.bfloat16),)
         if spec.operand_parts > 1:
-            writes += (share(stretched(keys * columns, 1, spec), gl.bfloat16),)
-        queries, keys = portions(queries, spec), portions(keys * rows, spec)
+            writes += (share(stretched(keys, 1, spec), gl.bfloat16),)
         publish(spec)
         first, count = level_columns(closed_at, half)
         pairs = (fixed ^ (own ^ first[:, None])) < count[:, None]
-        qk = gl.where(pairs, qk + level_scores(queries, writes, spec), qk)
-        kk = gl.where(pairs, kk + level_scores(keys, writes, spec), kk)
+        qk = gl.where(pairs, qk + level_scores(q, rows, writes, spec), qk)
+        kk = gl.where(pairs, kk + level_scores(k, rows, writes, spec), kk)
         more = gl.min(all_closed_at.load(VECTOR), 0) == 0
         half //= 2
     return qk, kk, closed_at
