@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
 
 
 def python(*args, **env):
+    if "TRITON_OVERRIDE_ARCH" in os.environ:
+        pytest.skip("--card does not reach another process")
     command, root = [sys.executable, *map(str, args)], Path(__file__).parents[2]
     return subprocess.run(command, cwd=root, env=os.environ | env, capture_output=True, text=True)
 
