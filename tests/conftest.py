@@ -67,6 +67,21 @@ def replays(monkeypatch):
     return replayed
 
 
+@pytest.fixture(scope="module")
+def ranks(request):
+    from tests.ranks import Ranks
+
+    processes = Ranks(request.config.getoption("--kernels"), request.config.getoption("--record"))
+    yield processes
+    processes.stop()
+
+
+@pytest.fixture(params=[2, 4], ids="{} ranks".format)
+def group(request, ranks):
+    """For a test that is `@on_ranks`."""
+    return functools.partial(ranks.run, request.param)
+
+
 @pytest.fixture
 def device():
     """The GPU where there is one."""

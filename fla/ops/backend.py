@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fla.ops import reference
+from fla.ops.cp.chunk import AcrossRanks
 from fla.ops.inputs import GateTensors, Impl, Tensors, read_offsets
 
 
@@ -43,6 +44,11 @@ def resolve_impl(impl: Impl | str | None, device: torch.device) -> Impl:
     return Impl.FUSED
 
 
+def across_ranks(ops: Any, x: Tensors | GateTensors) -> Any:
+    """What runs `ops` on x, which may be one rank's share of the tokens."""
+    return AcrossRanks(ops) if isinstance(x, Tensors) and x.partners is not None else ops
+
+
 @contextlib.contextmanager
 def backend(impl: str, x: Tensors | GateTensors) -> Iterator[Any]:
     """`fla.ops.kernels`, or `fla.ops.reference` with autocast off."""
@@ -50,8 +56,8 @@ def backend(impl: str, x: Tensors | GateTensors) -> Iterator[Any]:
         read_offsets(x.cu_seqlens_cpu, x.q.shape[1], "cu_seqlens_cpu")
     if impl == Impl.REFERENCE:
         with torch.autocast(x.g.device.type, enabled=False):
-            yield reference
+            yield across_ranks(reference, x)
         return
     if x.cu_seqlens is not None and x.cu_seqlens.is_cpu:
         read_offsets(x.cu_seqlens, x.g.shape[1])
-    yield load_kernels()
+    yield across_ranks(load_kernels(), x)

@@ -47,9 +47,7 @@ def check_leftovers(head_first: bool, kwargs: dict[str, Any] | None) -> None:
         if name != "cp_context":
             warn(f"fla ignores the unknown argument '{name}'")
         elif value is not None:
-            raise ValueError(
-                f"cp_context must be None, as no state is passed between ranks; got {type(value).__name__}"
-            )
+            raise ValueError("cp_context must be None here: only the chunked ops pass a state between ranks")
 
 
 def check_tensor(
@@ -211,7 +209,7 @@ def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: boo
     A_log, dt_bias = check_gate(rule.gate, g, x.A_log, x.dt_bias)
     dtype = common_dtype(x)
     q, k, v = cast(x.q, dtype), cast(x.k, dtype), cast(x.v, dtype)
-    x = Tensors(q, k, v, g, beta, A_log, dt_bias, x.initial_state, x.cu_seqlens, x.cu_seqlens_cpu)
+    x = Tensors(q, k, v, g, beta, A_log, dt_bias, x.initial_state, x.cu_seqlens, x.cu_seqlens_cpu, x.partners)
     if impl == Impl.FUSED:
         check_kernel_limits(dtype, K, V)
     scale = K**-0.5 if common.scale is None else check_number("scale", common.scale)

@@ -10,6 +10,7 @@ from torch import Tensor
 from fla.ops import library
 from fla.ops.backend import backend, resolve_impl
 from fla.ops.checks import INTEGERS, Common, cast, check_chunk_size, check_inputs, check_tensor
+from fla.ops.cp.context import FLACPContext, check_share
 from fla.ops.inputs import Impl, Options, Tensors, working_dtype
 from fla.ops.rules import Rule
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
@@ -30,6 +31,7 @@ class Chunks(NamedTuple):
     split_size: int | None = None
     fastmath: bool = False
     return_intermediate_states: bool = False
+    cp_context: FLACPContext | None = None
 
 
 class Pool(NamedTuple):
@@ -39,7 +41,21 @@ class Pool(NamedTuple):
     inplace_final_state: bool = False
 
 
+def as_share(given: Tensors, common: Common, chunks: Chunks) -> tuple[Tensors, str]:
+    """The tensors with the offsets of `cp_context`, and its group's name. A group of one runs the plain op."""
+    context = check_share(
+        chunks.cp_context,
+        check_tensor("q", given.q),
+        initial_state=given.initial_state,
+        output_final_state=bool(common.output_final_state),
+        return_intermediate_states=bool(chunks.return_intermediate_states),
+    )
+    given = given._replace(cu_seqlens=context.cu_seqlens, cu_seqlens_cpu=None)
+    return (given, "") if context.world_size == 1 else (given._replace(partners=context.partners), context.group_name)
+
+
 def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> tuple[Tensors, Options]:
+    given, group_name = (given, "") if chunks.cp_context is None else as_share(given, common, chunks)
     x, options = check_inputs(given, rule, common, resolve_impl(common.impl, check_tensor("q", given.q).device))
     size, split_size = 64 if chunks.chunk_size is None else check_chunk_size(chunks.chunk_size), chunks.split_size
     if split_size is not None and (not isinstance(split_size, Integral) or split_size < 0 or split_size % size):
@@ -55,6 +71,7 @@ def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> t
         split_size=choose_split_size(x, rule, size, split_size) if options.impl == Impl.FUSED else 0,
         fastmath=bool(chunks.fastmath),
         output_states=bool(chunks.return_intermediate_states),
+        group_name=group_name,
     )
 
 

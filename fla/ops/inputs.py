@@ -32,6 +32,7 @@ class Tensors(NamedTuple):
     initial_state: Tensor | None = None  # [N,HV,K,V] or [N,HV,V,K]
     cu_seqlens: Tensor | None = None  # [N+1]
     cu_seqlens_cpu: Tensor | None = None
+    partners: Tensor | None = None  # [ranks], from the `cp_context`
 
     @property
     def sequences(self) -> int:
@@ -59,12 +60,13 @@ class Options(NamedTuple):
     chunk_size: int = 64
     split_size: int = 0
     fastmath: bool = False
+    group_name: str = ""  # Of the ranks that share the tokens, if there are several
 
 
 class Saved(NamedTuple):
     """What the chunked forward finds and the backward does not find again. `new_saved` gives the kernels' shapes.
 
-    What a call does not use is None. The reference saves only the scores and the inverse.
+    What a call does not use is None. The reference saves only the scores, the inverse and `handed`.
     """
 
     factors: Any = None  # For one decay a head: what turns each token's q, k and k into Qg, Kg and Wd
@@ -73,8 +75,9 @@ class Saved(NamedTuple):
     inverse: Any = None  # Y
     norms: Any = None  # 1 / |q| and 1 / |k|
     closed_at: Any = None  # For a decay per channel: each token's last level
-    transitions: Any = None  # Those of the segments' maps
+    transitions: Any = None  # Those of the segments' maps or, on an unsplit rank, of its last sequence's
     starts: Any = None  # The state entering each segment
+    handed: Any = None  # The state in which earlier ranks leave this one's first sequence
 
 
 class Results(NamedTuple):
@@ -119,6 +122,13 @@ def new_state(x: Tensors, options: Options) -> Tensor:
     K, (HV, V) = x.k.shape[3], x.v.shape[2:]
     shape = (V, K) if options.state_v_first else (K, V)
     return x.v.new_empty((x.sequences, HV, *shape), dtype=working_dtype(x.v))
+
+
+def new_handed(x: Tensors, options: Options) -> Tensor | None:
+    """An unwritten `Saved.handed`, which is [1,HV,V,K]."""
+    if not options.group_name:
+        return None
+    return x.v.new_empty((1, *x.v.shape[2:], x.k.shape[3]), dtype=working_dtype(x.v))
 
 
 def values_first(state: Tensor, options: Options) -> Tensor:

@@ -12,7 +12,18 @@ import torch
 from torch import Tensor
 
 from fla.ops.backend import backend, load_kernels
-from fla.ops.inputs import GateOptions, GateTensors, Impl, Options, Results, Saved, Tensors, new_state, span_slots
+from fla.ops.inputs import (
+    GateOptions,
+    GateTensors,
+    Impl,
+    Options,
+    Results,
+    Saved,
+    Tensors,
+    new_handed,
+    new_state,
+    span_slots,
+)
 from fla.ops.rules import Rule
 from fla.runtime.autograd import keep, kept, once_differentiable
 
@@ -65,8 +76,10 @@ def without_blanks(tensors: Iterable[Tensor]) -> list[Any]:
 
 def listed(results: Results, options: Options) -> list[Tensor]:
     """The shapes of what the reference saves depend on the offsets' values, so there the backward redoes that work."""
-    saved = with_blanks(results.saved, results.o) if options.impl == Impl.FUSED else []
-    return present([results.o, results.final_state, results.states]) + saved
+    saved: Any = results.saved
+    if options.impl != Impl.FUSED:
+        saved = Saved(handed=saved.handed) if options.group_name else ()
+    return present([results.o, results.final_state, results.states]) + with_blanks(saved, results.o)
 
 
 def named(results: Iterable[Any], options: Options) -> Results:
@@ -93,7 +106,8 @@ def fake_step(x: Tensors, rule: Rule, options: Options, *_: Any) -> list[Tensor]
 
 def fake_chunk(x: Tensors, rule: Rule, options: Options) -> list[Tensor]:
     states = x.k.new_empty(span_slots(x.q, x.cu_seqlens, options.chunk_size), *x.v.shape[2:], x.k.shape[3])
-    saved = load_kernels().new_saved(x, rule, options) if options.impl == Impl.FUSED else Saved()
+    fused = options.impl == Impl.FUSED
+    saved = load_kernels().new_saved(x, rule, options) if fused else Saved(handed=new_handed(x, options))
     o, *final_state = fake_step(x, rule, options)
     results = Results(o, final_state[0] if final_state else None, states if options.output_states else None, saved)
     return listed(results, options)

@@ -11,6 +11,7 @@ from fla.ops.rules import Rule
 
 MIN_TOKENS = 2048  # Below this a sequence's scan takes less time than the two extra launches.
 MIN_SEGMENTS = 4  # Splitting about triples the scan's work.
+MIN_SEGMENTS_ON_A_RANK = 2  # A rank of several finds a sequence's map whether or not it is split.
 GRAIN = 256  # A multiple of every chunk size, and long enough to pay for a segment's map.
 
 
@@ -28,7 +29,7 @@ def choose_split_size(x: Tensors, rule: Rule, chunk_size: int, split_size: int |
         return 0
     C, K, V = map(index, (chunk_size, x.k.shape[3], V))
     room = scans_at_once(x.v.device, x.v.dtype, rule.delta, rule.per_channel(K), C, K, V) // HV
-    if room < MIN_SEGMENTS * x.sequences:
+    if room < (MIN_SEGMENTS if x.partners is None else MIN_SEGMENTS_ON_A_RANK) * x.sequences:
         return 0
     segments = room // B if x.cu_seqlens is None else room - x.sequences + 1  # Each sequence may end in a short one.
     return (T + segments * GRAIN - 1) // (segments * GRAIN) * GRAIN

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fla.ops import dispatch
 from fla.ops.checks import Common, activated
+from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import ChunkResult, Chunks
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.rules import GDN
@@ -29,7 +30,7 @@ def chunk_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
-    cp_context: None = None,
+    cp_context: FLACPContext | None = None,
     *,
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
@@ -57,6 +58,7 @@ def chunk_gated_delta_rule(
             `-exp(A_log) * softplus(g + dt_bias)`.
         beta: [B,T,HV].
         cu_seqlens: [N+1] offsets of independent sequences packed into B = 1.
+        cp_context: From `fla.ops.cp.build_cp_context`, if these tokens are one rank's share.
 
     Returns:
         o [B,T,HV,V], and the float32 final state [N,HV,K,V] or None. docs/ops.md describes every option.
@@ -64,16 +66,8 @@ def chunk_gated_delta_rule(
     return dispatch.chunk(
         activated(GDN, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),
-        Common(
-            scale,
-            output_final_state,
-            impl,
-            state_v_first,
-            transpose_state_layout,
-            head_first,
-            {**kwargs, "cp_context": cp_context},
-        ),
-        Chunks(chunk_size, split_size, fastmath, return_intermediate_states),
+        Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context),
     )
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fla.ops import dispatch
 from fla.ops.checks import Common, activated
+from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import ChunkResult, Chunks
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.rules import KDA
@@ -33,7 +34,7 @@ def chunk_kda(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
-    cp_context: None = None,
+    cp_context: FLACPContext | None = None,
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     *,
@@ -58,6 +59,7 @@ def chunk_kda(
             `-exp(A_log) * softplus(g + dt_bias)`, or else `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`.
         beta: [B,T,HV].
         cu_seqlens: [N+1] offsets of independent sequences packed into B = 1.
+        cp_context: From `fla.ops.cp.build_cp_context`, if these tokens are one rank's share.
 
     Returns:
         o [B,T,HV,V], and the float32 final state [N,HV,K,V] or None. docs/ops.md describes every option.
@@ -73,14 +75,6 @@ def chunk_kda(
             safe_gate,
         ),
         Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),
-        Common(
-            scale,
-            output_final_state,
-            impl,
-            state_v_first,
-            transpose_state_layout,
-            head_first,
-            {**kwargs, "cp_context": cp_context},
-        ),
-        Chunks(chunk_size, split_size, fastmath, return_intermediate_states),
+        Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context),
     )

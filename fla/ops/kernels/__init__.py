@@ -2,14 +2,19 @@
 
 from fla.ops.kernels.chunk import chunk_backward, chunk_forward, new_saved
 from fla.ops.kernels.cumsum import gate_backward, gate_forward
+from fla.ops.kernels.halves import begin_backward, begin_forward, finish_backward, finish_forward
 from fla.ops.kernels.plan import obstacles, scans_at_once
 from fla.ops.kernels.step import step
 from fla.runtime.compiler import INTERPRETED
 
 __all__ = [
     "INTERPRETED",
+    "begin_backward",
+    "begin_forward",
     "chunk_backward",
     "chunk_forward",
+    "finish_backward",
+    "finish_forward",
     "gate_backward",
     "gate_forward",
     "new_saved",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.inputs import Options, Results, Saved, Tensors, new_state, segment_slots, span_slots
+from fla.ops.inputs import Options, Results, Saved, Tensors, new_handed, new_state, segment_slots, span_slots
 from fla.ops.kernels import configs
 from fla.ops.kernels.grads import Scanned
 from fla.ops.kernels.packing import zero_tails
@@ -22,11 +22,14 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
     delta, per_channel, new, wide = rule.delta, rule.per_channel(K), x.q.new_empty, torch.float32
     spec, slots = configs.make_spec(C, 0, K), span_slots(x.q, x.cu_seqlens, C)
     transitions = starts = None
+    side = K if delta else 1
     if options.split_size:
-        segments, side = segment_slots(x, options), K if delta else 1
+        segments = segment_slots(x, options)
         transitions, starts = new((segments, HV, side, side), dtype=wide), new((segments, HV, V, K), dtype=wide)
         if x.cu_seqlens is not None:
             starts.zero_()  # Empty slots stay zero.
+    elif options.group_name:
+        transitions = new((1, HV, side, side), dtype=wide)
     return Saved(
         factors=new((slots, HV, 3, C), dtype=wide) if delta and not per_channel else None,
         decay=new((slots, HV, spec.padded_key if per_channel else 1), dtype=wide) if delta else None,
@@ -36,6 +39,7 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
         closed_at=new((slots, HV, spec.level_blocks.value, C), dtype=torch.int8) if per_channel else None,
         transitions=transitions,
         starts=starts,
+        handed=new_handed(x, options),
     )
 
 

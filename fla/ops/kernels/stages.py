@@ -1,5 +1,6 @@
 """The stages of a chunked call, each with its launch. `fla.ops.reference.stages` has them in torch."""
 
+import copy
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.inputs import Maps, Options, Saved, Tensors, segment_slots, span_slots
+from fla.ops.kernels import configs
 from fla.ops.kernels.activations import Inputs, gate_of
 from fla.ops.kernels.channel_grads import ScoreGrads
 from fla.ops.kernels.grads import InputGrads, Scanned
@@ -39,6 +41,7 @@ class Stages:
         self.spec = spec = self.plan.spec
         self.T, self.slots = x.q.shape[1], span_slots(x.q, x.cu_seqlens, spec.C)
         self.segments = Segments(x.cu_seqlens, x.sequences, self.T, options.split_size or self.T + 1)
+        self.segment_slots = segment_slots(x, options)
         self.chunk_table, self.segment_table = span_tables(x.q, x.cu_seqlens, spec.C, self.segments.size)
         q, k = self.rows(x.q), self.rows(x.k)
         g = self.rows(x.g) if spec.per_channel else x.g.contiguous()
@@ -56,7 +59,7 @@ class Stages:
         return like(self.x.k, self.slots, self.spec.heads, self.spec.V, self.spec.K)
 
     def new_segment_states(self) -> Tensor:
-        shape = segment_slots(self.x, self.options), self.spec.heads, self.spec.V, self.spec.K
+        shape = self.segment_slots, self.spec.heads, self.spec.V, self.spec.K
         return like(self.x.k, *shape, dtype=torch.float32)
 
     @property
@@ -70,6 +73,13 @@ class Stages:
     def plan_again(self) -> "Stages":
         self.plan = plan_call(self.x, self.rule, self.options)
         return self
+
+    def only(self, n: int) -> "Stages":
+        """These stages with scans that take only sequence n, of packed input that is not split."""
+        one = copy.copy(self)
+        table: Any = self.segment_table
+        one.segment_table, one.segment_slots = table[n : n + 1].clone(), 1  # A copy starts on a 16-byte boundary.
+        return one
 
     def prepare(self, scores: bool) -> None:
         """Qg, Kg and Wd and, with `scores`, all else that a chunk can work out without the state."""
@@ -92,9 +102,7 @@ class Stages:
         blocks = cdiv(spec.V, stage.width) + cdiv(identity, stage.width)
         args = *(() if do is None else (do,)), start, out, self.segment_table, self.T, self.segments.size, spec
         with self.trying("scans"):
-            programs = (
-                segment_slots(self.x, self.options) * spec.heads * blocks * (2 if stage.config.get("LEAD") else 1)
-            )
+            programs = self.segment_slots * spec.heads * blocks * (2 if stage.config.get("LEAD") else 1)
             return launch(stage.kernel, programs, self.inputs, self.prepared, *args, **stage.config)
         self.plan_again().scan(start, out, do)
 
@@ -115,6 +123,8 @@ class Stages:
         Fills `starts` with what each segment's scan starts from, and `end` with what is left after the sequence.
         """
         spec, stage, (cu_seqlens, N, T, size) = self.spec, self.plan.chain, segments
+        if (V := maps.shifts.shape[2]) != spec.V:  # A state may have any number of rows.
+            spec = configs.make_spec(spec.C, spec.heads, spec.K, V, delta=spec.delta)
         args = maps.transitions, maps.shifts, start, starts, end, contiguous(cu_seqlens), N, T, size, spec
         launch(stage.kernel, N * spec.heads * cdiv(spec.V, stage.width), *args, BACK=back, **stage.config)
 

@@ -5,6 +5,17 @@ The other files add batches, packing, the activations and a backward, in functio
 
 from fla.ops.reference.chunk import chunk_backward, chunk_forward
 from fla.ops.reference.gate import gate_backward, gate_forward
+from fla.ops.reference.halves import begin_backward, begin_forward, finish_backward, finish_forward
 from fla.ops.reference.step import step
 
-__all__ = ["chunk_backward", "chunk_forward", "gate_backward", "gate_forward", "step"]
+__all__ = [
+    "begin_backward",
+    "begin_forward",
+    "chunk_backward",
+    "chunk_forward",
+    "finish_backward",
+    "finish_forward",
+    "gate_backward",
+    "gate_forward",
+    "step",
+]

@@ -11,7 +11,11 @@ from fla.ops.rules import Rule
 
 def chunk_forward(x: Tensors, rule: Rule, options: Options) -> Results:
     a = Activated(x, rule, options, options.chunk_size)
-    p, state = stages.prepare(a), a.sort_state(x.initial_state)
+    return forward_from(a, stages.prepare(a), x.initial_state)
+
+
+def forward_from(a: Activated, p: stages.Prepared, start: Tensor | None) -> Results:
+    x, options, state = a.given, a.options, a.sort_state(start)
     states, errors = stages.scan(a, p, a.v, state)
     o = a.chunking.merge(stages.dot(p.queries, states) + stages.dot(p.scores, errors), x.v.dtype)  # O = Qg S + Aqw E
     by_slot = None
@@ -27,8 +31,15 @@ def chunk_backward(
 ) -> Tensors:
     """The gradients of x. What `saved` lacks is found again; o is for the kernels."""
     a = Activated(x, rule, options, options.chunk_size)
-    p, do = stages.prepare(a, saved.pop()), a.split(torch.zeros_like(x.v) if do is None else do)
-    states, errors = stages.scan(a, p, a.v, a.sort_state(x.initial_state))
+    return backward_from(a, stages.prepare(a, saved.pop()), x.initial_state, do, dfinal)
+
+
+def backward_from(
+    a: Activated, p: stages.Prepared, start: Tensor | None, do: Tensor | None, dfinal: Tensor | None
+) -> Tensors:
+    x = a.given
+    do = a.split(torch.zeros_like(x.v) if do is None else do)
+    states, errors = stages.scan(a, p, a.v, a.sort_state(start))
     state_grads, dv = stages.scan_back(a, p, do, dstate := a.sort_state(dfinal))
     dinitial = None if x.initial_state is None else a.unsort_state(dstate).to(x.initial_state.dtype)
     return stages.gradients(a, p, states, state_grads, errors, do, dv)._replace(initial_state=dinitial)

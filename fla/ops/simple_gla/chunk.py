@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fla.ops import dispatch
 from fla.ops.checks import Common
+from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import ChunkResult, Chunks
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.rules import GLA
@@ -27,6 +28,7 @@ def chunk_simple_gla(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     *,
+    cp_context: FLACPContext | None = None,
     chunk_size: int | None = None,
     return_intermediate_states: bool = False,
     disable_recompute: bool = False,
@@ -49,6 +51,7 @@ def chunk_simple_gla(
         g: [B,T,H], the log of the decay.
         g_gamma: [H], a constant log decay in place of g, with no gradient. With neither, nothing decays.
         cu_seqlens: [N+1] offsets of independent sequences packed into B = 1.
+        cp_context: From `fla.ops.cp.build_cp_context`, if these tokens are one rank's share.
 
     Returns:
         o [B,T,H,V], and the float32 final state [N,H,K,V] or None. docs/ops.md describes every option.
@@ -57,5 +60,5 @@ def chunk_simple_gla(
         GLA,
         Tensors(q, k, v, log_decay(q, g, g_gamma), None, None, None, initial_state, cu_seqlens, cu_seqlens_cpu),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
-        Chunks(chunk_size, split_size, fastmath, return_intermediate_states),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context),
     )

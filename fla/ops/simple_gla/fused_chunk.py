@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import ChunkResult
 from fla.ops.inputs import Impl
 from fla.ops.simple_gla.chunk import chunk_simple_gla
@@ -22,6 +23,7 @@ def fused_chunk_simple_gla(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
     *,
+    cp_context: FLACPContext | None = None,
     state_v_first: bool = False,
     chunk_size: int | None = None,
     split_size: int | None = None,
@@ -43,6 +45,7 @@ def fused_chunk_simple_gla(
         output_final_state,
         state_v_first,
         cu_seqlens,
+        cp_context=cp_context,
         chunk_size=chunk_size,
         split_size=0 if split_size is None else split_size,
         fastmath=fastmath,

@@ -1,0 +1,124 @@
+"""The passes of chunk.py for one rank of several, each cut in two where `fla.ops.cp.chunk` exchanges the ranks' maps.
+
+The rank's first sequence may have begun on earlier ranks, and its last may go on. Its offsets end at T.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fla.ops.inputs import Maps, Options, Results, Saved, Tensors
+from fla.ops.kernels.chunk import new_saved, restore
+from fla.ops.kernels.grads import Scanned
+from fla.ops.kernels.scan import ScanResults
+from fla.ops.kernels.stages import Segments, Stages
+from fla.ops.kernels.tiles import Rows, like, rows, states
+from fla.ops.rules import Rule
+from fla.runtime.replay import replayed
+
+
+class Found(NamedTuple):
+    """What the first half of a pass leaves to the second."""
+
+    saved: Saved
+    decayed: tuple  # Qg, Kg and Wd, if the rule stores them
+    maps: Maps  # The segments'
+    chunk_states: Any = None  # This and E are the backward's.
+    errors: Any = None
+
+
+@replayed
+def begin_forward(x: Tensors, rule: Rule, options: Options) -> tuple[Maps, Found]:
+    """The last sequence's map."""
+    run = Stages(x, rule, options, new_saved(x, rule, options))
+    run.prepare(scores=True)
+    return find_maps(run, run.saved.transitions)
+
+
+@replayed
+def finish_forward(x: Tensors, rule: Rule, options: Options, found: list[Found], earlier: Maps) -> Results:
+    run, rest = resume(x, rule, options, found.pop())
+    o, saved = like(x.v), run.saved
+    chain_ranks(run, earlier, saved.handed, back=False)
+    start = among_zeros(saved.handed, x.sequences, back=False)
+    if options.split_size:
+        run.chain(rest.maps, run.segments, states(start), saved.starts, None, back=False)
+        start = saved.starts
+    run.scan(states(start), ScanResults(tokens=rows(o)))
+    return Results(o, None, None, saved)
+
+
+@replayed
+def begin_backward(x: Tensors, rule: Rule, options: Options, saved: list[Saved], do: Tensor) -> tuple[Maps, Found]:
+    """The first sequence's map, for the state's gradient."""
+    run = Stages(x, rule, options, restore(saved.pop()))
+    run.prepare(scores=False)
+    start = run.saved.starts if options.split_size else among_zeros(run.saved.handed, x.sequences, back=False)
+    chunk_states, errors = run.new_chunk_states(), like(x.v) if rule.delta else None
+    run.scan(states(start), ScanResults(states=chunk_states, errors=None if errors is None else rows(errors)))
+
+    transitions = run.saved.transitions
+    if not options.split_size and x.sequences > 1:  # They are another sequence's, and the first ends on this rank.
+        transitions = torch.zeros_like(transitions)
+    own, found = find_maps(run, transitions, run.rows(do))
+    return own, found._replace(chunk_states=chunk_states, errors=errors)
+
+
+@replayed
+def finish_backward(
+    x: Tensors, rule: Rule, options: Options, o: Tensor | None, found: list[Found], do: Tensor, later: Maps
+) -> Tensors:
+    run, rest = resume(x, rule, options, found.pop())
+    output_grad, dv, state_grads = run.rows(do), rows(like(x.v)), run.new_chunk_states()
+    chain_ranks(run, later, handed := like(run.saved.handed), back=True)
+    start = among_zeros(handed, x.sequences, back=True)
+    if options.split_size:
+        run.chain(rest.maps, run.segments, states(start), starts := run.new_segment_states(), None, back=True)
+        start = starts
+    run.scan(states(start), ScanResults(tokens=dv, states=state_grads), output_grad)
+    del start
+
+    output, errors = None if o is None else run.rows(o), rows(rest.errors) if rule.delta else run.inputs.v
+    return run.gradients(Scanned(output, output_grad, dv, errors, rest.chunk_states, state_grads))
+
+
+def find_maps(run: Stages, transitions: Tensor, do: Rows | None = None) -> tuple[Maps, Found]:
+    """The map that other ranks need: the last sequence's or, given dO, the first's. Unsplit, no other is found."""
+    n = run.x.sequences - 1 if do is None else 0
+    if run.options.split_size:
+        maps = run.maps(transitions, do)
+        own = Maps(*(y[n : n + 1] for y in compose(run, maps, back=do is not None)))
+    else:
+        own = maps = run.only(n).maps(transitions, do)
+    return own, Found(run.saved, tuple(y.data for y in run.decayed if run.spec.per_channel), maps)
+
+
+def resume(x: Tensors, rule: Rule, options: Options, found: Found) -> tuple[Stages, Found]:
+    """The stages alone hold `saved` and `decayed`, so that `gradients` can let go of them."""
+    run = Stages(x, rule, options, found.saved)
+    if found.decayed:
+        run.decayed = rows(found.decayed[0]), rows(found.decayed[1]), rows(found.decayed[2])
+    return run, found._replace(saved=Saved(), decayed=())
+
+
+def compose(run: Stages, maps: Maps, back: bool) -> Maps:
+    """One map for each sequence. Its segments take a state of zeros to N, and further rows of the identity to M."""
+    (_, HV, V, K), side = maps.shifts.shape, maps.transitions.shape[3]
+    taller = maps._replace(shifts=F.pad(maps.shifts, (0, 0, 0, side)))
+    start = maps.shifts.new_zeros(run.x.sequences, HV, V + side, K)
+    start.diagonal(-V, 2, 3).fill_(1)
+    run.chain(taller, run.segments, states(start), like(taller.shifts), states(end := like(start)), back)
+    transitions = end[:, :, V:, :side]
+    return Maps(transitions.mT if back else transitions, end[:, :, :V])
+
+
+def chain_ranks(run: Stages, maps: Maps, end: Tensor, back: bool) -> None:
+    """Fill `end` with what the ranks' maps make of a state of zeros. Each rank is a segment of one token."""
+    run.chain(maps, Segments(None, 1, len(maps.shifts), 1), None, like(maps.shifts), states(end), back)
+
+
+def among_zeros(state: Tensor, N: int, back: bool) -> Tensor:
+    """States for N sequences: this one for the first or, `back`, the last, and zeros for the others."""
+    return state if N == 1 else F.pad(state, (0,) * 6 + ((N - 1, 0) if back else (0, N - 1)))

@@ -1,0 +1,150 @@
+"""Run a test's body on real ranks over gloo. Where there is a GPU they share it, which NCCL would refuse."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fla.ops.cp import build_cp_context
+from fla.runtime import replay
+from tests import replay_stand_in
+from tests.ops.cases import DEVICE
+from tests.ops.conftest import choose_kernels
+
+WORLD, PATIENCE = 4, 900  # Seconds, which must cover compiling the kernels
+
+# The offsets of T tokens, of which each rank holds L
+DOCUMENTS = {
+    "one across all ranks": lambda L, T: [0, T],
+    "ending on a seam": lambda L, T: [0, L, T],
+    "ending one token after a seam": lambda L, T: [0, L + 1, T],
+    "starting one token before a seam": lambda L, T: [0, L - 1, T],
+    "empty ones": lambda L, T: [0, 0, 5, 5, L - 2, L - 2, T - 3, T, T],
+    "empty on a seam": lambda L, T: [0, 7, L, L, L + 9, T],
+}
+
+
+def on_ranks(body):
+    """Each rank runs the test, with its process group as `group` and a `monkeypatch` of its own."""
+
+    @functools.wraps(body)
+    def test(group, monkeypatch=None, **arguments):
+        group(body.__module__, body.__name__, arguments)
+
+    return test
+
+
+def with_ranks(*sizes):
+    return pytest.mark.parametrize("group", sizes, indirect=True, ids="{} ranks".format)
+
+
+class Ranks:
+    """They start with the first test, and again after a failure, which may leave some in a collective."""
+
+    def __init__(self, kernels, record):
+        self.settings, self.processes, self.pipes = (kernels, record), [], []
+
+    def start(self):
+        context, self.folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
+        context.set_forkserver_preload(["fla.train", "triton", "pytest"])  # Imported once for them all
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+            for rank in range(WORLD):
+                ours, theirs = context.Pipe()
+                process = context.Process(target=serve, args=(rank, theirs, self.folder.name, *self.settings))
+                process.start()
+                theirs.close()
+                self.processes.append(process)
+                self.pipes.append(ours)
+
+    def run(self, size, *call):
+        if not self.processes:
+            self.start()
+        waiting = self.pipes[:size]
+        for pipe in waiting:
+            pipe.send((size, *call))
+        try:
+            while waiting:
+                ready = wait(waiting, PATIENCE)
+                assert ready, f"{len(waiting)} of {size} ranks hang"
+                waiting.remove(ready[0])
+                if failure := ready[0].recv():
+                    pytest.fail(f"on rank {self.pipes.index(ready[0])}:\n{failure}", pytrace=False)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        if self.processes:
+            self.folder.cleanup()
+        self.processes, self.pipes = [], []
+
+
+def serve(rank, pipe, folder, kernels, record):
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(not torch.cuda.is_available())  # New tensors then start as NaN.
+    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", WORLD), rank=rank, world_size=WORLD)
+    groups = {size: dist.new_group(list(range(size))) for size in (1, 2, WORLD)}
+    while True:
+        size, module, name, arguments = pipe.recv()
+        try:
+            body = inspect.unwrap(getattr(importlib.import_module(module), name))
+            with pytest.MonkeyPatch.context() as patch:
+                replay.forget_recordings()
+                if kernels:
+                    choose_kernels(kernels, patch)
+                if record:
+                    replay_stand_in.install(patch)
+                    patch.setattr(replay, "History", functools.partial(replay.History, seen=True))
+                asked = {"monkeypatch": patch} if "monkeypatch" in inspect.signature(body).parameters else {}
+                body(group=groups[size], **arguments, **asked)
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+
+
+def context_of(group, documents, length, conv_size=None):
+    """The context for `length` tokens on each rank, and the offsets of all the tokens."""
+    offsets = DOCUMENTS[documents](length, length * group.size())
+    offsets = torch.tensor(offsets, dtype=torch.int32, device=DEVICE)
+    return build_cp_context(offsets, group, conv_size), offsets
+
+
+def share(x, group):
+    return x.chunk(group.size(), dim=1)[group.rank()]
+
+
+def joined(group, found, tokens):
+    """The results of one process, from each rank's. Those named in `tokens` lie side by side, and the rest add up."""
+    parts = [None] * group.size()
+    dist.all_gather_object(parts, {name: y.detach().cpu() for name, y in found.items()}, group)
+    columns = {name: [part[name].to(DEVICE) for part in parts] for name in found}
+    return {name: torch.cat(ys, dim=1) if name in tokens else sum(ys) for name, ys in columns.items()}
+
+
+@contextlib.contextmanager
+def collectives():
+    """Gives a list that takes the bytes which this rank sends into each collective."""
+    sent = []
+
+    def counting(collective):
+        return lambda result, x, **options: sent.append(x.nbytes) or collective(result, x, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "all_gather_single", "all_gather_into_tensor", "reduce_scatter_single", "reduce_scatter_tensor":
+            if hasattr(dist, name):
+                patch.setattr(dist, name, counting(getattr(dist, name)))
+        yield sent
