@@ -22,6 +22,8 @@ from tests.ops.cases import DEVICE
 from tests.ops.conftest import choose_kernels
 
 WORLD, PATIENCE = 4, 900  # Seconds, which must cover compiling the kernels
+LENGTHY = [] if torch.cuda.is_available() else [pytest.mark.slow]  # The marks of a case that runs the kernels
+BACKEND = "inductor" if torch.cuda.is_available() else "aot_eager"
 
 # The offsets of T tokens, of which each rank holds L
 DOCUMENTS = {

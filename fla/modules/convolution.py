@@ -15,8 +15,10 @@ from torch.types import Device
 
 from fla.modules.backend import IMPLS
 from fla.modules.convolution_reference import zero_tail
+from fla.modules.convolution_seam import across_seam
 from fla.modules.convolve import convolve
 from fla.modules.inputs import Branch, ConvolveOptions
+from fla.ops.cp.context import FLACPContext, check_share
 from fla.ops.inputs import Impl, read_offsets
 from fla.runtime.autograd import needs_grad
 from fla.runtime.modules import has_peft_hooks, unmodified_weights
@@ -35,10 +37,8 @@ def _add_residual(y: Tensor, residual: Tensor | None, cu_seqlens: Tensor | None)
     return y if residual is None else zero_tail((y + residual).to(y.dtype), cu_seqlens)
 
 
-def _check_call(activation: str | None, weight: Tensor | None, cp_context: object = None) -> Tensor:
+def _check_call(activation: str | None, weight: Tensor | None) -> Tensor:
     check_choice("activation", activation, ACTIVATIONS)
-    if cp_context is not None:
-        raise ValueError("cp_context is not supported: no state passes between ranks")
     if weight is None:
         raise ValueError("weight must be [D, W], got None")
     return weight
@@ -56,7 +56,7 @@ def causal_conv1d(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
-    cp_context: object = None,
+    cp_context: FLACPContext | None = None,
     *,
     impl: Impl | str | None = None,
     **kwargs: Any,
@@ -64,10 +64,14 @@ def causal_conv1d(
     """Convolve x `[B, T, D]` with weight `[D, W]`. Returns y and, if asked for, a new state `[N, D, W]`.
 
     With `cu_seqlens`, B is 1 and tokens past the last offset give zero. Offsets on the host are checked.
+    With `cp_context`, x is one rank's share, and the context's offsets override `cu_seqlens`.
     `backend`, `chunk_indices` and further keywords have no effect.
     """
-    branch = Branch(x, _check_call(activation, weight, cp_context), bias, initial_state)
-    if cu_seqlens_cpu is not None and x.ndim == 3 and not torch.compiler.is_compiling():
+    branch = Branch(x, _check_call(activation, weight), bias, initial_state)
+    if cp_context is not None:
+        check_share(cp_context, x, initial_state=initial_state, output_final_state=bool(output_final_state))
+        (branch,), cu_seqlens = across_seam([branch], cp_context), cp_context.cu_seqlens
+    elif cu_seqlens_cpu is not None and x.ndim == 3 and not torch.compiler.is_compiling():
         read_offsets(cu_seqlens_cpu, x.shape[1], "cu_seqlens_cpu")
     cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(x.device)
     options = ConvolveOptions(activation is not None, bool(output_final_state))
@@ -161,22 +165,41 @@ class ShortConvolution(nn.Conv1d):
         chunk_indices: Tensor | None = None,
         *,
         inplace: bool = True,
+        cp_context: FLACPContext | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns y and the new cache, or None. `mask` `[B, T]` multiplies x.
 
         Without gradients, a call with one token a sequence shifts `cache` in place, unless `inplace` is False.
         """
+        if cp_context is not None:
+            check_share(cp_context, x, mask=mask, cache=cache, output_final_state=bool(output_final_state))
         if mask is not None:
             if cu_seqlens is not None:
                 raise ValueError("give mask or cu_seqlens, not both")
             x = x * mask[..., None].to(x.dtype)
-        branch = Branch(x, _check_call(self.activation, self.weight, kwargs.get("cp_context")), self.bias, cache)
+        branch = Branch(x, _check_call(self.activation, self.weight), self.bias, cache)
+        if cp_context is not None:
+            (branch,), cu_seqlens = across_seam([branch], cp_context), cp_context.cu_seqlens
         inplace = inplace and cache is not None and len(cache) == x.shape[:2].numel() and not needs_grad(branch)
         cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(x.device)
         options = ConvolveOptions(self.activation is not None, bool(output_final_state or inplace), bool(inplace))
         (y,), states = convolve([branch], options, self.impl, cu_seqlens)
         return _add_residual(y, residual, cu_seqlens), states[0] if states else None
+
+    def step(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        cache: Tensor | None,
+        output_final_state: bool = False,
+        cu_seqlens: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`forward` on one token for each sequence: x is `[N, 1, D]` or, with `cu_seqlens`, `[1, N, D]`."""
+        if x.ndim != 3 or x.shape[1] != (1 if cu_seqlens is None else len(cu_seqlens) - 1):
+            raise ValueError(f"x must hold one token for each sequence, got {tuple(x.shape)}; call the module for more")
+        # Not a subclass's `forward`, which may call this.
+        return ShortConvolution.forward(self, x, residual, None, cache, output_final_state, cu_seqlens)
 
 
 class Filter(NamedTuple):

@@ -158,6 +158,18 @@ def test_what_the_kernel_cannot_take_is_refused(device):
             causal_conv1d(*inputs, impl="fused")
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_steps_match_a_whole_pass(device, impl, packed):
+    module = ShortConvolution(8, 4, bias=True, impl=impl).to(device).requires_grad_(False)
+    x, residual = (y.detach() for y in draw(device, (3, 6, 8), (3, 6, 8)))
+    want, final = module(x, residual, output_final_state=True)
+    shape, cu_seqlens, cache = (1, 3, 8) if packed else (3, 1, 8), torch.arange(4) if packed else None, None
+    for t in range(6):
+        y, cache = module.step(x[:, t].view(shape), residual[:, t].view(shape), cache, t == 0, cu_seqlens)
+        assert_agree(y, want[:, t].view(shape))
+    assert torch.equal(cache, final)
+
+
 def test_bad_input_is_refused():
     x, weight, cu_seqlens = torch.ones(1, 6, 8), torch.ones(8, 4), torch.tensor([0, 6])
     for message, call in {
@@ -170,6 +182,7 @@ def test_bad_input_is_refused():
         "batch of 1": lambda: causal_conv1d(x.view(2, 3, 8), weight, cu_seqlens=cu_seqlens),
         "cu_seqlens": lambda: causal_conv1d(x, weight, cu_seqlens=cu_seqlens + 1),
         "cp_context": lambda: causal_conv1d(x, weight, cp_context=object()),
+        "one token for each sequence": lambda: ShortConvolution(8, 4).step(x, None, None),
         "one token": lambda: causal_conv1d_update(x, torch.ones(1, 8, 4), weight=weight),
     }.items():
         with pytest.raises(ValueError, match=message):

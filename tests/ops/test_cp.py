@@ -34,10 +34,8 @@ from tests.ops.cases import (
     widen,
 )
 from tests.ops.conftest import checked, choose_kernels
-from tests.ranks import DOCUMENTS, collectives, context_of, joined, on_ranks, share, with_ranks
+from tests.ranks import BACKEND, DOCUMENTS, LENGTHY, collectives, context_of, joined, on_ranks, share, with_ranks
 
-ON_GPU = torch.cuda.is_available()
-LENGTHY = [] if ON_GPU else [pytest.mark.slow]  # In the interpreter
 BY_TOKEN = ("o", *(f"d{name}" for name in TOKENS))
 SMALL = {"H": 1, "K": 24, "V": 20, "dtype": torch.float32}
 every_rule = pytest.mark.parametrize("rule", RULES)
@@ -160,7 +158,7 @@ def test_compiled_graphs_serve_other_offsets(group, rule, impl):
     """In both layouts each rank has one document, but other ranks share it."""
     torch.compiler.reset()
     function = chunked(rule, impl=impl, chunk_size=16)
-    function = torch.compile(function, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
+    function = torch.compile(function, fullgraph=True, backend=BACKEND)
     for documents, stance in ("one across all ranks", "default"), ("ending on a seam", "fail_on_recompile"):
         context, offsets = context_of(group, documents, 20)
         x = lasting(rule, offsets, **SMALL, raw=True)
