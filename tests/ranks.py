@@ -6,6 +6,7 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import re
 import tempfile
 import traceback
 from multiprocessing.connection import wait
@@ -21,6 +22,7 @@ from tests import replay_stand_in
 from tests.ops.cases import DEVICE
 from tests.ops.conftest import choose_kernels
 
+ROOT = Path(__file__).parents[1]
 WORLD, PATIENCE = 4, 900  # Seconds, which must cover compiling the kernels
 LENGTHY = [] if torch.cuda.is_available() else [pytest.mark.slow]  # The marks of a case that runs the kernels
 BACKEND = "inductor" if torch.cuda.is_available() else "aot_eager"
@@ -60,7 +62,7 @@ class Ranks:
         context, self.folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
         context.set_forkserver_preload(["fla.train", "triton", "pytest"])  # Imported once for them all
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+            patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
             for rank in range(WORLD):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=serve, args=(rank, theirs, self.folder.name, *self.settings))
@@ -123,6 +125,14 @@ def context_of(group, documents, length, conv_size=None):
     offsets = DOCUMENTS[documents](length, length * group.size())
     offsets = torch.tensor(offsets, dtype=torch.int32, device=DEVICE)
     return build_cp_context(offsets, group, conv_size), offsets
+
+
+def example(name):
+    """The function that docs/context-parallelism.md defines."""
+    names, page = {}, (ROOT / "docs" / "context-parallelism.md").read_text()
+    (code,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if f"def {name}(" in block)
+    exec(code, names)
+    return names[name]
 
 
 def share(x, group):

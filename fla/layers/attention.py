@@ -16,6 +16,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fla.layers.utils import Line, allowed, can_wait, line_up, packed_offsets
 from fla.modules.backend import runs_kernels
 from fla.modules.projection import project, snapshot_linear
+from fla.ops.cp import library
+from fla.ops.cp.context import FLACPContext, check_share
 from fla.ops.inputs import read_offsets
 from fla.utils import autocast_once, widened
 
@@ -95,13 +97,18 @@ class Attention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None, Cache | None]:
         x, cache = autocast_once(hidden_states), past_key_values
-        cu_seqlens = packed_offsets(kwargs, x)
+        if (context := kwargs.get("cp_context")) is not None:
+            check_share(context, x, past_key_values=cache, output_attentions=bool(output_attentions))
+        cu_seqlens, offsets = packed_offsets(kwargs, x), None
         line = line_up(attention_mask if kwargs.get("packed_rows") else None)
-        # Waiting for the offsets spares all work on pairs from different documents.
-        offsets = read_offsets(cu_seqlens, x.shape[:2].numel()) if cu_seqlens is not None and can_wait(x) else None
+        if cu_seqlens is not None and can_wait(x):  # Knowing them spares all work on pairs from different documents.
+            offsets = read_offsets(cu_seqlens if context is None else context.cu_seqlens_cpu, x.shape[:2].numel())
         if cache is not None:
             self._prepare_cache(cache)
-        layout = self._layout(x, attention_mask, cu_seqlens, line, cache)
+        if context is None:
+            layout = self._layout(x, attention_mask, cu_seqlens, line, cache)
+        else:
+            layout = self._layout_of_share(context, by_document=offsets is not None)
         index = torch.arange(x.shape[1], device=x.device) + layout.seen
         positions = index[None] if layout.positions is None else layout.positions[:, index]
 
@@ -109,6 +116,8 @@ class Attention(nn.Module):
         projected = project(x, list(map(snapshot_linear, layers)) if runs_kernels(self.config.impl, x) else layers)
         q, k, v = (part.unflatten(2, (-1, self.head_dim)) for part in projected)
         q, k = rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta)
+        if context is not None:
+            k, v = self._with_earlier_ranks(k, v, context, layout)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             cached = cache.update(k, v, self.layer_idx)
@@ -175,12 +184,36 @@ class Attention(nn.Module):
         mask = F.pad(mask.to(x.device), (0, keys - mask.shape[-1]))
         return Layout(seen, mask, positions=mask[:, 0].any(1).cumsum(1) - 1)
 
+    def _layout_of_share(self, context: FLACPContext, by_document: bool) -> Layout:
+        """The keys of earlier ranks count as seen: those of the first document or, for a graph that serves any, all."""
+        seen = context.pre_num_conv_tokens if by_document else context.rank * context.length
+        if self.window_size is not None:
+            seen = min(seen, self.window_size - 1)
+        starts = torch.cat([-context.start_position[None], context.cu_seqlens[1:]])
+        place = torch.arange(-seen, context.length, device=starts.device)[None]
+        documents = torch.bucketize(place, starts, right=True) - 1
+        return Layout(seen, positions=place - starts[documents], documents=documents)
+
+    def _with_earlier_ranks(self, k: Tensor, v: Tensor, context: FLACPContext, layout: Layout) -> tuple[Tensor, ...]:
+        """k and v `[1, T, H, d]`, after those that the layout has seen."""
+        reach = context.length if self.window_size is None else min(context.length, self.window_size - 1)
+        if context.world_size == 1 or reach == 0:
+            return k, v
+        both = library.prepend_earlier(torch.cat([k, v], dim=2)[0], context.group_name, reach, layout.seen)
+        return both[None].chunk(2, dim=2)
+
     def _attend_by_document(self, q: Tensor, k: Tensor, v: Tensor, offsets: list[int], line: Line) -> Tensor:
+        """Any keys beyond the queries' number come first, and belong to the first document."""
         batch, _, length, _ = q.shape
         lengths = [end - start for start, end in pairwise([*offsets, batch * length]) if end > start]
-        pieces = (line.pack(part.transpose(1, 2)).transpose(1, 2).split(lengths, 2) for part in (q, k, v))
+
+        def pieces(x: Tensor) -> tuple[Tensor, ...]:
+            sizes = [lengths[0] + x.shape[2] - length, *lengths[1:]]
+            return line.pack(x.transpose(1, 2)).transpose(1, 2).split(sizes, 2)
+
+        documents = zip(pieces(q), pieces(k), pieces(v), strict=True)
         with without_cudnn():
-            o = torch.cat([self._attend(q, k, v, Layout()) for q, k, v in zip(*pieces, strict=True)], dim=1)
+            o = torch.cat([self._attend(q, k, v, Layout(k.shape[2] - q.shape[2])) for q, k, v in documents], dim=1)
         return line.unpack(o, (batch, length))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:

@@ -20,6 +20,7 @@ from fla.modules.norms import snapshot_norm
 from fla.modules.projection import snapshot_linear
 from fla.ops import Impl
 from fla.ops.checks import activated
+from fla.ops.cp.context import check_share
 from fla.ops.rules import Rule
 from fla.runtime.modules import MarksParameters, are_snapshots, members
 from fla.runtime.tracing import is_eager
@@ -152,14 +153,15 @@ class DeltaLayer(MarksParameters):
         """Mix `hidden_states` `[B, T, D]` along T. Returns `(y, None, past_key_values)`.
 
         Padded tokens are skipped and give zero. `cu_seqlens` (or `cu_seq_lens_q`) marks packed documents and
-        overrides the mask. A given cache is read and updated, whatever `use_cache` says.
+        overrides the mask. A given cache is read and updated, whatever `use_cache` says. With `cp_context`, the
+        tokens are one rank's share, and its offsets override all others.
         """
         if hidden_states.ndim != 3 or hidden_states.shape[2] != self.hidden_size:
             raise ValueError(f"hidden_states must be [B, T, {self.hidden_size}], got {tuple(hidden_states.shape)}")
-        if kwargs.get("cp_context") is not None:
-            raise ValueError("cp_context is not supported: no state passes between ranks")
         x = autocast_once(hidden_states)
         cache = kwargs.get("cache") if past_key_values is None else past_key_values
+        if (context := kwargs.get("cp_context")) is not None:
+            check_share(context, x, past_key_values=cache)
         memory = None if cache is None else recurrent_cache_layer(cache, self.layer_idx)
         cu_seqlens, real = packed_offsets(kwargs, x), None
         if attention_mask is not None and (cu_seqlens is None or kwargs.get("packed_rows")):
@@ -173,12 +175,12 @@ class DeltaLayer(MarksParameters):
         config, weights = self._config(), self._weights(fusing)
         steps = x.shape[1] == 1 and cu_seqlens is None and is_eager(x) and are_snapshots(*weights.convolutions)
         inplace = steps and memory is not None and memory.may_overwrite()
-        layout = Layout(real, cu_seqlens, keep_state=memory is not None, inplace=inplace)
+        layout = Layout(real, cu_seqlens, keep_state=memory is not None, inplace=inplace, context=context)
         if memory is not None and memory.record_past and cu_seqlens is None:
             return forward_recorded(x, config, weights, layout, memory), None, cache
 
         parts = *weights.projections, *weights.convolutions, weights.norm, weights.output
-        replays = fusing and not torch.is_grad_enabled() and are_snapshots(*parts)
+        replays = fusing and context is None and not torch.is_grad_enabled() and are_snapshots(*parts)
         layer = mixer.replayed_delta_layer if replays else mixer.delta_layer
         y, state = layer(x, config, weights, layout, None if memory is None else memory.state)
         if memory is not None:

@@ -17,13 +17,15 @@ from fla.layers.cache import State
 from fla.layers.utils import line_up
 from fla.modules.backend import kernels, runs_kernels
 from fla.modules.convolution import Filter, check_wrapper
+from fla.modules.convolution_seam import across_seam
 from fla.modules.convolve import check_branches, convolve
 from fla.modules.inputs import Branch, ConvolveOptions
 from fla.modules.norms import normalize_and_project
 from fla.modules.projection import project
 from fla.ops import dispatch, library
-from fla.ops.backend import load_kernels
+from fla.ops.backend import across_ranks, load_kernels
 from fla.ops.checks import Common
+from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import Chunks, Pool
 from fla.ops.inputs import Impl, Options, Tensors
 from fla.ops.rules import Rule
@@ -67,6 +69,7 @@ class Layout(NamedTuple):
     cu_seqlens: Tensor | None  # They count the real tokens, row after row.
     keep_state: bool
     inplace: bool
+    context: FLACPContext | None = None  # If the tokens are one rank's share
 
 
 def delta_layer(x: Tensor, config: Config, weights: Weights, layout: Layout, entry: State | None) -> tuple[Tensor, Any]:
@@ -100,7 +103,8 @@ def mix(tokens: Tokens, config: Config, weights: Weights, layout: Layout, entry:
     elif real is not None or (cu_seqlens is not None and batch > 1):
         line = line_up(real)
         tokens, cu_seqlens = Tokens(*map(line.pack, tokens)), line.rows if cu_seqlens is None else cu_seqlens
-    config, layout = config._replace(recurrent=config.recurrent or length == 1), layout._replace(cu_seqlens=cu_seqlens)
+    recurrent = layout.context is None and (config.recurrent or length == 1)
+    config, layout = config._replace(recurrent=recurrent), layout._replace(cu_seqlens=cu_seqlens)
     o, state = convolve_and_scan(tokens, config, weights, layout, entry, slots)
     return o if line is None else line.unpack(o, (batch, length)), state if layout.keep_state else None
 
@@ -109,7 +113,7 @@ def convolve_and_scan(
     tokens: Tokens, config: Config, weights: Weights, layout: Layout, entry: State | None, slots: Tensor | None
 ) -> tuple[Tensor, State]:
     """In place, a row with a negative entry in `slots` leaves its states alone."""
-    (H, HV, K, V), (_, cu_seqlens, keep_state, inplace) = config.heads, layout
+    (H, HV, K, V), (_, cu_seqlens, keep_state, inplace, context) = config.heads, layout
     initial_state, histories = (None, (None,) * 3) if entry is None else entry
 
     def operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
@@ -118,31 +122,40 @@ def convolve_and_scan(
         return Tensors(q, k, v, g, tokens.beta, weights.A_log, weights.dt_bias, initial_state, cu_seqlens)
 
     common = Common(output_final_state=keep_state, impl=config.impl, state_v_first=True)
+    chunks = Chunks(cp_context=context)
     convolving = ConvolveOptions(silu=True, output_final_state=keep_state, inplace=inplace)
     inputs = list(zip(weights.convolutions, tokens, histories, strict=False))
     branches = tuple(Branch(x, part.weight, part.bias, state) for part, x, state in inputs if type(part) is Filter)
+    if branches and context is not None:
+        branches = across_seam(branches, context)
     if branches and not config.recurrent and recomputes(branches, cu_seqlens, config.impl):
-        x, options = dispatch.check_chunk(operands(*(y.x.detach() for y in branches)), config.rule, common, Chunks())
+        x, options = dispatch.check_chunk(operands(*(y.x.detach() for y in branches)), config.rule, common, chunks)
         o, state, *last = ConvolveAndScan.apply(config.rule, options, convolving, (branches, x), *leaves((branches, x)))
         return o, State(state, tuple(last))
 
     if branches:
         qkv, last = convolve(branches, convolving, config.impl, cu_seqlens, slots)
     elif inputs:
-        qkv, last = call_convolutions(inputs, keep_state, cu_seqlens)
+        qkv, last = call_convolutions(inputs, layout)
     else:
         qkv, last = [F.silu(y) for y in (tokens.q, tokens.k, tokens.v)], []
     if config.recurrent:
         o, state = dispatch.recurrent(config.rule, operands(*qkv), common, Pool(slots, inplace))
     else:
-        o, state = dispatch.chunk(config.rule, operands(*qkv), common, Chunks())
+        o, state = dispatch.chunk(config.rule, operands(*qkv), common, chunks)
     return o, State(state, tuple(last))
 
 
-def call_convolutions(inputs: Sequence[tuple], keep_state: bool, cu_seqlens: Tensor | None) -> tuple[list, list]:
+def call_convolutions(inputs: Sequence[tuple], layout: Layout) -> tuple[list, list]:
     for module, _, _ in inputs:
         check_wrapper(module)
-    arguments = {"output_final_state": keep_state, "cu_seqlens": cu_seqlens, "inplace": False}
+    arguments: dict[str, Any] = {
+        "output_final_state": layout.keep_state,
+        "cu_seqlens": layout.cu_seqlens,
+        "inplace": False,
+    }
+    if layout.context is not None:
+        arguments["cp_context"] = layout.context
     results = [module(x, cache=state, **arguments) for module, x, state in inputs]
     return [y for y, _ in results], [state for _, state in results]
 
@@ -171,7 +184,7 @@ class ConvolveAndScan(torch.autograd.Function):
     def forward(ctx: Any, rule: Rule, options: Options, convolving: ConvolveOptions, given: tuple, *_: Any) -> tuple:
         (branches, x), ctx.rule, ctx.options, ctx.convolving = given, rule, options, convolving
         convolved, histories = convolve_heads(x, branches, convolving)
-        results = load_kernels().chunk_forward(convolved, rule, options)
+        results = across_ranks(load_kernels(), x).chunk_forward(convolved, rule, options)
         keep(ctx, (branches, library.to_keep(x, rule, options, results)))
         return results.o, results.final_state, *histories
 
@@ -180,7 +193,7 @@ class ConvolveAndScan(torch.autograd.Function):
     def backward(ctx: Any, do: Tensor | None, dfinal: Tensor | None, *dhistories: Tensor | None) -> tuple:
         branches, (x, o, *saved) = kept(ctx, release=True)
         convolved = convolve_heads(x, branches, ctx.convolving)[0]
-        dx = load_kernels().chunk_backward(convolved, ctx.rule, ctx.options, o, saved, do, dfinal)
+        dx = across_ranks(load_kernels(), x).chunk_backward(convolved, ctx.rule, ctx.options, o, saved, do, dfinal)
         del convolved, o
         dqkv = (y.flatten(2) for y in (dx.q, dx.k, dx.v))
         dbranches = kernels().convolve_backward(ctx.convolving, (), branches, x.cu_seqlens, None, *dqkv, *dhistories)[0]

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla.ops.cp.context import check_share
 from fla.ops.utils.index import prepare_cu_seqlens_from_mask
 from fla.runtime.tracing import assert_on_device
 
@@ -31,7 +32,12 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch_size: int, seq_len: 
 
 
 def packed_offsets(kwargs: dict[str, Any], hidden_states: Tensor) -> Tensor | None:
-    """The offsets of packed documents, under either of their names. A model's `packed_rows` lets them span rows."""
+    """The offsets of packed documents: a `cp_context`'s, or else those under either of their names.
+
+    A model's `packed_rows` lets them span rows.
+    """
+    if (context := kwargs.get("cp_context")) is not None:
+        return check_share(context, hidden_states).cu_seqlens
     offsets = kwargs.get("cu_seqlens")
     if offsets is None:
         offsets = kwargs.get("cu_seq_lens_q")

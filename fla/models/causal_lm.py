@@ -14,7 +14,14 @@ from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, give
 from fla.models.documents import mark_documents
 from fla.models.generation import DeltaGenerationMixin
 from fla.models.graphs import graphed
-from fla.modules.loss import IGNORED, cross_entropy, linear_cross_entropy, next_token_targets
+from fla.modules.loss import (
+    IGNORED,
+    count_on_all_ranks,
+    cross_entropy,
+    linear_cross_entropy,
+    next_token_targets,
+    with_seam_target,
+)
 
 L2WARP = 1e-4
 
@@ -70,14 +77,16 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
     ) -> CausalLMOutputWithPast | tuple:
         """`labels` are shifted here, within each document; the keyword `shift_labels` is not. Both skip -100.
 
-        The loss is the mean over the tokens that count, or their sum over `num_items_in_batch`.
+        The loss is the mean over the tokens that count, or their sum over `num_items_in_batch`. With `cp_context` it
+        is this rank's part of that: the ranks' losses add up to one process's.
         """
         # Not in the signature: `Trainer` would expect it in every batch that it evaluates.
         targets = kwargs.pop("shift_labels", None)
         kwargs["position_ids"] = position_ids
         inputs = given_inputs(input_ids, inputs_embeds)
         padding = attention_mask if packed_offsets(kwargs, inputs) is None else None
-        if targets is None and labels is not None:
+        shifts = targets is None
+        if shifts and labels is not None:
             if labels.shape != inputs.shape[:2]:
                 raise ValueError(f"labels must be {tuple(inputs.shape[:2])}, got {tuple(labels.shape)}")
             given = kwargs.get("cache") if past_key_values is None else past_key_values
@@ -95,6 +104,12 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
             **kwargs,
         )
         hidden, cache = decoded.last_hidden_state, getattr(decoded, CACHE_KEY)
+        context: Any = kwargs.get("cp_context")
+        ranks = 1 if context is None else context.world_size
+        if ranks > 1 and shifts and labels is not None:
+            targets = with_seam_target(targets, labels, context, hidden)
+        if ranks > 1 and targets is not None and num_items_in_batch is None:
+            num_items_in_batch = count_on_all_ranks(targets, context, hidden)
 
         loss = logits = None
         if targets is None or not (self.training and self.config.fuse_linear_cross_entropy):
@@ -110,7 +125,7 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
                 num_items_in_batch=num_items_in_batch,
             )
         elif targets is not None:
-            loss = self._loss(hidden, logits, targets, num_items_in_batch)
+            loss = self._loss(hidden, logits, targets, num_items_in_batch, ranks)
 
         fields: dict[str, Any] = {"loss": loss, "logits": logits, CACHE_KEY: cache}
         output = CausalLMOutputWithPast(**fields, hidden_states=decoded.hidden_states, attentions=decoded.attentions)
@@ -122,11 +137,13 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
             return graphed(self)
         return super().get_compiled_call(compile_config)
 
-    def _loss(self, hidden: Tensor, logits: Tensor | None, targets: Tensor, count: int | Tensor | None) -> Tensor:
+    def _loss(
+        self, hidden: Tensor, logits: Tensor | None, targets: Tensor, count: int | Tensor | None, ranks: int
+    ) -> Tensor:
         if count is None:
             count = (targets != IGNORED).sum().clamp(min=1)
         # The sum is divided by the count below, and the warp is not to be.
-        l2warp = L2WARP / max(targets.numel(), 1) * count if self.config.use_l2warp else None
+        l2warp = L2WARP / max(targets.numel() * ranks, 1) * count if self.config.use_l2warp else None
         impl = self.config.impl_if(self.config.fuse_cross_entropy)
         if logits is not None and logits.shape[:2].numel() == targets.numel():
             total = cross_entropy(logits, targets, l2warp, impl)

@@ -18,8 +18,10 @@ from fla.models.config import DeltaConfig, is_ours
 from fla.models.documents import cache_position, mark_documents
 from fla.models.utils import Cache
 from fla.modules import GatedMLP, RMSNorm
+from fla.modules.convolution_seam import check_width
 from fla.modules.embedding import embed
 from fla.modules.norms import add_and_normalize
+from fla.ops.cp.context import check_share
 
 # The name that this release of transformers gives the cache, in outputs and inside `generate`.
 CACHE_KEY = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -139,7 +141,11 @@ class DeltaModel(DeltaPreTrainedModel):
             output_attentions = self.config.output_attentions
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
-        cache = self._choose_cache(kwargs.pop("cache", None) if past_key_values is None else past_key_values, use_cache)
+        cache = kwargs.pop("cache", None) if past_key_values is None else past_key_values
+        if (context := kwargs.get("cp_context")) is None:
+            cache = self._choose_cache(cache, use_cache)
+        else:
+            self._check_share(context, given, cache, bool(use_cache), bool(output_attentions))
 
         types = self.config.layer_types
         position = cache_position(cache, types)
@@ -170,6 +176,14 @@ class DeltaModel(DeltaPreTrainedModel):
         }
         output = BaseModelOutputWithPast(**fields)
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+    def _check_share(self, context: Any, given: Tensor, cache: Any, use_cache: bool, output_attentions: bool) -> None:
+        """Refuse what any layer would, before an earlier one has made a collective."""
+        types = self.config.layer_types
+        attends = output_attentions and "full_attention" in types
+        check_share(context, given, past_key_values=cache, use_cache=use_cache, output_attentions=attends)
+        if self.config.use_short_conv and "hybrid" in types:
+            check_width(context, self.config.conv_size)
 
     def _choose_cache(self, given: transformers.Cache | None, use_cache: bool | None) -> transformers.Cache | None:
         if use_cache is None:

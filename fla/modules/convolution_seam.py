@@ -33,14 +33,20 @@ def with_tail(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return WithTail.apply(x, count) if is_eager(x) else (x, x[:, -count:])
 
 
-def across_seam(branches: Sequence[Branch], context: FLACPContext) -> tuple[Branch, ...]:
-    """The branches with their states, for one all-gather each way."""
+def check_width(context: FLACPContext, W: int) -> int:
+    """Returns the context's width, which must cover a convolution's W."""
     if (width := context.conv1d_kernel_size) is None:
         raise ValueError("a convolution needs a cp_context that was built with conv1d_kernel_size, got None")
+    if width < W:
+        raise ValueError(f"a convolution of width {W} needs a conv1d_kernel_size of {W} or more, got {width}")
+    return width
+
+
+def across_seam(branches: Sequence[Branch], context: FLACPContext) -> tuple[Branch, ...]:
+    """The branches with their states, for one all-gather each way."""
     for branch in branches:
         check_branch(branch, context.cu_seqlens)
-        if (W := branch.weight.shape[-1]) > width:
-            raise ValueError(f"a convolution of width {W} needs a conv1d_kernel_size of {W} or more, got {width}")
+        width = check_width(context, branch.weight.shape[-1])
     if context.world_size == 1 or width == 1:
         return tuple(branches)
 

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fla.modules.backend import fused, kernels, runs_kernels
 from fla.modules.projection import are_bare, snapshot_linear
+from fla.ops.cp import FLACPContext, library
 from fla.ops.inputs import Impl
 from fla.runtime.autograd import once_differentiable
 from fla.runtime.modules import has_peft_hooks
@@ -28,6 +29,19 @@ def next_token_targets(labels: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     token = torch.arange(labels.numel(), device=labels.device).view(labels.shape)
     end = cu_seqlens[torch.bucketize(token, cu_seqlens, right=True).clamp(max=len(cu_seqlens) - 1)]
     return targets.masked_fill(token + 1 >= end, IGNORED)
+
+
+def with_seam_target(targets: Tensor, labels: Tensor, context: FLACPContext, hidden: Tensor) -> Tensor:
+    """A rank's last token predicts the next rank's first label, unless that starts a document, as rank 0's does."""
+    first = labels[:, :1].to(hidden.device).masked_fill(context.start_position == 0, IGNORED)
+    following = library.all_gather(first, context.group_name, hidden.detach())[(context.rank + 1) % context.world_size]
+    return torch.cat([targets[:, :-1].to(hidden.device), following], dim=1)
+
+
+def count_on_all_ranks(targets: Tensor, context: FLACPContext, hidden: Tensor) -> Tensor:
+    """The divisor of the mean loss."""
+    own = (targets != IGNORED).sum().to(hidden.device)
+    return library.all_gather(own, context.group_name, hidden.detach()).sum().clamp(min=1)
 
 
 def flat_targets(targets: Tensor, l2warp: float | Tensor | None, x: Tensor) -> tuple[Tensor, Tensor | None]:

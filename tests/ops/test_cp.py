@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -34,7 +32,18 @@ from tests.ops.cases import (
     widen,
 )
 from tests.ops.conftest import checked, choose_kernels
-from tests.ranks import BACKEND, DOCUMENTS, LENGTHY, collectives, context_of, joined, on_ranks, share, with_ranks
+from tests.ranks import (
+    BACKEND,
+    DOCUMENTS,
+    LENGTHY,
+    collectives,
+    context_of,
+    example,
+    joined,
+    on_ranks,
+    share,
+    with_ranks,
+)
 
 BY_TOKEN = ("o", *(f"d{name}" for name in TOKENS))
 SMALL = {"H": 1, "K": 24, "V": 20, "dtype": torch.float32}
@@ -241,13 +250,12 @@ def test_only_gloo_waits_for_the_device(group, rule, monkeypatch):
     assert all(y.grad.isfinite().all() for y in leaves)
 
 
+@with_ranks(2)
 @on_ranks
 def test_the_docs_example(group):
-    names, page = {}, Path(__file__).parents[2] / "docs" / "context-parallelism.md"
-    exec(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[0], names)
     x = lasting("kda", torch.tensor([0, 100, 512]), **SMALL)
     want = chunked("kda", use_qk_l2norm_in_kernel=True)(**x)[0]
-    assert_close({"o": names["attend"](**in_order(x), group=group)}, {"o": share(want, group)}, SHARES[torch.float32])
+    assert_close({"o": example("attend")(**in_order(x), group=group)}, {"o": share(want, group)}, SHARES[torch.float32])
 
 
 @with_ranks(1)

@@ -25,6 +25,14 @@ def all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
     return gathered
 
 
+def reduce_scatter(stacked: Tensor, group: ProcessGroup) -> Tensor:
+    """The sum of what every rank has stacked for this one."""
+    total = stacked.new_empty(stacked.shape[1:])
+    reduce = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    reduce(total.view(-1), stacked.view(-1), group=group)
+    return total
+
+
 def from_neighbour(x: Tensor, group: ProcessGroup, step: int) -> Tensor:
     """The x of the rank that is `step` after this one, or zeros if there is none."""
     gathered, source = all_gather(x, group), group.rank() + step
