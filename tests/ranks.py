@@ -22,10 +22,10 @@ from tests import replay_stand_in
 from tests.ops.cases import DEVICE
 from tests.ops.conftest import choose_kernels
 
-ROOT = Path(__file__).parents[1]
+ROOT, ON_GPU = Path(__file__).parents[1], torch.cuda.is_available()
 WORLD, PATIENCE = 4, 900  # Seconds, which must cover compiling the kernels
-LENGTHY = [] if torch.cuda.is_available() else [pytest.mark.slow]  # The marks of a case that runs the kernels
-BACKEND = "inductor" if torch.cuda.is_available() else "aot_eager"
+LENGTHY = [] if ON_GPU else [pytest.mark.slow]  # The marks of a case that runs the kernels
+BACKEND = "inductor" if ON_GPU else "aot_eager"
 
 # The offsets of T tokens, of which each rank holds L
 DOCUMENTS = {
@@ -59,8 +59,10 @@ class Ranks:
         self.settings, self.processes, self.pipes = (kernels, record), [], []
 
     def start(self):
-        context, self.folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
-        context.set_forkserver_preload(["fla.train", "triton", "pytest"])  # Imported once for them all
+        # A fork spares each its imports, but cannot use CUDA if one of those has looked for it.
+        context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
+        context.set_forkserver_preload(["fla.train", "torch._dynamo", "triton", "pytest"])
+        self.folder = tempfile.TemporaryDirectory()
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
             for rank in range(WORLD):
@@ -99,8 +101,9 @@ class Ranks:
 
 def serve(rank, pipe, folder, kernels, record):
     torch.set_num_threads(1)
-    torch.use_deterministic_algorithms(not torch.cuda.is_available())  # New tensors then start as NaN.
-    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", WORLD), rank=rank, world_size=WORLD)
+    torch.use_deterministic_algorithms(not ON_GPU)  # New tensors then start as NaN.
+    backend = "cpu:gloo,cuda:gloo" if ON_GPU else "gloo"  # Beside plain "gloo", a device mesh may bring in NCCL.
+    dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", WORLD), rank=rank, world_size=WORLD)
     groups = {size: dist.new_group(list(range(size))) for size in (1, 2, WORLD)}
     while True:
         size, module, name, arguments = pipe.recv()

@@ -148,6 +148,7 @@ def _describe(trainer: Trainer) -> str:
     config, processes, device, sequences = trainer.config, trainer.processes, trainer.device, trainer.sequences
     name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     kind = " (FSDP2)" if processes.sharded else " (DDP)" if processes.count > 1 else ""
+    kind += f", {processes.team_size} to a sequence" if processes.team_size > 1 else ""
     epochs = config.steps * config.batch_size / sequences.train_count
     return (
         f"device: {name}, impl: {trainer.impl.value}, precision: {processes.precision}, "

@@ -43,6 +43,7 @@ class TrainConfig:
     seq_len: int = 128
     batch_size: int = 16
     micro_batch_size: int | None = None
+    context_parallel: int = 1
     seed: int = 0
 
     learning_rate: float = 5e-3
@@ -74,6 +75,8 @@ class TrainConfig:
                 value = getattr(self, key)
                 if value is not None and not holds(value):
                     raise ValueError(f"{key} must be {wanted}, not {value!r}")
+        if self.seq_len % self.context_parallel:
+            raise ValueError(f"context_parallel ({self.context_parallel}) must divide seq_len ({self.seq_len})")
         if self.decay_steps is not None and self.schedule != "wsd":
             raise ValueError(f"decay_steps belongs to the schedule wsd, and this one is {self.schedule}")
         if (self.warmup_steps or 0) + (self.decay_steps or 0) > self.steps:
@@ -89,7 +92,7 @@ class TrainConfig:
 
 _LIMITS = {
     ("steps", "batch_size", "micro_batch_size", "max_tokens", "eval_tokens"): ("at least 1", lambda x: x >= 1),
-    ("save_every", "keep_checkpoints", "eval_every"): ("at least 1", lambda x: x >= 1),
+    ("save_every", "keep_checkpoints", "eval_every", "context_parallel"): ("at least 1", lambda x: x >= 1),
     ("warmup_steps", "decay_steps"): ("at least 0", lambda x: x >= 0),
     ("seq_len",): ("at least 2", lambda x: x >= 2),
     ("learning_rate", "max_grad_norm", "peak_tflops"): ("above 0 and finite", lambda x: 0 < x < math.inf),

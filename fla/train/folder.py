@@ -57,7 +57,7 @@ class RunFolder:
         if not (self.saved_steps() or self.final.exists() or any(self.read_metrics())):
             return  # That run never finished a step.
         old, new = _comparable(before), _comparable(config)
-        free = {"output", "steps"} if config.steps >= before.steps else {"output"}
+        free = {"output", "context_parallel"} | ({"steps"} if config.steps >= before.steps else set())
         # The digest proves the tokens. With no output, though, to replace a value is to ask for another run.
         free |= {key for key in ("encoding", "revision") if config.output or old[key] is None}
         if changed := [key for key in old | new if key not in free and old.get(key, ...) != new.get(key, ...)]:

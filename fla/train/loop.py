@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fla.ops.backend import resolve_impl
-from fla.runtime.tracing import mark_dynamic
 from fla.train import atomic, checkpoints, usage
 from fla.train.config import TrainConfig
 from fla.train.data.batches import Batch, Sequences
 from fla.train.folder import RunFolder, check_output, take_folder
+from fla.train.inputs import ModelInputs
 from fla.train.model import build_model, build_model_config, compile_blocks
 from fla.train.optim import build_optimizer, learning_rate_at
 from fla.train.origin import Origin
@@ -43,6 +43,7 @@ class Trainer:
         self.tokenizer = origin.load_tokenizer()
         model_config = build_model_config(config.model, self.tokenizer, origin.init_from)
         self.impl = resolve_impl(model_config.impl, self.device)
+        self._inputs = ModelInputs(config, model_config, processes)
         processes.on_main(lambda: check_output(config))
 
         corpus = origin.load_corpus(self.tokenizer)
@@ -59,7 +60,7 @@ class Trainer:
         if config.compile:
             compile_blocks(self.model)
         self.optimizer = build_optimizer(self.model, config)
-        self._micro_batch_size = config.micro_batch_size or math.ceil(config.batch_size / processes.count)
+        self._micro_batch_size = config.micro_batch_size or math.ceil(config.batch_size / processes.teams)
 
         self.step = self._first.step
         self._started = self._stop_asked = self._stopping = False
@@ -129,7 +130,7 @@ class Trainer:
         start = time.perf_counter()
         dealt = processes.deal(self.sequences.of_step(step, config.batch_size, config.seed), self._micro_batch_size)
         replica.train()
-        loss, flops = torch.zeros((), device=self.device), 0
+        loss, flops = torch.zeros((), device=self.device), 0.0
         for index, (numbers, share) in enumerate(dealt, 1):
             batch = self.sequences.pack(numbers)
             # FSDP does reduce after each: holding back would keep whole gradients on every process.
@@ -138,7 +139,7 @@ class Trainer:
                 part = self._loss(replica, batch) * share
                 (part * processes.count).backward()  # The processes' gradients are averaged.
             loss += part.detach()
-            flops += self._count_flops(batch.offsets) if share else 0
+            flops += self._count_flops(batch.offsets) / processes.team_size if share else 0
         grad_norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf))
 
         learning_rate = learning_rate_at(step, self._first.warmup_steps, config)
@@ -167,13 +168,11 @@ class Trainer:
         }
 
     def _loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        ids, targets, offsets = (torch.from_numpy(part).to(self.device, non_blocking=True) for part in batch)
-        if self.config.compile:
-            mark_dynamic(offsets, 0)
+        """The batch's mean loss or, in a team, this process's part of it."""
         with self.processes.autocast():
             # Outside training the model would return every logit.
             options = {"use_cache": False, "logits_to_keep": int(not model.training)}
-            return model(input_ids=ids, shift_labels=targets, cu_seqlens=offsets, **options).loss
+            return model(**self._inputs(batch), **options).loss
 
     @torch.no_grad()
     def _evaluate(self) -> float:

@@ -39,7 +39,10 @@ def _launched(variable: str, default: str = "") -> str:
 
 
 class Processes:
-    """Joins the launcher's other processes. Without a launcher there is just this one."""
+    """Joins the launcher's other processes. Without a launcher there is just this one.
+
+    They form `teams` of `team_size`, which is `context_parallel`. A team shares out the tokens of the same sequences.
+    """
 
     def __init__(self, config: TrainConfig) -> None:
         for variable, (harmless, advice) in _LAUNCHER_SETTINGS.items():
@@ -58,12 +61,20 @@ class Processes:
         if self.sharded and not dist.is_initialized():
             dist.init_process_group("gloo" if cpu else "nccl", store=dist.HashStore(), rank=0, world_size=1)
 
+        self.team_size, self.team = config.context_parallel, None
+        self.teams, rest = divmod(self.count, self.team_size)
+        if rest:
+            raise ValueError(f"context_parallel ({self.team_size}) must divide the number of processes ({self.count})")
+        if self.team_size > 1:  # A team's processes are neighbours, and so on one node if they fit.
+            mesh = init_device_mesh(self.device.type, (self.teams, self.team_size), mesh_dim_names=("data", "context"))
+            self.team = mesh.get_group("context")
+
     @property
     def is_main(self) -> bool:
         return self.index == 0
 
     def wrap(self, model: Any) -> nn.Module:
-        """The module to call in a training step. FSDP2 shards `model` in place."""
+        """The module to call in a training step. FSDP2 shards `model` in place, over all teams."""
         if self.sharded:
             # As DDP does. FSDP2 would join the shards of whichever models the processes hold.
             for tensor in model.state_dict().values():
@@ -85,13 +96,13 @@ class Processes:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
     def deal(self, numbers: Sequence[int], size: int) -> list[tuple[Sequence[int], float]]:
-        """This process's micro-batches of at most `size`, each with its share of the whole.
+        """This team's micro-batches of at most `size`, each with its share of the whole.
 
-        Every process gets equally many, since their calls are collective. One that runs out repeats a sequence, with
+        Every team gets equally many, since their calls are collective. One that runs out repeats a sequence, with
         a share of zero.
         """
-        own = numbers[self.index :: self.count]
-        batches = [own[start : start + size] for start in range(0, len(numbers[:: self.count]), size)]
+        own = numbers[self.index // self.team_size :: self.teams]
+        batches = [own[start : start + size] for start in range(0, len(numbers[:: self.teams]), size)]
         return [(batch or numbers[:1], len(batch) / len(numbers)) for batch in batches]
 
     def gather(self, values: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from tests.ranks import (
     BACKEND,
     DOCUMENTS,
     LENGTHY,
+    ON_GPU,
     collectives,
     context_of,
     example,
@@ -27,7 +28,6 @@ from tests.ranks import (
     with_ranks,
 )
 
-ON_GPU = torch.cuda.is_available()
 KINDS = {"kda": KimiDeltaAttention, "gdn": GatedDeltaNet}
 every_kind = pytest.mark.parametrize("kind", KINDS)
 hybrids = pytest.mark.parametrize("variant", ["kda-hybrid", "gdn-hybrid"])
@@ -90,7 +90,7 @@ def assert_model_matches(model, group, documents, length=9, called=None, shifted
         return found if output.logits is None else found | {"logits": output.logits}
 
     own = {"input_ids": share(ids, group), name: share(labels, group), "cp_context": context}
-    got = joined(group, results((called or model)(**own, **keywords)), ["logits"])
+    got = joined(group, results((model if called is None else called)(**own, **keywords)), ["logits"])
     if group.rank() == 0:
         want = results(model(ids, **{name: labels}, cu_seqlens=offsets, **keywords))
         assert_agree(got["loss"], want["loss"], tolerance / 100, "loss")

@@ -147,6 +147,15 @@ def test_the_accelerate_files_launch_a_run(on_cpu, monkeypatch, name):
     assert_close("runs/kda-1", ranks.train(config).folder)
 
 
+@pytest.mark.slow
+def test_the_command_shares_sequences_between_two_processes(on_cpu):
+    config = small_config(HYBRID)
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-port", free_port()]
+    printed = finish(start(*launcher, "-m", "fla.train", write_config(config), "context_parallel=2"))
+    assert "processes: 2 (DDP), 2 to a sequence" in printed
+    assert_close("runs/kda-1", ranks.train(config).folder)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_fsdp_runs_the_kernels_on_a_gpu(compiled):
