@@ -10,6 +10,7 @@ from torch.types import Device
 from fla.modules.backend import IMPLS, fused, kernels, runs_kernels
 from fla.modules.inputs import NormOptions
 from fla.modules.projection import are_bare
+from fla.ops.checks import check_tensor
 from fla.ops.inputs import Impl
 from fla.runtime.modules import unmodified_weights
 from fla.utils import autocast_dtype, check_choice, check_flags, widened
@@ -63,6 +64,30 @@ class Norm(NamedTuple):
         else:
             y, total = reference(options, *inputs)
         return (y, total) if prenorm else y
+
+
+def rms_norm_gated(
+    x: Tensor,
+    g: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activation: str = "swish",
+    residual: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    eps: float = 1e-6,
+    *,
+    impl: Impl | str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`FusedRMSNormGated` as a function of x and g `[..., D]`, and weight and bias `[D]`. The bias is gated too."""
+    check_choice("activation", activation, GATE_ACTIVATIONS)
+    if check_tensor("x", x).ndim == 0:
+        raise ValueError("x must have shape [..., D], got []")
+    check_tensor("g", g, device=x.device)
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            check_tensor(name, parameter, [x.shape[-1]], x.device)
+    return Norm(weight, bias, x.shape[-1], float(eps), activation, impl)(x, g, residual, prenorm, residual_in_fp32)
 
 
 class BaseRMSNorm(nn.Module):

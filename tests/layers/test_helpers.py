@@ -1,7 +1,13 @@
+import pytest
 import torch
 
 from fla.layers.utils import get_unpad_data, index_first_axis, pad_input
-from fla.ops.utils import prepare_chunk_indices, prepare_cu_seqlens_from_mask, prepare_lens_from_mask
+from fla.ops.utils import (
+    prepare_chunk_indices,
+    prepare_cu_seqlens_from_mask,
+    prepare_lens_from_mask,
+    prepare_sequence_ids,
+)
 from fla.utils import tensor_cache
 
 MASK = [[0, 1, 1, 1], [0, 0, 0, 0], [1, 0, 1, 0]]
@@ -20,6 +26,33 @@ def test_chunk_indices(device):
     for chunks in (prepare_chunk_indices(offsets, 64), prepare_chunk_indices(offsets, 64, offsets.cpu())):
         assert chunks.tolist() == [[1, 0], [2, 0], [2, 1], [4, 0]]
         assert (chunks.dtype, chunks.device) == (offsets.dtype, offsets.device)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("offsets", "expected"), [([0, 0, 2, 2, 5, 5], [1, 1, 3, 3, 3]), ([0, 1], [0]), ([0], [])])
+def test_sequence_ids(device, dtype, offsets, expected):
+    offsets = torch.tensor(offsets, device=device, dtype=dtype)
+    for ids in (prepare_sequence_ids(offsets), prepare_sequence_ids(offsets, cu_seqlens_cpu=offsets.cpu())):
+        assert (ids.tolist(), ids.dtype, ids.device) == (expected, torch.int64, offsets.device)
+
+
+def test_sequence_ids_read_only_the_offsets_on_the_host():
+    offsets = torch.tensor([0, 2, 5])
+    assert prepare_sequence_ids(offsets.to("meta"), offsets).shape == (5,)
+
+
+def test_sequence_ids_refuse_bad_offsets():
+    good = torch.tensor([0, 2, 5])
+    for message, offsets in {
+        "start at 0, got 1": [good + 1],
+        "got no offsets": [good[:0]],
+        "cu_seqlens_cpu must never decrease": [good, torch.tensor([0, 6, 5])],
+        r"cu_seqlens_cpu must have shape \[3\]": [good, good[:2]],
+        r"shape \[N \+ 1\]": [good[None]],
+        "dtypes": [good.float()],
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            prepare_sequence_ids(*offsets)
 
 
 def test_unpadding_and_padding(device):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fla.modules import FusedRMSNormGated, GatedMLP, RMSNorm
+from fla.modules.fused_norm_gate import rms_norm_gated
 from fla.modules.l2norm import l2norm
 from tests.layers.common import assert_agree, rms_norm
 from tests.modules.test_convolution import assert_same_with_gradients
@@ -46,6 +47,27 @@ def test_gated_norm(device, impl, dtype, tolerance, activation, gate):
     y = norm(x, g, residual)
     assert y.dtype == dtype and list(norm.state_dict()) == ["weight"]
     assert_agree(y, rms_norm(x.double() + residual, norm.weight, 1e-5) * gate(g.double()), tolerance)
+
+
+def test_the_gated_norm_as_a_function(device, impl):
+    x, residual, g = (y.div(300).requires_grad_() for y in draw(device, torch.float32))
+    weight, bias = (torch.randn(48, device=device, requires_grad=True) for _ in range(2))
+    actual = rms_norm_gated(x, g, weight, bias, "sigmoid", residual, True, False, 0.5, impl=impl)
+    total = x.double() + residual
+    expected = [(rms_norm(total, weight, 0.5) + bias) * g.double().sigmoid(), total]
+    assert_same_with_gradients(actual, expected, [x, g, weight, bias, residual], 1e-5)
+    small = x / 1000  # So that eps shows
+    y, total = rms_norm_gated(small.bfloat16(), g, None, None, prenorm=True, residual_in_fp32=True, impl=impl)
+    assert (y.dtype, total.dtype) == (torch.bfloat16, torch.float32)
+    assert_agree(y, rms_norm(total.double(), 1, 1e-6) * F.silu(g.double()), 4e-3)
+
+
+def test_the_gated_norm_compiles_whole(device, impl):
+    """Megatron-Core calls it from a compiled function."""
+    (x, _, g), weight = draw(device, torch.float32) / 300, torch.randn(48, device=device)
+    compiled = torch.compile(rms_norm_gated, fullgraph=True, backend="eager")
+    expected = rms_norm(x.double(), weight, 1e-6) * g.double().sigmoid()
+    assert_agree(compiled(x, g, weight, None, "sigmoid", impl=impl), expected, 1e-6)
 
 
 SHAPES = [(3, 700, 5), (7, 2050), *(pytest.param(x, marks=pytest.mark.gpu) for x in [(70000, 128), (5000, 2048)])]
@@ -127,7 +149,13 @@ def test_mlp(device):
 
 
 def test_bad_input_is_refused():
+    x = torch.ones(2, 8)
     for message, call in {
+        "got 'relu'": lambda: rms_norm_gated(x, x, None, None, "relu"),
+        "g must be a tensor": lambda: rms_norm_gated(x, None, None, None),
+        r"x must have shape \[..., D\]": lambda: rms_norm_gated(x[0, 0], x[0, 0], None, None),
+        r"weight must have shape \[8\]": lambda: rms_norm_gated(x, x, x, None),
+        r"bias must have shape \[8\]": lambda: rms_norm_gated(x, x, None, torch.ones(1)),
         "hidden_act": lambda: GatedMLP(8, hidden_act="powlu"),
         "activation": lambda: FusedRMSNormGated(8, activation="relu"),
         "hidden_size": lambda: RMSNorm(8)(torch.ones(4)),

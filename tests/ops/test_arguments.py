@@ -210,6 +210,13 @@ def test_refused_by_the_gates(call, message):
         call()
 
 
+def test_g_bias_is_the_gates_only_keyword_outside_its_signature():
+    names = inspect.signature(fused_kda_gate).parameters
+    assert "lower_bound" in names and "g_bias" not in names
+    with pytest.raises(TypeError, match="unexpected keyword argument 'bias'"):
+        fused_kda_gate(zeros(2, 8), zeros(2), bias=zeros(16))
+
+
 @pytest.mark.parametrize(("rule", "form"), POSITIONS)
 def test_unknown_keywords_warn_once_each(rule, form):
     with pytest.warns(UserWarning, match="unknown argument") as caught:

@@ -20,8 +20,8 @@ def fused_kda_gate(
     output_dtype: torch.dtype | None = torch.float32,
     *,
     head_dim: int | None = None,
-    g_bias: Tensor | None = None,
     impl: Impl | str | None = None,
+    **kwargs: Tensor | None,
 ) -> Tensor:
     """The log decay `-exp(A_log) * softplus(g + dt_bias)` of g [...,H,K], with A_log [H] and dt_bias [H*K].
 
@@ -30,6 +30,10 @@ def fused_kda_gate(
     An int as the third argument selects Kimi-Linear's form, `fused_kda_gate(g, A_log, head_dim, g_bias=None)`, which
     takes g [...,H*K] and returns [...,H,K].
     """
+    # NeMo Automodel takes a `g_bias` in the signature for a sign that there is no bounded gate.
+    g_bias = kwargs.pop("g_bias", None)
+    if kwargs:
+        raise TypeError(f"fused_kda_gate() got an unexpected keyword argument '{next(iter(kwargs))}'")
     if isinstance(dt_bias, Integral):
         if head_dim is not None:
             raise ValueError(f"head_dim was given twice, as {dt_bias} and {head_dim}")

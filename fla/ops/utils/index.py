@@ -1,12 +1,16 @@
 """Offsets and indices of packed sequences."""
 
+import sys
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla.ops.checks import INTEGERS, check_tensor
+from fla.ops.inputs import read_offsets
 from fla.utils import check_sizes
 
-__all__ = ["prepare_chunk_indices", "prepare_cu_seqlens_from_mask", "prepare_lens_from_mask"]
+__all__ = ["prepare_chunk_indices", "prepare_cu_seqlens_from_mask", "prepare_lens_from_mask", "prepare_sequence_ids"]
 
 
 def prepare_lens_from_mask(mask: Tensor) -> Tensor:
@@ -29,3 +33,13 @@ def prepare_chunk_indices(cu_seqlens: Tensor, chunk_size: int, cu_seqlens_cpu: T
     sequence = torch.repeat_interleave(chunks)
     within = torch.arange(len(sequence), device="cpu") - (chunks.cumsum(0) - chunks)[sequence]
     return torch.stack([sequence, within], dim=1).to(cu_seqlens)
+
+
+def prepare_sequence_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
+    """Each token's sequence, as int64 `[T]`. Empty ones count. Waits for the device unless given `cu_seqlens_cpu`."""
+    name, offsets = ("cu_seqlens", cu_seqlens) if cu_seqlens_cpu is None else ("cu_seqlens_cpu", cu_seqlens_cpu)
+    check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], dtypes=INTEGERS)
+    if len(check_tensor(name, offsets, cu_seqlens.shape, dtypes=INTEGERS)) == 0:
+        raise ValueError("cu_seqlens must start at 0, got no offsets")
+    tokens = torch.arange(read_offsets(offsets, sys.maxsize, name)[-1], device=cu_seqlens.device)
+    return torch.searchsorted(cu_seqlens[1:].contiguous(), tokens, right=True)
