@@ -25,6 +25,7 @@ endif
 
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
 USES_TRANSFORMERS := tests/modules tests/layers tests/models tests/train tests/evals tests/test_import.py
+NEEDS_NO_TRANSFORMERS := tests/ops/test_arguments.py tests/modules tests/test_requirements.py
 
 .PHONY: train test test-all bench lint
 
@@ -35,7 +36,7 @@ test: $(SETUP) $(TRITONS)
 	$(PYTEST) -m "not slow" $(TRITONS:%=--triton=%) $(ARGS)
 
 ifdef SETUP
-test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_TRITONS)
+test-all: $(SETUP) $(VENV)/with/transformers-4.57 $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_TRITONS)
 	$(PYTHON) -m pip install --quiet --upgrade transformers
 	$(PYTEST) $(ALL_TRITONS:%=--triton=%) $(ARGS)
 	for kernels in $(OTHER_KERNELS); do $(PYTEST) tests/ops --kernels $$kernels $(ARGS) || exit; done
@@ -43,6 +44,8 @@ test-all: $(SETUP) $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_
 	@# The newer huggingface_hub announces a pytest plugin that the older one lacks.
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) \
 		$(PYTEST) -p xdist $(USES_TRANSFORMERS) $(ARGS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/with/transformers-4.57) \
+		$(PYTEST) -p xdist $(NEEDS_NO_TRANSFORMERS) $(ARGS)
 	PYTHONPATH=$(abspath $(VENV)/with/triton-3.6) $(PYTEST) tests/ops tests/modules $(ARGS)
 else
 test-all:

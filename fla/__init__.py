@@ -1,14 +1,8 @@
 """Kimi Delta Attention and Gated DeltaNet for PyTorch and Hugging Face."""
 
-from fla.layers import GatedDeltaNet, KimiDeltaAttention
-from fla.models import (
-    GatedDeltaNetConfig,
-    GatedDeltaNetForCausalLM,
-    GatedDeltaNetModel,
-    KDAConfig,
-    KDAForCausalLM,
-    KDAModel,
-)
+from typing import TYPE_CHECKING
+
+from fla import installation, requirements
 
 __version__ = "0.8.0"
 
@@ -22,3 +16,19 @@ __all__ = [
     "KDAModel",
     "KimiDeltaAttention",
 ]
+
+with installation.explained():
+    if TYPE_CHECKING or requirements.is_recent("transformers"):
+        from fla.layers import GatedDeltaNet, KimiDeltaAttention
+        from fla.models import (
+            GatedDeltaNetConfig,
+            GatedDeltaNetForCausalLM,
+            GatedDeltaNetModel,
+            KDAConfig,
+            KDAForCausalLM,
+            KDAModel,
+        )
+    else:
+        from fla import layers, modules, ops  # noqa: F401
+
+        __getattr__ = requirements.refuse_names(__name__, [*__all__, "models"], "transformers")

@@ -1,6 +1,7 @@
 """Check the kernels on this machine, at the shapes of released models. Paste the output into a bug report.
 
-Exits with 1 if a result is wrong or a kernel fails. Without a GPU it checks the ops in plain torch, which run there.
+Exits with 1 if a result is wrong, a kernel fails, or flash-linear-attention's files are mixed in with ours. Without a
+GPU it checks the ops in plain torch, which run there.
 """
 
 import argparse
@@ -13,11 +14,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 from torch.nn import functional as F
 
 import fla
+from fla import installation, requirements
+
+if fault := installation.fault():  # Before the ops are imported, which may be another project's.
+    sys.exit(f"error: {fault}")
+
 from fla import ops
 
 CHUNKED: dict[str, Callable] = {"kda": ops.chunk_kda, "gdn": ops.chunk_gdn}
@@ -63,7 +68,15 @@ SHAPES = [
 
 def describe(device: torch.device) -> Iterator[str]:
     yield f"fla-delta {fla.__version__}, Python {platform.python_version()}, {platform.platform()}"
-    yield f"torch {torch.__version__}, transformers {transformers.__version__}"
+    releases = (f"{name} {requirements.release_of(name) or 'not installed'}" for name in requirements.OLDEST)
+    yield f"torch {torch.__version__}, {', '.join(releases)}"
+    for part, packages in ("fla.models", ["transformers"]), ("fla.train", requirements.OLDEST):
+        try:
+            requirements.require(part, *packages)
+        except ImportError as error:
+            yield str(error)
+    for name, folder in installation.others().items():
+        yield f"{name} is in {folder}. A program that finds that folder first imports it, and not fla-delta."
     try:
         from fla.ops import kernels  # noqa: F401
         from fla.runtime import compiler

@@ -1,6 +1,14 @@
 """Token-mixing layers, each a drop-in for a transformer's attention."""
 
-from fla.layers.gated_deltanet import GatedDeltaNet
-from fla.layers.kda import KimiDeltaAttention
+from typing import TYPE_CHECKING
+
+from fla import requirements
 
 __all__ = ["GatedDeltaNet", "KimiDeltaAttention"]
+
+if TYPE_CHECKING or requirements.is_recent("transformers"):
+    from fla.layers.gated_deltanet import GatedDeltaNet
+    from fla.layers.kda import KimiDeltaAttention
+else:  # Kimi-Linear's own modeling file, written for transformers 4.57, imports `fla.layers.utils`.
+    __getattr__ = requirements.refuse_names(__name__, __all__, "transformers")
+    requirements.refuse_submodules(__name__, "transformers", but="utils")

@@ -1,5 +1,9 @@
 """The Hugging Face model types. Importing them registers them with the Auto classes."""
 
+from fla.requirements import require
+
+require(__name__, "transformers")
+
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

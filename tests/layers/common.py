@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from fla import KimiDeltaAttention
+import fla
 
 
 def assert_agree(actual, expected, tolerance=1e-4, name=""):
@@ -42,7 +42,7 @@ def rms_norm(x, weight, eps):
 
 def delta_formula(layer, x):
     """The output and final state `[B, HV, V, K]` of a float64 layer."""
-    is_kda, (batch, length, _) = isinstance(layer, KimiDeltaAttention), x.shape
+    is_kda, (batch, length, _) = isinstance(layer, fla.KimiDeltaAttention), x.shape
     heads, key_size, value_size = layer.num_v_heads, layer.head_k_dim, layer.head_v_dim
 
     def branch(name, size):
