@@ -25,7 +25,7 @@ endif
 
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
 USES_TRANSFORMERS := tests/modules tests/layers tests/models tests/train tests/evals tests/test_import.py
-NEEDS_NO_TRANSFORMERS := tests/ops/test_arguments.py tests/modules tests/test_requirements.py
+WITH_OLD_TRANSFORMERS := tests/ops/test_arguments.py tests/modules tests/frameworks tests/test_requirements.py
 
 .PHONY: train test test-all bench lint
 
@@ -45,7 +45,7 @@ test-all: $(SETUP) $(VENV)/with/transformers-4.57 $(VENV)/with/transformers-5.17
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) \
 		$(PYTEST) -p xdist $(USES_TRANSFORMERS) $(ARGS)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/with/transformers-4.57) \
-		$(PYTEST) -p xdist $(NEEDS_NO_TRANSFORMERS) $(ARGS)
+		$(PYTEST) -p xdist $(WITH_OLD_TRANSFORMERS) $(ARGS)
 	PYTHONPATH=$(abspath $(VENV)/with/triton-3.6) $(PYTEST) tests/ops tests/modules $(ARGS)
 else
 test-all:

@@ -1,0 +1,119 @@
+"""The frameworks' GDN and KDA layers as formulas in float64, and the comparison with them."""
+
+import contextlib
+import importlib
+import inspect
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fla.modules.backend
+from fla.ops import dispatch, gates
+from fla.ops.backend import resolve_impl
+from tests.layers.common import rms_norm
+from tests.modules.test_convolution import assert_same_with_gradients
+from tests.ops import oracle
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+OFFSETS, HIDDEN, HEAD, EPS = [0, 9, 75, 80], 32, 16, 1e-5
+QWEN = {"hidden_size": HIDDEN, "rms_norm_eps": EPS, "dtype": torch.float32}
+QWEN |= {"linear_key_head_dim": HEAD, "linear_value_head_dim": HEAD}
+QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+KIMI = {"short_conv_kernel_size": 4, "head_dim": HEAD, "num_heads": 2, "kda_layers": [1], "full_attn_layers": []}
+
+
+def offsets():
+    return torch.tensor(OFFSETS, dtype=torch.int32, device=DEVICE)
+
+
+def positions():
+    return torch.cat([torch.arange(end - start) for start, end in itertools.pairwise(OFFSETS)]).to(DEVICE)[None]
+
+
+def documents():
+    """Each token's, counted from 1."""
+    return (positions() == 0).cumsum(1)
+
+
+def modeling(name):
+    """A modeling file of transformers, whose older releases look for `fla` only if there is a GPU."""
+    from transformers.utils import import_utils
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(import_utils, "is_torch_cuda_available", lambda: True)
+        assert inspect.unwrap(import_utils.is_flash_linear_attention_available)()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(import_utils, "is_flash_linear_attention_available", lambda: True)
+        return importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+
+
+def built(kind, *args):
+    """With weights that leave no part idle, and a memory that outlasts a document."""
+    torch.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "current_device", lambda: DEVICE)
+        layer = kind(*args).to(DEVICE, torch.float32)
+    for name, parameter in layer.named_parameters():
+        parameter.data.normal_(-2 if name.endswith("A_log") else 0, 0.3)
+    return layer
+
+
+@contextlib.contextmanager
+def running(impl):
+    """The frameworks pass no `impl`, so this chooses for them. It fails if they call none of our ops."""
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        for module in fla.modules.backend, gates:
+            patch.setattr(module, "resolve_impl", lambda _, device: resolve_impl(impl, device))
+        patch.setattr(dispatch, "resolve_impl", lambda _, device: calls.append(device) or resolve_impl(impl, device))
+        yield
+    assert calls
+
+
+def project(x, *linears):
+    for linear in linears:
+        x = x @ linear.weight.double().T
+    return x
+
+
+def convolve(x, convolution):
+    weight = convolution.weight.double()
+    return F.silu(F.conv1d(F.pad(x.mT, (weight.shape[2] - 1, 0)), weight, groups=len(weight)).mT)
+
+
+def heads(x):
+    return x.unflatten(2, (-1, HEAD))
+
+
+def recurrence(layer, q, k, v, g, beta, lower_bound=None):
+    gate = layer.A_log.double().flatten(), layer.dt_bias.double()
+    options = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
+    return oracle.recurrence(heads(q), heads(k), heads(v), g, beta, *gate, lower_bound=lower_bound, **options)[0]
+
+
+def qwen_formula(layer, x):
+    q, k, v = convolve(project(x, layer.in_proj_qkv), layer.conv1d).split([2 * HEAD, 2 * HEAD, 4 * HEAD], 2)
+    o = recurrence(layer, q, k, v, project(x, layer.in_proj_a), project(x, layer.in_proj_b))
+    return project(rms_norm(o, layer.norm.weight, EPS).flatten(2) * F.silu(project(x, layer.in_proj_z)), layer.out_proj)
+
+
+def kimi_formula(layer, x, lower_bound=None):
+    q, k, v = (convolve(project(x, getattr(layer, f"{c}_proj")), getattr(layer, f"{c}_conv1d")) for c in "qkv")
+    g, beta = heads(project(x, layer.f_a_proj, layer.f_b_proj)), project(x, layer.b_proj)
+    o = rms_norm(recurrence(layer, q, k, v, g, beta, lower_bound), layer.o_norm.weight, EPS).flatten(2)
+    return project(o * project(x, layer.g_a_proj, layer.g_b_proj).sigmoid(), layer.o_proj)
+
+
+def by_document(formula, layer, x, packed=True):
+    pieces = x.double().tensor_split(OFFSETS[1:-1] if packed else 1, 1)
+    return torch.cat([formula(layer, piece) for piece in pieces], 1)
+
+
+def assert_follows(formula, layer, call, impl, packed=True):
+    """The output of `call(x)`, and the gradients of x and of every parameter."""
+    x = torch.randn(1 if packed else 2, OFFSETS[-1], HIDDEN, device=DEVICE, requires_grad=True)
+    with running(impl):
+        assert_same_with_gradients([call(x)], [by_document(formula, layer, x, packed)], [x, *layer.parameters()], 1e-4)
