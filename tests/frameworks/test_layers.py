@@ -34,9 +34,8 @@ def needs(framework):
     return pytest.mark.skipif(find_spec(framework) is None, reason=f"needs {framework}")
 
 
-@pytest.fixture
 def qwen(monkeypatch):
-    """The GDN layer of transformers' Qwen3.5, which the frameworks patch."""
+    """The GDN layer of transformers' Qwen3.5, which the frameworks patch. Build it before importing one."""
     module = modeling("qwen3_5")
     for kind in module.Qwen3_5GatedDeltaNet, module.Qwen3_5DecoderLayer:
         monkeypatch.setattr(kind, "forward", kind.forward)
@@ -44,38 +43,43 @@ def qwen(monkeypatch):
 
 
 @needs("verl")
-def test_verl_qwen(qwen, impl):
+def test_verl_qwen(impl, monkeypatch):
+    layer = qwen(monkeypatch)
     from verl.models.transformers.qwen3_5 import qwen3_5_gated_delta_net_forward as forward
 
-    call = partial(forward, qwen, cu_seqlens=offsets(), cu_seqlens_cpu=offsets().cpu())
-    assert_follows(qwen_formula, qwen, call, impl)
+    call = partial(forward, layer, cu_seqlens=offsets(), cu_seqlens_cpu=offsets().cpu())
+    assert_follows(qwen_formula, layer, call, impl)
 
 
 @needs("llamafactory")
-def test_llama_factory_qwen(qwen, impl):
+def test_llama_factory_qwen(impl, monkeypatch):
+    layer = qwen(monkeypatch)
     from llamafactory.model.patcher import patch_qwen3_5_forward
 
     patch_qwen3_5_forward(SimpleNamespace(config=SimpleNamespace(architectures=["Qwen3_5ForConditionalGeneration"])))
-    assert_follows(qwen_formula, qwen, partial(qwen, position_ids=positions()), impl)
+    assert_follows(qwen_formula, layer, partial(layer, position_ids=positions()), impl)
 
 
 @needs("axolotl")
 @pytest.mark.parametrize("torch_compile", [False, True])
-def test_axolotl_qwen(qwen, impl, torch_compile):
+def test_axolotl_qwen(impl, torch_compile, monkeypatch):
     """To compile, it would wrap flash-linear-attention's internals. Without them it calls the public ops."""
+    layer = qwen(monkeypatch)
     from axolotl.monkeypatch.models.qwen3_5.modeling import patch_qwen3_5_modeling_packing
 
     patch_qwen3_5_modeling_packing(torch_compile=torch_compile)
-    assert_follows(qwen_formula, qwen, partial(qwen, position_ids=positions()), impl)
+    assert_follows(qwen_formula, layer, partial(layer, position_ids=positions()), impl)
+
+
+def axolotl_kimi():
+    from axolotl.model_support.kimi_linear.modeling_kimi import KimiDeltaAttention, KimiLinearConfig
+
+    return built(KimiDeltaAttention, KimiLinearConfig(hidden_size=HIDDEN, rms_norm_eps=EPS, linear_attn_config=KIMI), 0)
 
 
 @needs("axolotl")
 def test_axolotl_kimi_linear(impl):
-    from axolotl.model_support.kimi_linear.modeling_kimi import KimiDeltaAttention, KimiLinearConfig
-
-    layer = built(
-        KimiDeltaAttention, KimiLinearConfig(hidden_size=HIDDEN, rms_norm_eps=EPS, linear_attn_config=KIMI), 0
-    )
+    layer = axolotl_kimi()
     assert_follows(kimi_formula, layer, partial(layer, attention_mask=documents()), impl)
 
 
