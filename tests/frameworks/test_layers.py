@@ -134,7 +134,8 @@ def test_the_models_of_an_old_transformers(name, impl, monkeypatch):
 
     if name not in CONFIG_MAPPING:
         pytest.skip("this release lacks the model")
-    module = modeling(name.removesuffix("_text"))
+    if not hasattr(module := modeling(name.removesuffix("_text")), "chunk_gated_delta_rule"):
+        pytest.skip("this release finds the ops as the recent ones do")
     sizes = {"vocab_size": 50, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
     sizes |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
     config = AutoConfig.for_model(name, **QWEN, **sizes, head_dim=HEAD, pad_token_id=0, eos_token_id=None)
