@@ -23,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 from fla import KDAConfig, KDAForCausalLM
 from fla.ops import kernels
+from fla.ops.kernels.configs import RELAY_TOKENS
 from fla.runtime import card as cards
 from fla.runtime import compiler
 from tests.ops.cases import RULES, draw, op, results
@@ -78,12 +79,12 @@ def run_modules(dtype):
         model(ids[:, :1], past_key_values=model(ids).past_key_values)
 
 
-def problems(card, dtype, args):
+def problems(card, dtype, args, T=RELAY_TOKENS):
     with compiling_for(card) as compiled:
         if "modules" in args.rules:
             run_modules(dtype)
         for rule in filter(RULES.__contains__, args.rules):
-            x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=True, offsets=[0, 130])
+            x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=True, T=T, offsets=[0, T])
             results(op(rule, impl="fused", chunk_size=args.chunk_size, split_size=args.split_size), x)
             op(rule, "fused_recurrent", impl="fused")(**x)
     for kernel in compiled.values():
@@ -108,7 +109,7 @@ def main():
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32", "tf32"])
     parser.add_argument("--chunk-size", type=int, default=64)
     parser.add_argument("--split-size", type=int, default=64, help="0 leaves out the kernels that splitting adds")
-    parser.add_argument("--narrow", action="store_true", help="the scans' configuration for few sequences")
+    parser.add_argument("--narrow", action="store_true", help="the scans for few sequences: in relay, if not split")
     args = parser.parse_args()
     torch.set_float32_matmul_precision("high" if args.dtype == "tf32" else "highest")
     dtype = torch.float32 if args.dtype == "tf32" else getattr(torch, args.dtype)

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fla.runtime.replay import forget_recordings
 from tests.ops import oracle
 from tests.ops.cases import (
     LAYOUTS,
@@ -82,16 +83,19 @@ def test_segments_longer_than_the_stages(rule, kernels):
         ("gdn", {"T": 330, "H": 1, "offsets": [0, 300, 300, 320]}),
         *(pytest.param(rule, {"B": 2, "T": 1000, "K": 128, "V": 192}, marks=ON_A_GPU) for rule in RULES[:2]),
         pytest.param("kda", {"T": 1000, "offsets": [0, 64, 65, 193, 193, 990]}, marks=ON_A_GPU),
+        pytest.param("gdn", {"T": 700, "K": 208, "dtype": torch.float16}, marks=ON_A_GPU),
     ],
 )
 @pytest.mark.parametrize("language", ["gluon", pytest.param("portable", marks=ON_A_GPU)])
 def test_two_programs_scan_in_relay(rule, sizes, language, monkeypatch):
     choose_kernels(language, monkeypatch)
+    x, function = draw(rule, **sizes), op(rule, impl="fused")
+    x["g"] = x["g"] / 100
+    alone = assert_matches(function, x)
+    forget_recordings()
     monkeypatch.setattr(configs, "RELAY_TOKENS", 1)
     monkeypatch.setattr(stages, "launch", launch := mock.Mock(wraps=stages.launch))
-    x = draw(rule, **sizes)
-    x["g"] = x["g"] / 100
-    assert_matches(op(rule, impl="fused"), x)
+    assert_same_bits(results(function, x), alone)
     assert sum(bool(call.kwargs.get("LEAD")) for call in launch.call_args_list) == 3
 
 

@@ -17,8 +17,8 @@ OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float3
 LARGE_SHARED_MEMORY = 200 * KIB  # sm_90 and sm_100 have more
 LEVEL_BLOCK = tl.constexpr(64)  # The key channels that share a token's level
 RELAY_TOKENS = 2048  # Shorter calls are bound by the host, and not worth compiling gluon/relay.py for.
-RELAY_LEAD = 12  # On an H100, 11 and 13 take the same time.
-# For every kernel that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
+RELAY_LEAD = 12  # Sixteenths of the chunks. On an H100, 11 and 13 take the same time.
+# For each of these kernels that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
 ALL_REGISTERS = {"maxnreg": 255}
 
 

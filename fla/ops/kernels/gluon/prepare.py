@@ -158,24 +158,24 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
     publish(spec)
     if SCORES and spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, qs, spec), store_norm(p, s, 1, ks, spec)
-    q_norm, k_norm, w_norm = shelve(q_norm * x.scale), shelve(k_norm), shelve(k_norm * activate_beta(beta, spec)[0])
+    q_size, k_size, w_size = shelve(q_norm * x.scale), shelve(k_norm), shelve(k_norm * activate_beta(beta, spec)[0])
 
     for block in range(spec.level_blocks):
         q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
         factor = from_start(gates, spec)
-        store_block(p.queries, s, block * SIDE, read(q) * factor * by_row(q_norm)[:, None])
+        store_block(p.queries, s, block * SIDE, read(q) * factor * by_row(q_size)[:, None])
         keys = read(k)
-        store_block(p.keys, s, block * SIDE, keys * factor * by_row(k_norm)[:, None])
-        store_block(p.writes, s, block * SIDE, keys * to_end(gates, spec) * by_row(w_norm)[:, None])
+        store_block(p.keys, s, block * SIDE, keys * factor * by_row(k_size)[:, None])
+        store_block(p.writes, s, block * SIDE, keys * to_end(gates, spec) * by_row(w_size)[:, None])
     if SCORES:
         qk, kk = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT), gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
         for block in range(spec.level_blocks):
             q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
             qk, kk, closed_at = add_levels(q, k, gates, qk, kk, spec)
             gl.store(vector_at(p.closed_at, s, block, spec.level_blocks, t), closed_at)
-        w_norms = by_column(w_norm)[None, :]
-        store(square_at(p.scores, s), gl.where(j <= i, qk * by_row(q_norm)[:, None] * w_norms, 0.0))
-        store(square_at(p.inverse, s), invert(kk * by_row(k_norm)[:, None] * w_norms, spec))
+        w_sizes = by_column(w_size)[None, :]
+        store(square_at(p.scores, s), gl.where(j <= i, qk * by_row(q_size)[:, None] * w_sizes, 0.0))
+        store(square_at(p.inverse, s), invert(kk * by_row(k_size)[:, None] * w_sizes, spec))
 
 
 @kernel("T", jit=gluon.jit)

@@ -21,6 +21,7 @@ def find_work(blocks: gl.constexpr, LEAD: gl.constexpr) -> tuple:
 
 @gluon.jit
 def steps_of(segment: Span, begin: gl.tensor, end: gl.tensor, spec: gl.constexpr, BACK: gl.constexpr) -> Span:
+    """The chunks from step `begin` to step `end`, where a scan that goes BACK counts from the last."""
     s = advance(segment, gl.cdiv(segment.length, SIDE) - end if BACK else begin, spec)
     return Span(s.batch, s.head, s.start, gl.minimum(s.length, (end - begin) * SIDE), s.chunk, s.first)
 
