@@ -3,6 +3,10 @@
 
 VENV := .venv
 
+# Compiling every installed file would double pip's time. Python compiles the few that it imports, and must keep them.
+INSTALL = $(PYTHON) -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 ifdef PYTHON
 SETUP :=
 else
@@ -37,7 +41,7 @@ test: $(SETUP) $(TRITONS)
 
 ifdef SETUP
 test-all: $(SETUP) $(VENV)/with/transformers-4.57 $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_TRITONS)
-	$(PYTHON) -m pip install --quiet --upgrade transformers
+	$(INSTALL) --quiet --upgrade transformers
 	$(PYTEST) $(ALL_TRITONS:%=--triton=%) $(ARGS)
 	for kernels in $(OTHER_KERNELS); do $(PYTEST) tests/ops --kernels $$kernels $(ARGS) || exit; done
 	$(OTHER_REPLAY) -m "not slow" tests/ops tests/modules tests/layers tests/models $(ARGS)
@@ -67,12 +71,12 @@ lint: $(SETUP)
 $(VENV)/installed: pyproject.toml
 	@python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("python3 must be Python 3.11 or newer")'
 	python3 -m venv $(VENV)
-	$(PYTHON) -m pip install $(PINS) --editable ".[dev]"
+	$(INSTALL) $(PINS) --editable ".[dev]"
 	touch $@
 
 # with/NAME-VERSION holds another release of one package. On PYTHONPATH it hides the environment's own,
 # which spares a second copy of torch.
 $(VENV)/with/%: $(VENV)/installed
 	rm -rf $@ $@.partial
-	$(PYTHON) -m pip install --quiet --no-warn-conflicts --target $@.partial "$(subst -,==,$*).*"
+	$(INSTALL) --quiet --no-warn-conflicts --target $@.partial "$(subst -,==,$*).*"
 	mv $@.partial $@

@@ -57,7 +57,7 @@ def test_the_figures_without_hoppers_products_have_a_table_of_their_own():
 
 def test_only_hopper_runs_without_its_products(capsys):
     plan = make_plan(["gdn"], [*PEERS, "ours-no-wgmma"])
-    assert plan["peer-no-wgmma"] == plan["ours-no-wgmma"] == ["gdn:train", "gdn:grouped"]
+    assert plan["peer-no-wgmma"] == plan["ours-no-wgmma"] == ["gdn:train", "gdn:grouped", "gdn:wide"]
     assert fit_to_card(plan, (9, 0)) == plan
     assert list(fit_to_card(plan, (10, 0))) == ["peer"]
     assert "leaving out peer-no-wgmma, ours-no-wgmma" in capsys.readouterr().err

@@ -40,11 +40,9 @@ def gluon_kernels(card, *flags, **env):
 
 
 def test_the_gluon_kernels_compile(release):
-    """For both kinds of product. Heads of 16 leave dead code, on which some releases fail."""
-    assert gluon_kernels(90, "--split-size", 0, **release) == GLUON_KERNELS
-    assert "gluon head_grads" in compile_for(
-        89, ["gdn"], "--split-size", 0, "--K", 16, "--V", 16, FLA_GLUON="1", **release
-    )
+    """For both kinds of product, in relay and split. Heads of 16 leave dead code, on which some releases fail."""
+    assert gluon_kernels(90, "--split-size", 0, "--narrow", **release) == GLUON_KERNELS
+    assert "gluon head_grads" in compile_for(89, ["gdn"], "--K", 16, "--V", 16, FLA_GLUON="1", **release)
 
 
 def test_what_we_assume_of_triton(release, tmp_path):
@@ -54,14 +52,21 @@ def test_what_we_assume_of_triton(release, tmp_path):
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
 
 
-@pytest.mark.parametrize(("card", "flags"), [(80, ()), (100, ()), (120, ("--K", 96, "--V", 192, "--dtype", "float16"))])
+@pytest.mark.parametrize(
+    ("card", "flags"), [(80, ()), (89, ()), (100, ()), (120, ("--K", 96, "--V", 192, "--dtype", "float16"))]
+)
 def test_the_gluon_kernels_fit_other_cards(card, flags):
     assert gluon_kernels(card, "--split-size", 0, *flags) == GLUON_KERNELS
 
 
-def test_the_plain_kernels_spill_little():
-    """Where they are closest to the bound. test_every_configuration_fits has the other rules and cards."""
-    compile_for(80, ["gdn"], "--split-size", 0, FLA_GLUON="0")
+def test_the_widest_scans_fit_the_smallest_card():
+    assert "gluon scan_back" in compile_for(120, ["gdn"], "--split-size", 0, "--K", 256, "--V", 512, FLA_GLUON="1")
+
+
+@pytest.mark.parametrize(("card", "rule"), [(80, "gdn"), (89, "kda"), (120, "gdn")])
+def test_the_plain_kernels_spill_little(card, rule):
+    """test_every_configuration_fits has every rule on every card."""
+    compile_for(card, [rule], "--split-size", 0, FLA_GLUON="0")
 
 
 @pytest.mark.slow
