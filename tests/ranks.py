@@ -12,6 +12,7 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ from tests.ops.cases import DEVICE
 from tests.ops.conftest import choose_kernels
 
 ROOT, ON_GPU = Path(__file__).parents[1], torch.cuda.is_available()
-WORLD, PATIENCE = 4, 900  # Seconds, which must cover compiling the kernels
+PATIENCE = 900  # Seconds, which must cover compiling the kernels
 LENGTHY = [] if ON_GPU else [pytest.mark.slow]  # The marks of a case that runs the kernels
 BACKEND = "inductor" if ON_GPU else "aot_eager"
 
@@ -53,29 +54,30 @@ def with_ranks(*sizes):
 
 
 class Ranks:
-    """They start with the first test, and again after a failure, which may leave some in a collective."""
+    """They start again for a test that needs more of them, and after a failure, which may leave some waiting."""
 
     def __init__(self, kernels, record):
         self.settings, self.processes, self.pipes = (kernels, record), [], []
 
-    def start(self):
+    def start(self, world):
         # A fork spares each its imports, but cannot use CUDA if one of those has looked for it.
         context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
         context.set_forkserver_preload(["fla.train", "torch._dynamo", "triton", "pytest"])
         self.folder = tempfile.TemporaryDirectory()
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-            for rank in range(WORLD):
+            for rank in range(world):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=serve, args=(rank, theirs, self.folder.name, *self.settings))
+                process = context.Process(target=serve, args=(rank, world, theirs, self.folder.name, *self.settings))
                 process.start()
                 theirs.close()
                 self.processes.append(process)
                 self.pipes.append(ours)
 
     def run(self, size, *call):
-        if not self.processes:
-            self.start()
+        if len(self.processes) < size:
+            self.stop()
+            self.start(size)
         waiting = self.pipes[:size]
         for pipe in waiting:
             pipe.send((size, *call))
@@ -99,12 +101,21 @@ class Ranks:
         self.processes, self.pipes = [], []
 
 
-def serve(rank, pipe, folder, kernels, record):
+def share_the_gpu(folder):
+    """The ranks compile in turns, so that all but the first find a kernel in Triton's cache."""
+    import triton.compiler
+
+    triton.compiler.compile = filelock.FileLock(f"{folder}/compiling")(triton.compiler.compile)
+    torch.cuda.init()  # A device mesh would otherwise choose a GPU for each rank.
+
+
+def serve(rank, world, pipe, folder, kernels, record):
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(not ON_GPU)  # New tensors then start as NaN.
-    backend = "cpu:gloo,cuda:gloo" if ON_GPU else "gloo"  # Beside plain "gloo", a device mesh may bring in NCCL.
-    dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", WORLD), rank=rank, world_size=WORLD)
-    groups = {size: dist.new_group(list(range(size))) for size in (1, 2, WORLD)}
+    if ON_GPU:
+        share_the_gpu(folder)
+    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", world), rank=rank, world_size=world)
+    groups = {size: dist.new_group(list(range(size))) for size in range(1, world + 1)}
     while True:
         size, module, name, arguments = pipe.recv()
         try:
