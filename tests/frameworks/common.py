@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import itertools
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -22,6 +23,10 @@ QWEN = {"hidden_size": HIDDEN, "rms_norm_eps": EPS, "dtype": torch.float32}
 QWEN |= {"linear_key_head_dim": HEAD, "linear_value_head_dim": HEAD}
 QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 KIMI = {"short_conv_kernel_size": 4, "head_dim": HEAD, "num_heads": 2, "kda_layers": [1], "full_attn_layers": []}
+
+
+def needs(framework):
+    return pytest.mark.skipif(find_spec(framework) is None, reason=f"needs {framework}")
 
 
 def offsets():
@@ -50,14 +55,20 @@ def modeling(name):
         return importlib.import_module(f"transformers.models.{name}.modeling_{name}")
 
 
+def name_the_device(monkeypatch):
+    """The frameworks put their tensors on the current GPU."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: DEVICE)
+
+
 def built(kind, *args):
     """With weights that leave no part idle, and a memory that outlasts a document."""
-    torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.cuda, "current_device", lambda: DEVICE)
+        name_the_device(patch)
         layer = kind(*args).to(DEVICE, torch.float32)
+    torch.manual_seed(0)
     for name, parameter in layer.named_parameters():
-        parameter.data.normal_(-2 if name.endswith("A_log") else 0, 0.3)
+        parameter.data.copy_(torch.empty(parameter.shape).normal_(-2 if name.endswith("A_log") else 0, 0.3))
     return layer
 
 

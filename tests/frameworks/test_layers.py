@@ -1,7 +1,6 @@
 """The training frameworks' own layers on this package. Each test runs in an environment that has its framework."""
 
 from functools import partial
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +19,7 @@ from tests.frameworks.common import (
     documents,
     kimi_formula,
     modeling,
+    needs,
     offsets,
     positions,
     qwen_formula,
@@ -28,10 +28,6 @@ from tests.frameworks.common import (
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fla ignores")]
-
-
-def needs(framework):
-    return pytest.mark.skipif(find_spec(framework) is None, reason=f"needs {framework}")
 
 
 def qwen(monkeypatch):
