@@ -13,12 +13,15 @@ import torch.nn.functional as F
 import fla.modules.backend
 from fla.ops import dispatch, gates
 from fla.ops.backend import resolve_impl
-from tests.layers.common import rms_norm
+from tests.layers.common import assert_gradients_agree, gradients, rms_norm
 from tests.modules.test_convolution import assert_same_with_gradients
 from tests.ops import oracle
+from tests.ops.cases import upstream
+from tests.ranks import joined
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 OFFSETS, HIDDEN, HEAD, EPS = [0, 9, 75, 80], 32, 16, 1e-5
+UNPACKED = [0, OFFSETS[-1]]
 QWEN = {"hidden_size": HIDDEN, "rms_norm_eps": EPS, "dtype": torch.float32}
 QWEN |= {"linear_key_head_dim": HEAD, "linear_value_head_dim": HEAD}
 QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -118,13 +121,38 @@ def kimi_formula(layer, x, lower_bound=None):
     return project(o * project(x, layer.g_a_proj, layer.g_b_proj).sigmoid(), layer.o_proj)
 
 
-def by_document(formula, layer, x, packed=True):
-    pieces = x.double().tensor_split(OFFSETS[1:-1] if packed else 1, 1)
-    return torch.cat([formula(layer, piece) for piece in pieces], 1)
+def by_document(formula, layer, x, offsets):
+    return torch.cat([formula(layer, piece) for piece in x.double().tensor_split(offsets[1:-1], 1)], 1)
 
 
 def assert_follows(formula, layer, call, impl, packed=True):
     """The output of `call(x)`, and the gradients of x and of every parameter."""
     x = torch.randn(1 if packed else 2, OFFSETS[-1], HIDDEN, device=DEVICE, requires_grad=True)
+    want = by_document(formula, layer, x, OFFSETS if packed else UNPACKED)
     with running(impl):
-        assert_same_with_gradients([call(x)], [by_document(formula, layer, x, packed)], [x, *layer.parameters()], 1e-4)
+        assert_same_with_gradients([call(x)], [want], [x, *layer.parameters()], 1e-4)
+
+
+def tokens_of_ranks(offsets, ranks, zigzag):
+    """[ranks, T / ranks]. In a zigzag, rank r holds the rth piece from each end of every document."""
+    if not zigzag:
+        return torch.arange(offsets[-1]).view(ranks, -1)
+    documents = (torch.arange(*ends).view(2 * ranks, -1) for ends in itertools.pairwise(offsets))
+    return torch.cat([y for pieces in documents for y in (pieces[:ranks], pieces[ranks:].flip(0))], 1)
+
+
+def assert_ranks_follow(formula, layer, call, impl, group, offsets=OFFSETS, zigzag=False, tolerance=1e-3):
+    """The same, where each rank calls with its share of the tokens."""
+    like = next(y for y in layer.parameters() if y.ndim == 2).new_empty(1, offsets[-1], HIDDEN)
+    whole, dy, tokens = upstream(like, 1), upstream(like, 2), tokens_of_ranks(offsets, group.size(), zigzag)
+
+    def results(function, x, dy):
+        y = function(x.requires_grad_())
+        return gradients(layer, (y * dy).sum()) | {"y": y, "dx": x.grad}
+
+    with running(impl):
+        own = tokens[group.rank()]
+        got = joined(group, results(call, whole[:, own], dy[:, own]), ("y", "dx"))
+    want = results(lambda x: by_document(formula, layer, x, offsets), whole, dy)
+    want |= {name: want[name][:, tokens.flatten()] for name in ("y", "dx")}
+    assert_gradients_agree(got, want, tolerance)

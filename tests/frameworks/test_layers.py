@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from fla import requirements
 from tests.frameworks.common import (
@@ -14,7 +15,9 @@ from tests.frameworks.common import (
     HIDDEN,
     KIMI,
     QWEN,
+    UNPACKED,
     assert_follows,
+    assert_ranks_follow,
     built,
     documents,
     kimi_formula,
@@ -26,6 +29,7 @@ from tests.frameworks.common import (
     running,
 )
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
+from tests.ranks import on_ranks, with_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fla ignores")]
 
@@ -45,6 +49,17 @@ def test_verl_qwen(impl, monkeypatch):
 
     call = partial(forward, layer, cu_seqlens=offsets(), cu_seqlens_cpu=offsets().cpu())
     assert_follows(qwen_formula, layer, call, impl)
+
+
+@needs("verl")
+@with_ranks(2)
+@on_ranks
+def test_verl_qwen_on_ranks(group, impl, monkeypatch):
+    layer = qwen(monkeypatch)
+    from verl.models.transformers.qwen3_5 import qwen3_5_gated_delta_net_forward as forward
+
+    monkeypatch.setattr("verl.utils.ulysses._ULYSSES_SEQUENCE_PARALLEL_GROUP", group)
+    assert_ranks_follow(qwen_formula, layer, partial(forward, layer, cu_seqlens=offsets()), impl, group)
 
 
 @needs("llamafactory")
@@ -77,6 +92,18 @@ def axolotl_kimi():
 def test_axolotl_kimi_linear(impl):
     layer = axolotl_kimi()
     assert_follows(kimi_formula, layer, partial(layer, attention_mask=documents()), impl)
+
+
+@needs("ringmaster")
+@with_ranks(2)
+@on_ranks
+def test_axolotl_on_ranks(group, impl, monkeypatch):
+    from ringmaster.recurrent import wire_gated_delta, wire_kda
+
+    wire_gated_delta([layer := qwen(monkeypatch)], group)
+    assert_ranks_follow(qwen_formula, layer, layer, impl, group, UNPACKED)
+    wire_kda([layer := axolotl_kimi()], group)
+    assert_ranks_follow(kimi_formula, layer, layer, impl, group, UNPACKED)
 
 
 @needs("axolotl")
@@ -120,6 +147,22 @@ def test_nemo_qwen(impl):
 def test_nemo_kimi(impl, lower_bound):
     layer = nemo_kimi(lower_bound)
     assert_follows(partial(kimi_formula, lower_bound=lower_bound), layer, partial(layer, cu_seqlens=offsets()), impl)
+
+
+@needs("nemo_automodel")
+@with_ranks(2)
+@on_ranks
+def test_nemo_on_ranks(group, impl):
+    from nemo_automodel.components.models.kimi_linear.cp import KimiPackedContext
+
+    mesh, layer = DeviceMesh.from_group(group, DEVICE.type), nemo_qwen()
+    layer._cp_mesh = mesh
+    assert_ranks_follow(qwen_formula, layer, layer, impl, group, UNPACKED, zigzag=True)
+    packing = KimiPackedContext(documents(), group.rank() * UNPACKED[1] // 2, cp_size=2)
+    for lower_bound in None, -5.0:
+        (layer := nemo_kimi(lower_bound))._cp_mesh = mesh
+        formula = partial(kimi_formula, lower_bound=lower_bound)
+        assert_ranks_follow(formula, layer, partial(layer, packed_context=packing), impl, group)
 
 
 @pytest.mark.skipif(requirements.is_recent("transformers"), reason="tests/models has the recent releases")

@@ -3,7 +3,7 @@
 They run without Transformer Engine, on Megatron's plain linear layers and torch's norm.
 """
 
-import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ from tests.frameworks.common import (
     EPS,
     HEAD,
     HIDDEN,
+    assert_ranks_follow,
     built,
     convolve,
     heads,
@@ -23,11 +24,10 @@ from tests.frameworks.common import (
     needs,
     project,
     recurrence,
-    running,
 )
-from tests.layers.common import assert_gradients_agree, gradients, rms_norm
-from tests.ops.cases import BOUNDS, upstream
-from tests.ranks import joined, on_ranks
+from tests.layers.common import rms_norm
+from tests.ops.cases import BOUNDS
+from tests.ranks import on_ranks
 
 pytestmark = [pytest.mark.slow, needs("megatron")]
 
@@ -84,14 +84,6 @@ def formula(kind, layer, x):
     return project(rms_norm(o, layer.out_norm.weight, EPS).flatten(2) * gate, layer.out_proj)
 
 
-def tokens_of_ranks(mode, offsets, ranks):
-    """[ranks, T / ranks]. For "headwise", rank r holds the rth piece from each end of every document."""
-    if mode == "chunkwise":
-        return torch.arange(offsets[-1]).view(ranks, -1)
-    documents = (torch.arange(*ends).view(2 * ranks, -1) for ends in itertools.pairwise(offsets))
-    return torch.cat([y for pieces in documents for y in (pieces[:ranks], pieces[ranks:].flip(0))], 1)
-
-
 def cases():
     for kind in "gdn", *KDA_OPTIONS:
         yield 1, kind, "headwise"
@@ -116,22 +108,9 @@ def test_a_layer_follows_its_formula(group, kind, mode, dtype, packed, impl, mon
     offsets = OFFSETS if packed else [0, OFFSETS[-1]]
     on_device = torch.tensor(offsets, dtype=torch.int32, device=DEVICE)
     packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=on_device, cu_seqlens_kv=on_device) if packed else None
-    shape = layer.in_proj.weight.new_empty(1, offsets[-1], HIDDEN)
-    whole, dy, tokens = upstream(shape, 1), upstream(shape, 2), tokens_of_ranks(mode, offsets, group.size())
 
-    def results(function, x, dy):
-        y = function(x.requires_grad_())
-        return gradients(layer, (y * dy).sum()) | {"y": y, "dx": x.grad}
-
-    def ours(x):
+    def call(x):
         return layer(x.transpose(0, 1), None, packed_seq_params=packing)[0].transpose(0, 1)
 
-    def exact(x):
-        return torch.cat([formula(kind, layer, y) for y in x.double().tensor_split(offsets[1:-1], 1)], 1)
-
-    with running(impl):
-        own = tokens[group.rank()]
-        got = joined(group, results(ours, whole[:, own], dy[:, own]), ("y", "dx"))
-    want = results(exact, whole, dy)
-    want |= {name: want[name][:, tokens.flatten()] for name in ("y", "dx")}
-    assert_gradients_agree(got, want, TOLERANCES[dtype])
+    zigzag = mode == "headwise"
+    assert_ranks_follow(partial(formula, kind), layer, call, impl, group, offsets, zigzag, TOLERANCES[dtype])
