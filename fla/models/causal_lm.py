@@ -85,7 +85,10 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
         kwargs["position_ids"] = position_ids
         inputs = given_inputs(input_ids, inputs_embeds)
         padding = attention_mask if packed_offsets(kwargs, inputs) is None else None
+        context: Any = kwargs.get("cp_context")
         shifts = targets is None
+        if context is not None and not shifts and targets.numel() != context.length:  # Before any collective
+            raise ValueError(f"shift_labels must be this rank's {(1, context.length)}, got {tuple(targets.shape)}")
         if shifts and labels is not None:
             if labels.shape != inputs.shape[:2]:
                 raise ValueError(f"labels must be {tuple(inputs.shape[:2])}, got {tuple(labels.shape)}")
@@ -104,7 +107,6 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
             **kwargs,
         )
         hidden, cache = decoded.last_hidden_state, getattr(decoded, CACHE_KEY)
-        context: Any = kwargs.get("cp_context")
         ranks = 1 if context is None else context.world_size
         if ranks > 1 and shifts and labels is not None:
             targets = with_seam_target(targets, labels, context, hidden)

@@ -215,6 +215,7 @@ def test_every_rank_refuses_bad_input_before_any_collective(group):
         ("batch of 1 with 8 tokens", model, ids.repeat(1, 2), {}),
         ("batch of 1 with 8 tokens", delta, x.repeat(2, 1, 1), {}),
         ("labels must be", model, ids, {"labels": ids.repeat(1, 2)}),
+        (r"shift_labels must be this rank's \(1, 8\)", model, ids, {"shift_labels": ids.repeat(1, 2)}),
         (
             "built with conv1d_kernel_size",
             tiny_model("kda-hybrid", DEVICE),
