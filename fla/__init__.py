@@ -10,9 +10,13 @@ __all__ = [
     "GatedDeltaNet",
     "GatedDeltaNetConfig",
     "GatedDeltaNetForCausalLM",
+    "GatedDeltaNetForSequenceClassification",
+    "GatedDeltaNetForTokenClassification",
     "GatedDeltaNetModel",
     "KDAConfig",
     "KDAForCausalLM",
+    "KDAForSequenceClassification",
+    "KDAForTokenClassification",
     "KDAModel",
     "KimiDeltaAttention",
 ]
@@ -23,9 +27,13 @@ with installation.explained():
         from fla.models import (
             GatedDeltaNetConfig,
             GatedDeltaNetForCausalLM,
+            GatedDeltaNetForSequenceClassification,
+            GatedDeltaNetForTokenClassification,
             GatedDeltaNetModel,
             KDAConfig,
             KDAForCausalLM,
+            KDAForSequenceClassification,
+            KDAForTokenClassification,
             KDAModel,
         )
     else:

@@ -1,4 +1,4 @@
-"""Causal softmax attention with rotary positions, for the hybrid models."""
+"""Causal softmax attention, for the hybrid models."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fla.layers.utils import Line, allowed, can_wait, line_up, packed_offsets
 from fla.modules.backend import runs_kernels
+from fla.modules.norms import RMSNorm
 from fla.modules.projection import project, snapshot_linear
 from fla.ops.cp import library
 from fla.ops.cp.context import FLACPContext, check_share
@@ -77,7 +78,9 @@ class Attention(nn.Module):
         num_kv_heads: int,
         qkv_bias: bool,
         window_size: int | None,
-        rope_theta: float,
+        rope_theta: float | None,
+        norm_qk: bool = False,
+        use_gate: bool = False,
     ) -> None:
         super().__init__()
         self.config, self.layer_idx = config, layer_idx
@@ -87,6 +90,12 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(config.hidden_size, num_kv_heads * self.head_dim, bias=qkv_bias)
         self.v_proj = nn.Linear(config.hidden_size, num_kv_heads * self.head_dim, bias=qkv_bias)
         self.o_proj = nn.Linear(num_heads * self.head_dim, config.hidden_size, bias=False)
+        self.norm_qk, self.use_gate = norm_qk, use_gate
+        if norm_qk:
+            impl = config.impl_if(config.fuse_norm)
+            self.q_norm, self.k_norm = (RMSNorm(self.head_dim, eps=config.norm_eps, impl=impl) for _ in "qk")
+        if use_gate:
+            self.g_proj = nn.Linear(config.hidden_size, num_heads * self.head_dim, bias=False)
 
     def forward(
         self,
@@ -109,13 +118,8 @@ class Attention(nn.Module):
             layout = self._layout(x, attention_mask, cu_seqlens, line, cache)
         else:
             layout = self._layout_of_share(context, by_document=offsets is not None)
-        index = torch.arange(x.shape[1], device=x.device) + layout.seen
-        positions = index[None] if layout.positions is None else layout.positions[:, index]
 
-        layers = [self.q_proj, self.k_proj, self.v_proj]
-        projected = project(x, list(map(snapshot_linear, layers)) if runs_kernels(self.config.impl, x) else layers)
-        q, k, v = (part.unflatten(2, (-1, self.head_dim)) for part in projected)
-        q, k = rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta)
+        q, k, v = self._project(x, layout)
         if context is not None:
             k, v = self._with_earlier_ranks(k, v, context, layout)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -137,7 +141,21 @@ class Attention(nn.Module):
                 o = self._attend(q, k, v, layout)
         else:
             o = self._attend_by_document(q, k, v, offsets, line)
-        return self.o_proj(o.flatten(2)), weights if output_attentions else None, cache
+        o = o.flatten(2) * self.g_proj(x).sigmoid() if self.use_gate else o.flatten(2)
+        return self.o_proj(o), weights if output_attentions else None, cache
+
+    def _project(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each `[B, T, heads, d]`."""
+        layers = [self.q_proj, self.k_proj, self.v_proj]
+        projected = project(x, list(map(snapshot_linear, layers)) if runs_kernels(self.config.impl, x) else layers)
+        q, k, v = (part.unflatten(2, (-1, self.head_dim)) for part in projected)
+        if self.norm_qk:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if self.rope_theta is None:
+            return q, k, v
+        index = torch.arange(x.shape[1], device=x.device) + layout.seen
+        positions = index[None] if layout.positions is None else layout.positions[:, index]
+        return rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta), v
 
     def _prepare_cache(self, cache: Cache) -> None:
         if self.layer_idx >= len(cache.layers):

@@ -1,4 +1,4 @@
-"""Have PEFT take `embeddings` for the input embedding, as it takes a Llama's `embed_tokens`.
+"""Have PEFT treat our models as a Llama: adapt the same projections by default, and find the input embedding.
 
 PEFT knows tied embeddings only by a list of names, and asks the model nothing before it reads that list. Our name is
 fixed by the checkpoints. Other models use it too, so it is on the list only while one of ours gets its adapter.
@@ -119,10 +119,28 @@ class AfterImport:
         return spec
 
 
+def once_peft_is_imported(action: Callable[[], None]) -> None:
+    if sys.modules.get("peft") is not None:
+        action()
+    else:
+        sys.meta_path.insert(0, AfterImport(action))
+
+
+def copy_llamas_targets(model_type: str) -> None:
+    """Each method has a table of its default `target_modules`. Only the projections have a Llama's names here."""
+    from peft.utils import constants
+
+    for name, table in vars(constants).items():
+        if name.endswith("_MODULES_MAPPING") and all(x.endswith("_proj") for x in table.get("llama", ["none"])):
+            table.setdefault(model_type, list(table["llama"]))
+
+
+@functools.cache
+def give_peft_targets(model_type: str) -> None:
+    once_peft_is_imported(functools.partial(copy_llamas_targets, model_type))
+
+
 @functools.cache
 def introduce_to_peft(ours: type[nn.Module]) -> None:
-    """Called when a model with tied embeddings is built. In any other process PEFT stays as it is."""
-    if sys.modules.get("peft") is not None:
-        wrap_peft(ours)
-    else:
-        sys.meta_path.insert(0, AfterImport(functools.partial(wrap_peft, ours)))
+    """Called when a model with tied embeddings is built. In any other process PEFT's code stays as it is."""
+    once_peft_is_imported(functools.partial(wrap_peft, ours))

@@ -18,7 +18,8 @@ LAYER_KEYS = (
     *("hidden_size", "expand_v", "head_dim", "num_heads", "num_v_heads"),
     *("use_short_conv", "conv_size", "allow_neg_eigval", "norm_eps", "impl"),
 )
-ATTN_DEFAULTS = {"num_kv_heads": None, "qkv_bias": False, "window_size": None, "rope_theta": 10000.0}
+ATTN_FLAGS = ("qkv_bias", "norm_qk", "use_gate")
+ATTN_DEFAULTS = {"num_kv_heads": None, "window_size": None, "rope_theta": 10000.0, **dict.fromkeys(ATTN_FLAGS, False)}
 FLAG_TYPES = (bool, bool | None, "bool", "bool | None")  # transformers leaves its own annotations as text.
 
 LOADER_MODULE = "modeling_fla"
@@ -96,7 +97,7 @@ class DeltaConfig(PreTrainedConfig):
             raise ValueError(f"pad_token_id ({self.pad_token_id}) must be below vocab_size ({self.vocab_size})")
         self.softmax_layers()
         if any("qk_norm" in group for group in self._attn_groups()):
-            warnings.warn("attn['qk_norm'] has no effect: queries and keys are not normalised", stacklevel=2)
+            warnings.warn("attn['qk_norm'] has no effect: attn['norm_qk'] normalises queries and keys", stacklevel=2)
 
     def _check_types(self) -> None:
         """Of the keys that no other check reads in every config."""
@@ -149,11 +150,12 @@ class DeltaConfig(PreTrainedConfig):
             options["num_kv_heads"] = heads
         sizes = ["num_heads", "num_kv_heads"] + ([] if options["window_size"] is None else ["window_size"])
         check_sizes(**{f"attn['{key}']": options[key] for key in sizes})
-        check_positive(**{"attn['rope_theta']": options["rope_theta"]})
-        check_flags(**{"attn['qkv_bias']": options["qkv_bias"]})
+        if rotates := options["rope_theta"] is not None:
+            check_positive(**{"attn['rope_theta']": options["rope_theta"]})
+        check_flags(**{f"attn['{key}']": options[key] for key in ATTN_FLAGS})
         if heads % options["num_kv_heads"]:
             raise ValueError(f"attn['num_kv_heads'] ({options['num_kv_heads']}) must divide its num_heads ({heads})")
-        if heads > self.hidden_size or self.hidden_size // heads % 2:
+        if heads > self.hidden_size or (rotates and self.hidden_size // heads % 2):
             raise ValueError(
                 f"attn['num_heads'] ({heads}) must split hidden_size ({self.hidden_size}) into heads of even size"
             )

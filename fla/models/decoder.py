@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from fla.layers.attention import Attention
 from fla.layers.delta import DECAY_PARAMETERS, DeltaLayer
 from fla.layers.utils import real_tokens
-from fla.models.adapters import introduce_to_peft
+from fla.models.adapters import give_peft_targets, introduce_to_peft
 from fla.models.config import DeltaConfig, is_ours
 from fla.models.documents import cache_position, mark_documents
 from fla.models.utils import Cache
@@ -114,6 +114,7 @@ class DeltaModel(DeltaPreTrainedModel):
         self.norm = build_norm(config)
         self.gradient_checkpointing = False
         self.post_init()
+        give_peft_targets(config.model_type)
         if config.tie_word_embeddings:
             introduce_to_peft(DeltaModel)
 

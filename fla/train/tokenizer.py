@@ -11,6 +11,12 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 BYTES = "bytes"
 SEPARATOR = "<|endoftext|>"
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role + ': ' }}"
+    "{% if message.role == 'assistant' %}{% generation %}{{ message.content + eos_token }}{% endgeneration %}"
+    "{% else %}{{ message.content }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant: ' }}{% endif %}"
+)
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
@@ -26,6 +32,7 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
         eos_token=SEPARATOR,
         pad_token=SEPARATOR,
         padding_side="left",
+        chat_template=CHAT_TEMPLATE,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )

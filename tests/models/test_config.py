@@ -50,7 +50,7 @@ def softmax(**entries):
         ("window_size", softmax(window_size=0)),
         ("rope_theta", softmax(rope_theta=0)),
         ("window", softmax(window=4)),
-        ("qkv_bias", softmax(qkv_bias="false")),
+        *((key, softmax(**{key: "false"})) for key in ("qkv_bias", "norm_qk", "use_gate")),
         ("use_short_conv", {"use_short_conv": [False]}),
         ("pad_token_id", {"pad_token_id": True}),
         ("bos_token_id", {"bos_token_id": 1.5}),
@@ -120,8 +120,9 @@ def test_override_at_loading_is_checked(tmp_path):
 
 
 def test_qk_norm_warns():
-    with pytest.warns(UserWarning, match="qk_norm"):
-        tiny_config("kda", **softmax(qk_norm=True))
+    with pytest.warns(UserWarning, match="qk_norm.*norm_qk"):
+        model = tiny_model("kda", "cpu", **softmax(qk_norm=True))
+    assert not [name for name in model.state_dict() if "q_norm" in name]
 
 
 def test_defaults():

@@ -18,6 +18,10 @@ GROUPS = [
     {"layers": [0], "num_heads": 4, "num_kv_heads": 1, "window_size": 5, "rope_theta": 100.0},
     {"layers": [2], "num_heads": 2, "qkv_bias": True},
 ]
+GATED_GROUPS = [
+    {"layers": [0], "num_heads": 4, "num_kv_heads": 2, "norm_qk": True, "use_gate": True},
+    {"layers": [2], "num_heads": 3, "window_size": 9, "rope_theta": None},
+]
 
 
 def softmax_formula(layer, x, group):
@@ -25,12 +29,16 @@ def softmax_formula(layer, x, group):
     size, position = x.shape[2] // heads, torch.arange(length, dtype=torch.float64)
     q, k, v = (proj(x).unflatten(2, (-1, size)).transpose(1, 2) for proj in (layer.q_proj, layer.k_proj, layer.v_proj))
     kv_head = torch.arange(heads) // (heads // group.get("num_kv_heads", heads))
-    angle = position[:, None] * group.get("rope_theta", 10000.0) ** (-2 * torch.arange(size // 2).double() / size)
-    q, k = (torch.complex(*y.chunk(2, -1)) * torch.exp(1j * angle) for y in (q, k))
+    if group.get("norm_qk"):
+        q, k = (rms_norm(y, norm.weight, layer.config.norm_eps) for y, norm in ((q, layer.q_norm), (k, layer.k_norm)))
+    if theta := group.get("rope_theta", 10000.0):
+        angle = position[:, None] * theta ** (-2 * torch.arange(size // 2).double() / size)
+        q, k = (torch.complex(*y.chunk(2, -1)) * torch.exp(1j * angle) for y in (q, k))
     scores = (q @ k[:, kv_head].conj().mT).real * size**-0.5
     distance = position[:, None] - position
     scores = scores.masked_fill((distance < 0) | (distance >= group.get("window_size", length)), -torch.inf)
-    return layer.o_proj((scores.softmax(-1) @ v[:, kv_head]).transpose(1, 2).flatten(2))
+    o = (scores.softmax(-1) @ v[:, kv_head]).transpose(1, 2).flatten(2)
+    return layer.o_proj(o * layer.g_proj(x).sigmoid() if group.get("use_gate") else o)
 
 
 def model_formula(model, ids, groups):
@@ -50,15 +58,15 @@ def small_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-@pytest.mark.parametrize("name", ["kda", "gdn"])
-def test_hybrid_follows_the_formulas(name, implementation, device, small_blocks):
-    model = tiny_model(name, device, num_hidden_layers=3, attn=GROUPS, attn_implementation=implementation)
+@pytest.mark.parametrize(("name", "groups"), [("kda", GROUPS), ("gdn", GROUPS), ("gdn", GATED_GROUPS)])
+def test_hybrid_follows_the_formulas(name, groups, implementation, device, small_blocks):
+    model = tiny_model(name, device, num_hidden_layers=3, attn=groups, attn_implementation=implementation)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if key.endswith(("norm.weight", ".bias")):
                 parameter.add_(0.3 * torch.randn_like(parameter))
     exact, ids = copy.deepcopy(model).cpu().double(), tokens(device, 2, 40)
-    expected = model_formula(exact, ids.cpu(), GROUPS)
+    expected = model_formula(exact, ids.cpu(), groups)
     expected_gradients = gradients(exact, expected.square().sum())
 
     padded, mask = pad(list(ids), 45, "left")

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import MambaConfig, MambaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, MambaConfig, MambaForCausalLM
 
 from fla.models import generation
 from fla.modules import loss as loss_module
@@ -21,6 +21,13 @@ TIED = {
     "adapted": {"target_modules": ["embeddings"]},
     "adapted by path": {"target_modules": ["model.embeddings"]},
     "adapted by pattern": {"target_modules": ".*embeddings"},
+}
+SMALL_LLAMA = {
+    "hidden_size": 32,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "vocab_size": 9,
 }
 ALORA = {"alora_invocation_tokens": [1, 2], "init_lora_weights": False, "task_type": "CAUSAL_LM"}
 
@@ -186,3 +193,23 @@ def test_prefix_tuning_is_refused_by_name(model, device):
     for call in (model, model.generate):
         with pytest.raises(ValueError, match=r"Prefix tuning .* use prompt tuning"):
             call(input_ids=tokens(device, 2, 9))
+
+
+@pytest.mark.parametrize("config", [LoraConfig, peft.IA3Config, peft.LoHaConfig])
+def test_the_default_targets_are_a_llamas(model, config):
+    llama = LlamaForCausalLM(LlamaConfig(**SMALL_LLAMA))
+    ours, theirs = (get_peft_model(base, config(task_type="CAUSAL_LM")) for base in (model, llama))
+    found = [{name.rpartition(".")[2] for name in x.targeted_module_names} for x in (ours, theirs)]
+    assert found[0] == found[1] >= {"v_proj"}
+
+
+@pytest.mark.slow
+def test_the_default_targets_wait_for_peft(tmp_path):
+    script = """
+import sys, fla
+model = fla.KDAForCausalLM(fla.KDAConfig(hidden_size=16, num_hidden_layers=1, num_heads=1, tie_word_embeddings=True))
+assert "peft" not in sys.modules
+import peft
+assert len(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).targeted_module_names) == 2
+"""
+    run(script, tmp_path)

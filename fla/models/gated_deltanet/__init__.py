@@ -2,12 +2,19 @@
 
 from fla.layers.gated_deltanet import GatedDeltaNet
 from fla.models.causal_lm import DeltaForCausalLM
+from fla.models.classification import DeltaForSequenceClassification, DeltaForTokenClassification
 from fla.models.config import DeltaConfig
 from fla.models.decoder import DeltaModel
 from fla.modules.norms import GATE_ACTIVATIONS
 from fla.utils import check_choice
 
-__all__ = ["GatedDeltaNetConfig", "GatedDeltaNetForCausalLM", "GatedDeltaNetModel"]
+__all__ = [
+    "GatedDeltaNetConfig",
+    "GatedDeltaNetForCausalLM",
+    "GatedDeltaNetForSequenceClassification",
+    "GatedDeltaNetForTokenClassification",
+    "GatedDeltaNetModel",
+]
 
 
 class GatedDeltaNetConfig(DeltaConfig):
@@ -34,3 +41,11 @@ class GatedDeltaNetModel(DeltaModel):
 class GatedDeltaNetForCausalLM(DeltaForCausalLM):
     config: GatedDeltaNetConfig
     decoder_class = GatedDeltaNetModel
+
+
+class GatedDeltaNetForSequenceClassification(DeltaForSequenceClassification):
+    config: GatedDeltaNetConfig
+
+
+class GatedDeltaNetForTokenClassification(DeltaForTokenClassification):
+    config: GatedDeltaNetConfig

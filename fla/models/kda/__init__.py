@@ -2,10 +2,11 @@
 
 from fla.layers.kda import KimiDeltaAttention, check_gate_bound
 from fla.models.causal_lm import DeltaForCausalLM
+from fla.models.classification import DeltaForSequenceClassification, DeltaForTokenClassification
 from fla.models.config import DeltaConfig
 from fla.models.decoder import DeltaModel
 
-__all__ = ["KDAConfig", "KDAForCausalLM", "KDAModel"]
+__all__ = ["KDAConfig", "KDAForCausalLM", "KDAForSequenceClassification", "KDAForTokenClassification", "KDAModel"]
 
 
 class KDAConfig(DeltaConfig):
@@ -28,3 +29,11 @@ class KDAModel(DeltaModel):
 class KDAForCausalLM(DeltaForCausalLM):
     config: KDAConfig
     decoder_class = KDAModel
+
+
+class KDAForSequenceClassification(DeltaForSequenceClassification):
+    config: KDAConfig
+
+
+class KDAForTokenClassification(DeltaForTokenClassification):
+    config: KDAConfig
