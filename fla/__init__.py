@@ -19,6 +19,7 @@ __all__ = [
     "KDAForTokenClassification",
     "KDAModel",
     "KimiDeltaAttention",
+    "patch",
 ]
 
 with installation.explained():
@@ -36,6 +37,7 @@ with installation.explained():
             KDAForTokenClassification,
             KDAModel,
         )
+        from fla.models.patching import patch
     else:
         from fla import layers, modules, ops  # noqa: F401
 

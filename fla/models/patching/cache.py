@@ -1,0 +1,37 @@
+"""Run a mixer on transformers' own cache, whose layout stays as it is."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+
+from fla.layers import mixer
+from fla.layers.cache import State
+from fla.layers.mixer import Config, Layout, Tokens, Weights
+
+
+def entry_of(cache: Cache, layer_idx: int, tokens: Tokens, width: int) -> State | None:
+    """It holds the states as [B, HV, K, V], and the last inputs of q, k and v together as [B, channels, any]."""
+    if not cache.has_previous_state(layer_idx, state_idx=0):
+        return None
+    memory = cache.layers[layer_idx]
+    recurrent, history = memory.recurrent_states[0], memory.conv_states[0]  # type: ignore[union-attr]
+    history = F.pad(history, (width - history.shape[2], 0))
+    histories = history.split([y.shape[2] for y in (tokens.q, tokens.k, tokens.v)], 1)
+    # The cache overwrites its tensors, which a backward may still need.
+    return State(recurrent.mT, histories).map(lambda state: state.clone(memory_format=torch.contiguous_format))
+
+
+def mix_cached(tokens: Tokens, config: Config, weights: Weights, cache: Cache, layer_idx: int) -> Tensor:
+    """`mixer.mix` from the cache's state. A cache that may take the last tokens back gets the state after each."""
+    length, width = tokens.q.shape[1], weights.convolutions[0].weight.shape[-1]
+    steps = cache.get_recurrent_states_to_keep(layer_idx) if hasattr(cache, "get_recurrent_states_to_keep") else 0
+    steps = min(steps, length - 1)
+    state, outputs, states = entry_of(cache, layer_idx, tokens, width), [], []
+    for piece in zip(*(y.split([length - steps] + [1] * steps, 1) for y in tokens), strict=True):
+        o, state = mixer.mix(Tokens(*piece), config, weights, Layout(None, None, keep_state=True, inplace=False), state)
+        outputs.append(o)
+        states.append(state.recurrent.mT.contiguous())
+    cache.update_conv_state(torch.cat([tokens.q, tokens.k, tokens.v], 2).mT, layer_idx, conv_kernel_size=width)
+    cache.update_recurrent_state(states if steps else states[0], layer_idx)  # type: ignore[arg-type]
+    return torch.cat(outputs, 1) if steps else outputs[0]

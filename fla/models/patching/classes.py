@@ -1,0 +1,63 @@
+"""Give a module a subclass with our forward.
+
+An instance's own `forward` would not last: Hub kernels replace it at each `.train()`, and `DataParallel`'s copies would
+share it. The subclass keeps the name, by which transformers and accelerate wrap, split and save a model.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+@functools.cache
+def subclass(original: Any, ours: Callable) -> type:
+    @functools.wraps(original.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return ours(self, *args, **kwargs)
+
+    members = {
+        "forward": forward,
+        "unpatched": original,
+        "extra_repr": lambda self: "patched by fla",
+        "__module__": original.__module__,
+        "__reduce_ex__": lambda self, protocol: (blank, (original, ours), self.__getstate__()),
+    }
+    if hasattr(original, "kernel_layer_name"):  # The Hub has no layer of this name, and newer releases do not look.
+        members |= {"kernel_layer_name": "patched by fla", "kernel_condition": staticmethod(lambda module: False)}
+    return type(original.__name__, (original,), members)
+
+
+def blank(original: type, ours: Callable) -> Any:
+    """For pickle, which would find the original class by its name."""
+    return object.__new__(subclass(original, ours))
+
+
+def forward_name(module: nn.Module) -> str:
+    """accelerate's hooks take the place of `forward`, and keep it under another name."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether something other than accelerate or Hub kernels has set a forward on the instance."""
+    forward = getattr(module, forward_name(module))
+    return getattr(forward, "__func__", None) is not type(module).forward and "_kernel_repo" not in vars(module)
+
+
+def foreign_methods(module: nn.Module, stock: type) -> list[str]:
+    """Those of that class's methods for which a subclass or a library has put in other code."""
+    names = [name for name, x in vars(stock).items() if inspect.isfunction(x) and not name.startswith("__")]
+    codes = {name: getattr(inspect.unwrap(getattr(type(module), name)), "__code__", None) for name in names}
+    return [name for name, code in codes.items() if code is None or code.co_filename != inspect.getfile(stock)]
+
+
+def install(module: Any, ours: Callable) -> None:
+    if not hasattr(module, "unpatched"):
+        module.__class__ = subclass(type(module), ours)
+    name = forward_name(module)
+    for stale in (name, "_kernel_repo", "_kernel_funcs"):  # With the last, `.train()` would fetch the Hub's ops.
+        vars(module).pop(stale, None)
+    if name != "forward":
+        setattr(module, name, type(module).forward.__get__(module))

@@ -1,0 +1,123 @@
+"""The forward of a patched mixer: its modules, read by its `Family`, under `fla.layers.mixer`."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import Cache
+from transformers.integrations.accelerate import force_accelerate_hooks
+
+from fla.layers import mixer
+from fla.layers.mixer import Config, Layout, Tokens, Weights
+from fla.models.patching.cache import mix_cached
+from fla.models.patching.families import Family, is_stock
+from fla.models.patching.packing import NO_CACHE, given_offsets
+from fla.modules.backend import runs_kernels
+from fla.modules.convolution import Filter
+from fla.modules.norms import Norm
+from fla.modules.projection import Linear, LowRank, project, snapshot_linear
+from fla.ops import Impl
+from fla.ops.checks import activated
+from fla.runtime.modules import is_unmodified
+from fla.utils import autocast_once
+
+
+class Settings(NamedTuple):
+    """Each patched module has these as its `fla_patch`."""
+
+    family: Family
+    impl: Impl | str | None
+
+
+def norm_of(norm: Any) -> Norm:
+    return Norm(norm.weight, None, len(norm.weight), float(norm.variance_epsilon), norm.activation, norm.fla_patch.impl)
+
+
+def norm_forward(norm: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
+    return norm_of(norm)(hidden_states, gate)
+
+
+def decay_of(module: Any, family: Family) -> Any:
+    """What holds A_log and dt_bias. None if a hook or a wrapper has changed it: then it is called, and gives g."""
+    if family.decay is None:
+        return module
+    decay = getattr(module, family.decay)
+    return decay if is_stock(type(decay)) and is_unmodified(decay, type(decay)) else None
+
+
+def config_of(module: Any, decay: Any) -> Config:
+    family, impl = module.fla_patch
+    bounded = decay is not None and family.lower_bound and (not family.is_bounded or getattr(decay, family.is_bounded))
+    rule = activated(
+        family.rule,
+        use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=decay is not None,
+        use_beta_sigmoid_in_kernel=True,
+        allow_neg_eigval=family.doubles_beta is not None and getattr(module, family.doubles_beta),
+        lower_bound=getattr(decay, family.lower_bound) if bounded else None,
+    )
+    H, HV, K, V = (getattr(module, name) for name in family.heads)
+    return Config(rule, (H, HV, K, V), False, impl)
+
+
+def weights_of(module: Any, decay: Any, config: Config, fusing: bool) -> Weights:
+    """All but the projections, which `read_in` applies. One convolution serves q, k and v."""
+    family, (H, HV, K, V), conv = module.fla_patch.family, config.heads, module.conv1d
+    widths = [H * K, H * K, HV * V]
+    biases = [None] * 3 if conv.bias is None else conv.bias.split(widths)
+    filters = tuple(Filter(*pair) for pair in zip(conv.weight.split(widths), biases, strict=True))
+    norm, output = getattr(module, family.norm), getattr(module, family.output)
+    if fusing:
+        is_ours = hasattr(type(norm), "unpatched") and is_unmodified(norm, type(norm))
+        norm, output = norm_of(norm) if is_ours else norm, snapshot_linear(output)
+    return Weights((), filters, getattr(decay, "A_log", None), getattr(decay, "dt_bias", None), norm, output)  # type: ignore[arg-type]
+
+
+def read_in(module: Any, decay: Any, x: Tensor, config: Config, fusing: bool) -> tuple[Tokens, Tensor]:
+    """A joint projection is cut by its weight's rows if it can be, which spares a copy of its result."""
+    family, (H, HV, K, V) = module.fla_patch.family, config.heads
+    widths = {"q": H * K, "k": H * K, "v": HV * V, "gate": HV * V, "beta": HV, "g": HV}
+    layers: dict[str, Any] = {}
+    for names, parts in family.projections.items():
+        if parts == "g" and decay is None:
+            layers[parts] = getattr(module, family.decay)
+            continue
+        chain = [getattr(decay if parts == "g" else module, name) for name in names.split()]
+        chain = [snapshot_linear(link) for link in chain] if fusing else chain
+        layer = LowRank(*chain) if len(chain) == 2 else chain[0]
+        if " " in parts and type(layer) is Linear and layer.bias is None and not family.by_head:
+            rows = layer.weight.split([widths[part] for part in parts.split()])
+            layers |= {part: Linear(weight, None) for part, weight in zip(parts.split(), rows, strict=True)}
+        else:
+            layers[parts] = layer
+
+    found, groups = {}, H if family.by_head else 1
+    for parts, y in zip(layers, project(x, list(layers.values())), strict=True):
+        pieces = [y]
+        if " " in parts:
+            pieces = y.unflatten(2, (groups, -1)).split([widths[part] // groups for part in parts.split()], 3)
+        found.update({part: z.flatten(2).contiguous() for part, z in zip(parts.split(), pieces, strict=True)})
+    return Tokens(*(found[name] for name in Tokens._fields)), found["gate"]
+
+
+@force_accelerate_hooks("conv1d")  # It is read and not called, so nothing else would fetch it when it is offloaded.
+def mixer_forward(
+    module: Any, hidden_states: Tensor, cache: Cache | None = None, attention_mask: Tensor | None = None, **kwargs: Any
+) -> Tensor:
+    """As in transformers, a padded token is zeroed and not skipped: it writes nothing, but the state decays."""
+    cache = kwargs.get("cache_params") if cache is None else cache  # Its name in older releases
+    x, cu_seqlens = autocast_once(hidden_states), given_offsets(kwargs, hidden_states)
+    if cu_seqlens is None and kwargs.get("seq_idx") is not None:
+        raise ValueError("only the whole model reads seq_idx: give a layer that is called by itself cu_seq_lens_q")
+    if attention_mask is not None:
+        x = x * attention_mask[:, :, None].to(x.dtype)
+
+    decay, fusing = decay_of(module, module.fla_patch.family), runs_kernels(module.fla_patch.impl, x)
+    config = config_of(module, decay)
+    weights, (tokens, gate) = weights_of(module, decay, config, fusing), read_in(module, decay, x, config, fusing)
+    if cache is None:
+        o = mixer.mix(tokens, config, weights, Layout(None, cu_seqlens, keep_state=False, inplace=False), None)[0]
+    elif cu_seqlens is None or len(cu_seqlens) == 2:
+        o = mix_cached(tokens, config, weights, cache, module.layer_idx)
+    else:
+        raise ValueError(NO_CACHE)
+    return mixer.read_out(o, gate, weights)

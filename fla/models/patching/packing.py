@@ -1,0 +1,119 @@
+"""The forward of a patched decoder: whatever marks packed documents, each kind of layer gets the mark that it reads.
+
+Mixers, flash attention and sparse attention read `cu_seq_lens_q`. The masks of other softmax layers are made from
+`position_ids`, and only in a call without an `attention_mask` and without a cache.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from packaging.version import Version
+from torch import Tensor
+
+from fla.layers.utils import can_wait, hides_previous, packed_offsets, previous_tokens, real_tokens, require
+from fla.models.documents import restarts
+
+MASKED = ("linear_attention", "full_attention", "sliding_attention")
+SPARSE = ("indexed_attention",) if Version(transformers.__version__).release >= (5, 27) else ()
+NO_CACHE = "transformers' cache has one state for each row, so packed documents need use_cache=False"
+
+
+def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
+    call = kwargs
+    if args:
+        call = dict(zip(list(inspect.signature(decoder.unpatched.forward).parameters)[1:], args, strict=False)) | kwargs
+    inputs = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+    if inputs is not None and inputs.shape[1] > 1:
+        call |= marks_for_layers(decoder.config, inputs, call)
+    call.pop("seq_idx", None)
+    return decoder.unpatched.forward(decoder, **call)
+
+
+def given_offsets(call: dict[str, Any], inputs: Tensor) -> Tensor | None:
+    if call.get("cp_context") is not None:
+        raise ValueError("a patched model takes no cp_context: context parallelism is for fla's own models")
+    return packed_offsets(call, inputs)
+
+
+def cache_of(call: dict[str, Any]) -> Any:
+    return call.get("past_key_values") if call.get("cache") is None else call["cache"]
+
+
+def text_positions(positions: Tensor | None) -> Tensor | None:
+    """Models that see images take three rows more, of places in them. Those repeat, and mark no document."""
+    if positions is None or positions.ndim < 3:
+        return positions
+    return None if len(positions) == 3 else positions[0]
+
+
+def with_text_positions(positions: Tensor | None, text: Tensor) -> Tensor:
+    if positions is None or positions.ndim < 3 or len(positions) == 1:
+        return text
+    return torch.cat([text[None], positions[-3:].to(text.device).expand(-1, len(text), -1)])
+
+
+def find_documents(inputs: Tensor, offsets: Tensor | None, call: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Which tokens `[B, T]` are not padding, and which of those start a document other than their row's first."""
+    mask, cache, (batch, length) = call.get("attention_mask"), cache_of(call), inputs.shape[:2]
+    mask = mask.get("linear_attention") if isinstance(mask, dict) else mask
+    mask, seen = mask if isinstance(mask, Tensor) else None, 0 if cache is None else cache.get_seq_length()
+    real = inputs.new_ones(batch, length, dtype=torch.bool) if mask is None else real_tokens(mask, inputs, seen, None)
+    marks = {"position_ids": text_positions(call.get("position_ids")), "seq_idx": call.get("seq_idx")}
+    if offsets is not None:
+        marks = {"seq_idx": torch.bucketize(torch.arange(length, device=inputs.device), offsets, right=True)}
+    starts = restarts(real, mask, marks)
+    if mask is not None and mask.ndim == 4:
+        blocks = hides_previous(mask, real, seen)
+        message = "the 4-D attention_mask lets a packed document see the one before it: mend it, or pass none"
+        require(~(starts & ~blocks).any(), message, can_wait(inputs))
+        return real, blocks
+    return real, starts
+
+
+def check_packing(config: Any, batch: int, call: dict[str, Any]) -> None:
+    kinds, refusal = set(config.layer_types), f"packed documents would not stay apart in {config.model_type}"
+    if unknown := sorted(kinds - {*MASKED, *SPARSE}):
+        raise ValueError(f"{refusal}'s layers {unknown} on transformers {transformers.__version__}: pad them instead")
+    if batch > 1 and kinds - set(MASKED):
+        raise ValueError(f"{refusal}'s sparse attention in a batch of {batch}: pack them into one row")
+    if getattr(config, "ple_layer_ids", None):
+        raise ValueError(f"{refusal}'s per-layer embeddings (ple_layer_ids): pad them instead")
+    if call.get("use_cache") or cache_of(call) is not None:
+        raise ValueError(NO_CACHE)
+
+
+def marks_for_layers(config: Any, inputs: Tensor, call: dict[str, Any]) -> dict[str, Any]:
+    """The arguments to replace. Only with offsets and without a mask does it not wait for the device."""
+    offsets, mask, positions = given_offsets(call, inputs), call.get("attention_mask"), call.get("position_ids")
+    is_square = isinstance(mask, Tensor) and mask.ndim == 4
+    if offsets is None and positions is None and call.get("seq_idx") is None and not is_square:
+        return {}
+    (real, starts), (batch, length) = find_documents(inputs, offsets, call), inputs.shape[:2]
+    trusts_offsets = offsets is not None and mask is None
+    if not (len(offsets) > 2 if trusts_offsets else starts.any()):  # type: ignore[arg-type]
+        return {}
+    check_packing(config, batch, call)
+
+    # Each run of padding becomes a document, so that no layer needs the padding's mask.
+    edges = F.pad(real[:, 1:] != real[:, :-1], (1, 0), value=True)
+    if mask is not None and (edges & (previous_tokens(real) >= 0) & ~starts).any():
+        raise ValueError("attention_mask has padding inside a packed document: it may lie only between documents")
+    starts, places = starts | edges, torch.arange(length, device=inputs.device).expand(batch, -1)
+    if not trusts_offsets:
+        offsets = F.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten()
+    text = text_positions(positions)
+    text = places if text is None else text.to(inputs.device).expand(batch, -1)
+    text = (text - text.gather(1, places.where(starts, 0).cummax(1).values)).where(real, 0)
+    offsets, longest = offsets.int(), call.get("max_length_q") or length  # type: ignore[union-attr]
+    return {
+        "attention_mask": None if isinstance(mask, Tensor) and mask.ndim == 2 else mask,
+        "position_ids": with_text_positions(positions, text),
+        "use_cache": False,
+        "packed_rows": True,
+        "cu_seqlens": None,
+        **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], offsets),
+        **dict.fromkeys(["max_length_q", "max_length_k"], longest if trusts_offsets else length),
+    }

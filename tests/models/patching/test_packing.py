@@ -1,0 +1,115 @@
+"""Packed documents stay apart in every layer of a patched model, or the call is refused."""
+
+import pytest
+import torch
+from transformers import AttentionInterface, DataCollatorWithFlattening, DynamicCache
+
+from fla.models.patching.packing import SPARSE
+from tests.layers.common import assert_agree, assert_gradients_agree, gradients
+from tests.models.common import tokens
+from tests.models.patching.common import MAIN, MODELS, families, loss_of, mixer_of, pair
+
+LENGTHS = [13, 1, 2, 22]
+WITH_SPARSE = [name for name in MODELS if name.startswith(("glm", "qwen4"))]
+
+
+def marks(device, lengths=LENGTHS):
+    lengths = torch.tensor(lengths, device=device)
+    seq_idx = torch.arange(len(lengths), device=device).repeat_interleave(lengths)[None]
+    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    positions = torch.arange(offsets[-1], device=device) - offsets[seq_idx]
+    return {"position_ids": positions, "cu_seq_lens_q": offsets.int(), "seq_idx": seq_idx.int()}
+
+
+def one_by_one(model, ids, lengths=LENGTHS):
+    return torch.cat([model(document, use_cache=False)[0] for document in ids.split(lengths, 1)], 1)
+
+
+@families()
+@torch.no_grad()
+def test_under_each_mark(family, device):
+    (model, stock), ids, given = pair(family, device), tokens(device, 1, 38), marks(device)
+    if family in WITH_SPARSE and not SPARSE:
+        with pytest.raises(ValueError, match="would not stay apart"):
+            model(ids, **given)
+        return
+    expected = one_by_one(stock, ids)
+    for name, mark in given.items():
+        assert_agree(model(ids, **{name: mark})[0], expected, name=name)
+        assert_agree(model(ids, torch.ones_like(ids), **{name: mark})[0], expected, name=name)
+    counting_on = torch.arange(38, device=device)[None]
+    assert_agree(model(ids, position_ids=counting_on, seq_idx=given["seq_idx"])[0], expected)
+
+
+@families(quick=[], among=MAIN)
+def test_gradients_of_a_flattening_collators_batch(family, impl, device):
+    (model, stock), ids = pair(family, device, impl), tokens(device, 1, 38)
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch = collate([{"input_ids": document.tolist()} for document in ids[0].split(LENGTHS)])
+    batch = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items() if name != "labels"}
+    actual, expected = model(**batch), [one_by_one(stock, ids)]
+    assert_agree(actual[0], expected[0])
+    assert_gradients_agree(gradients(model, loss_of(actual)), gradients(stock, loss_of(expected)))
+
+
+@families(among=[name for name in MODELS if name not in WITH_SPARSE])
+@pytest.mark.parametrize("name", ["position_ids", "seq_idx"])
+@torch.no_grad()
+def test_padded_rows(family, name, device):
+    (model, stock), ids, rows = pair(family, device), tokens(device, 2, 20), ([3, 8, 9], [6, 10, 4])
+    mask, mark = torch.ones_like(ids), torch.cat([marks(device, lengths)[name] for lengths in rows])
+    mask[0, :3] = mask[1, 16:] = 0
+    expected = torch.cat([one_by_one(stock, row[None], lengths) for row, lengths in zip(ids, rows, strict=True)])
+    actual = model(ids, attention_mask=mask, **{name: mark.where(mask.bool(), 0)}).logits
+    assert_agree(actual[mask.bool()], expected[mask.bool()])
+
+
+@torch.no_grad()
+def test_blocks_of_a_square_mask_and_positions_in_images(device):
+    (model, stock), ids, given = pair("qwen3_5_text", device), tokens(device, 1, 38), marks(device)
+    expected, positions, seq_idx = one_by_one(stock, ids), given["position_ids"], given["seq_idx"]
+    assert_agree(model(ids, attention_mask=(seq_idx == seq_idx.T).tril()[None, None]).logits, expected)
+    assert_agree(model(ids, position_ids=positions.expand(4, 1, -1)).logits, expected)
+    assert_agree(model(ids, position_ids=positions.expand(3, 1, -1), seq_idx=seq_idx).logits, expected)
+    assert_agree(model.lm_head(model.model.forward(ids, None, positions)[0]), expected)
+
+
+@torch.no_grad()
+def test_flash_attention_would_get_the_offsets_of_all_rows(monkeypatch):
+    seen, sdpa = {}, AttentionInterface()["sdpa"]
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", lambda *x, **y: seen.update(y) or sdpa(*x, **y))
+    pair("qwen3_5_text")[0](tokens("cpu", 2, 5), seq_idx=torch.tensor([[0, 0, 1, 1, 1], [0, 0, 0, 0, 1]]))
+    assert seen["cu_seq_lens_q"].tolist() == seen["cu_seq_lens_k"].tolist() == [0, 2, 5, 9, 10]
+    assert seen["cu_seq_lens_q"].dtype == torch.int32 and seen["max_length_q"] == seen["max_length_k"] >= 4
+
+
+def test_refusals():
+    model, ids, given = pair("qwen3_5_text")[0], tokens("cpu", 1, 38), marks("cpu")
+    hole = torch.ones_like(ids).index_fill(1, torch.tensor(5), 0)
+    for arguments, cause in [
+        ({"use_cache": True}, "use_cache=False"),
+        ({"past_key_values": DynamicCache(config=model.config)}, "use_cache=False"),
+        ({"attention_mask": hole}, "padding inside a packed document"),
+        ({"attention_mask": torch.ones(1, 1, 38, 38).tril().bool()}, "see the one before it"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            model(ids, position_ids=given["position_ids"], **arguments)
+    with pytest.raises(ValueError, match="batch of 1"):
+        model(ids.view(2, 19), cu_seq_lens_q=given["cu_seq_lens_q"])
+    with pytest.raises(ValueError, match="no cp_context"):
+        model(ids, cp_context=object())
+    with pytest.raises(ValueError, match="only the whole model reads seq_idx"):
+        mixer_of(model)(torch.zeros(1, 38, 64), seq_idx=given["seq_idx"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not SPARSE, reason="older releases refuse all packing of these models")
+def test_layers_that_cannot_keep_documents_apart():
+    ids, positions = tokens("cpu", 2, 38), marks("cpu")["position_ids"]
+    with pytest.raises(ValueError, match="sparse attention in a batch of 2"):
+        pair("qwen4_text")[0](ids, position_ids=positions)
+    embeddings = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "split_ngram_parts": 1, "eos_token_id": 1}
+    model, stock = pair("qwen4_exp_text", **embeddings)
+    assert torch.equal(model.generate(ids, max_new_tokens=3), stock.generate(ids, max_new_tokens=3))
+    with pytest.raises(ValueError, match="per-layer embeddings"):
+        model(ids[:1], position_ids=positions)
