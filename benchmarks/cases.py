@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from benchmarks import models
+from benchmarks import models, patched
 from benchmarks.calls import Call, Shape
 from benchmarks.ops import decode, gdn, gla, kda, sdpa
 
@@ -17,7 +17,7 @@ class Case(NamedTuple):
     label: str
     draw: Callable[..., Call]  # Takes the shape, and the options of a side
     shape: Shape
-    group: Literal["ops", "layers", "generation", "pretraining", "sweep"] = "ops"
+    group: Literal["ops", "layers", "patched", "generation", "pretraining", "sweep"] = "ops"
     passes: tuple[str, ...] = ("forward", "step")  # Generation and pretraining have none: their calls are timed whole.
     host_bound: bool = False  # Judged by wall time, not by the kernels' time
     tuned_on: str = ""  # Another case, whose autotuning the peer reuses here
@@ -32,8 +32,10 @@ SWEPT = {"kda": ("KDA", kda), "gdn": ("Gated DeltaNet", gdn), "sdpa": ("Causal S
 PROMPT, TOKEN = Shape(1, 512, 8, 8), Shape(1, 1, 32, 32)
 PRETRAINED = {"kda": "kda-340m", "gdn": "gated-deltanet-340m", "hybrid": "kda-hybrid-340m"}
 PRETRAINING_SHAPES = (Shape(8, 4096, 8, 8), Shape(1, 32768, 8, 8))
+FINE_TUNING = Shape(1, 8192, 16, 32, packed_median=PACKED.packed_median)
 
 layers = partial(Case, shape=TRAIN, group="layers", needs="fla.models")
+patching = partial(Case, group="patched", passes=("step",), needs="transformers.modeling_utils")
 generation = partial(Case, shape=PROMPT, group="generation", passes=(), needs="fla.models")
 pretraining = partial(Case, group="pretraining", passes=(), needs="fla.models")
 
@@ -65,6 +67,15 @@ CASES = {
     "kdalayer:train": layers("KDA layer", partial(models.layer, name="KimiDeltaAttention"), tuned_on="kda:train"),
     "gdnlayer:train": layers("Gated DeltaNet layer", partial(models.layer, name="GatedDeltaNet"), tuned_on="gdn:train"),
     "model:train": layers("KDA model, 2 layers", models.loss, passes=("step",), tuned_on="kda:train"),
+    "patched:qwen": patching(
+        "Qwen3.5's mixer, 2,048 wide", partial(patched.mixer, model_type="qwen3_5_text", width=2048), FINE_TUNING
+    ),
+    "patched:kimi": patching(
+        "Kimi-Linear's mixer, 2,304 wide",
+        partial(patched.mixer, model_type="kimi_linear", width=2304),
+        FINE_TUNING._replace(heads=32),
+    ),
+    "patched:model": patching("Qwen3.5, 0.8B", patched.loss, FINE_TUNING._replace(value_heads=16)),
     "generate:short": generation("Plain", models.generate),
     "graphed:short": generation(
         "Static cache", partial(models.generate, cache_implementation="static"), versus="generate:short"

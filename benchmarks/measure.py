@@ -107,7 +107,9 @@ def traced_figures(case: Case, call: Call) -> dict[str, Any]:
     passes = passes_of(call, "step" in case.passes)
     outputs, grads = passes["forward"](), passes["step"]() if "step" in passes else {}
     compared = outputs | {f"d{name}": grads[name] for name in COMPARED if name in grads}
-    row: dict[str, Any] = {"samples": {name: sample(x) for name, x in compared.items()}}
+    row: dict[str, Any] = {}
+    if case.group != "patched":  # There the peer's side lets documents leak, so the results differ.
+        row["samples"] = {name: sample(x) for name, x in compared.items()}
     for name in case.passes:
         run = passes[name]
         row[name] = {"peak_mb": peak_mb(run)} | kernel_figures(run, 2 if case.group == "sweep" else ROUNDS)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks import tables
-from benchmarks.cases import PROMPT, TRAIN
+from benchmarks.cases import FINE_TUNING, PROMPT, TRAIN
 from benchmarks.models import GENERATING_LAYERS, NEW_TOKENS, VOCABULARY
 from benchmarks.sides import SIDES
 from benchmarks.tuning import CANDIDATE_MS
@@ -18,6 +18,10 @@ code and the launch configurations of sm_89. The card is still a Hopper, so this
 LAYERS_NOTE = f"""\
 {TRAIN.batch} {tables.TIMES} {TRAIN.tokens:,} tokens and {TRAIN.heads} heads, with the same bf16 weights on both sides.
 The model has {VOCABULARY:,} words, and its step includes the loss."""
+PATCHED_NOTE = f"""\
+transformers' own modules on {FINE_TUNING.tokens:,} packed tokens in bf16: unpatched on the peer's ops, and under \
+`fla.patch`.
+Only time and memory are compared, since documents leak through the unpatched mixers."""
 GENERATION_NOTE = f"""\
 Wall milliseconds for a prompt of {PROMPT.tokens} tokens and {NEW_TOKENS} greedy ones after it, \
 in a KDA model of {GENERATING_LAYERS} layers and {PROMPT.heads} heads.
@@ -76,6 +80,7 @@ def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]
         yield title, "", tables.ops_table(results, name)
     yield "Without Hopper's products", NO_WGMMA_NOTE, tables.no_wgmma_table(results)
     yield "Layers and model", LAYERS_NOTE + costliest_kernel(results), tables.layers_table(results)
+    yield "Patched models", PATCHED_NOTE, tables.layers_table(results, "patched")
     yield "Generation", GENERATION_NOTE, tables.generation_table(results)
     yield "Pretraining", PRETRAINING_NOTE, tables.pretraining_table(results)
     for name, title in tables.PASSES.items():

@@ -21,7 +21,7 @@ class Side(NamedTuple):
 
 
 OPS = ("kda", "kdastrong", "kdabound", "gdn", "gla", "decode")
-SHARED = (*OPS, "kdalayer", "gdnlayer", "model", "generate", "sweep:kda", "sweep:gdn")
+SHARED = (*OPS, "kdalayer", "gdnlayer", "model", "patched", "generate", "sweep:kda", "sweep:gdn")
 NO_WGMMA_CASES = ("kda:train", "kdabound:train", "gdn:train", "gdn:grouped", "gdn:wide")
 PEER_ENV, NO_WGMMA = {"TRITON_STORE_BINARY_ONLY": "1"}, {"DISABLE_MMA_V3": "1"}
 SIDES = {

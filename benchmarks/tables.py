@@ -80,9 +80,9 @@ def no_wgmma_table(results: dict[str, Any]) -> Table:
     return lines
 
 
-def layers_table(results: dict[str, Any]) -> Table:
+def layers_table(results: dict[str, Any], group: str = "layers") -> Table:
     lines = [["Module", *PASS_HEADER]]
-    for key, rows in cases_in(results, "layers").items():
+    for key, rows in cases_in(results, group).items():
         lines += [[CASES[key].label, *pass_cells(rows, name)] for name in CASES[key].passes]
     return lines
 

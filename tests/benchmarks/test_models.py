@@ -3,7 +3,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from benchmarks import calls, cases, measure, models, worker
+import fla
+from benchmarks import calls, cases, measure, models, patched, worker
 from benchmarks.calls import Call, Shape
 
 TINY = Shape(2, 8, 1, 1)
@@ -59,6 +60,20 @@ def test_the_pretrained_models_are_of_one_size(monkeypatch):
     drawn = [cases.CASES[name].draw(TINY) for name in cases.select(["pretrain:*:4096"])]
     sizes = [sum(x.numel() for x in call.parameters.values()) for call in drawn]
     assert len(sizes) == 4 and max(sizes) < 1.02 * min(sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", cases.select(["patched"]))
+@pytest.mark.parametrize("side", ["ours", "peer"])
+def test_only_our_side_is_patched_and_neither_gives_samples(name, side, monkeypatch, tmp_path):
+    small = {"hidden_size": 32, "num_hidden_layers": 4, "intermediate_size": 8, "vocab_size": 32}
+    monkeypatch.setattr(patched, "SMALL_QWEN", patched.SMALL_QWEN | small)
+    if side == "peer":
+        monkeypatch.setattr(patched, "ROOT", tmp_path)
+    monkeypatch.setattr("fla.models.patching.patch", spy := Mock(wraps=fla.patch))
+    call = cases.CASES[name].draw(Shape(1, 16, 1, 1, packed_median=4))
+    assert measure.measure(cases.CASES[name], call).keys() == {"step"} and spy.called == (side == "ours")
+    assert all(grad.isfinite().all() for grad in measure.passes_of(call, True)["step"]().values())
 
 
 def test_running_out_of_memory_is_a_result():

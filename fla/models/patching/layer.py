@@ -116,7 +116,7 @@ def mixer_forward(
     weights, (tokens, gate) = weights_of(module, decay, config, fusing), read_in(module, decay, x, config, fusing)
     if cache is None:
         o = mixer.mix(tokens, config, weights, Layout(None, cu_seqlens, keep_state=False, inplace=False), None)[0]
-    elif cu_seqlens is None or len(cu_seqlens) == 2:
+    elif cu_seqlens is None:
         o = mix_cached(tokens, config, weights, cache, module.layer_idx)
     else:
         raise ValueError(NO_CACHE)

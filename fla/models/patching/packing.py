@@ -18,6 +18,7 @@ from fla.models.documents import restarts
 
 MASKED = ("linear_attention", "full_attention", "sliding_attention")
 SPARSE = ("indexed_attention",) if Version(transformers.__version__).release >= (5, 27) else ()
+OFFSETS = "cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 NO_CACHE = "transformers' cache has one state for each row, so packed documents need use_cache=False"
 
 
@@ -33,9 +34,10 @@ def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def given_offsets(call: dict[str, Any], inputs: Tensor) -> Tensor | None:
+    """They count the tokens of all rows, padding included."""
     if call.get("cp_context") is not None:
         raise ValueError("a patched model takes no cp_context: context parallelism is for fla's own models")
-    return packed_offsets(call, inputs)
+    return packed_offsets(call | {"packed_rows": True}, inputs)
 
 
 def cache_of(call: dict[str, Any]) -> Any:
@@ -63,7 +65,8 @@ def find_documents(inputs: Tensor, offsets: Tensor | None, call: dict[str, Any])
     real = inputs.new_ones(batch, length, dtype=torch.bool) if mask is None else real_tokens(mask, inputs, seen, None)
     marks = {"position_ids": text_positions(call.get("position_ids")), "seq_idx": call.get("seq_idx")}
     if offsets is not None:
-        marks = {"seq_idx": torch.bucketize(torch.arange(length, device=inputs.device), offsets, right=True)}
+        places = torch.arange(batch * length, device=inputs.device).view(batch, length)
+        marks = {"seq_idx": torch.bucketize(places, offsets, right=True)}
     starts = restarts(real, mask, marks)
     if mask is not None and mask.ndim == 4:
         blocks = hides_previous(mask, real, seen)
@@ -86,15 +89,15 @@ def check_packing(config: Any, batch: int, call: dict[str, Any]) -> None:
 
 
 def marks_for_layers(config: Any, inputs: Tensor, call: dict[str, Any]) -> dict[str, Any]:
-    """The arguments to replace. Only with offsets and without a mask does it not wait for the device."""
+    """The arguments to replace. It waits for the device, unless one row has offsets and no mask."""
     offsets, mask, positions = given_offsets(call, inputs), call.get("attention_mask"), call.get("position_ids")
     is_square = isinstance(mask, Tensor) and mask.ndim == 4
     if offsets is None and positions is None and call.get("seq_idx") is None and not is_square:
         return {}
     (real, starts), (batch, length) = find_documents(inputs, offsets, call), inputs.shape[:2]
-    trusts_offsets = offsets is not None and mask is None
+    trusts_offsets = offsets is not None and mask is None and batch == 1
     if not (len(offsets) > 2 if trusts_offsets else starts.any()):  # type: ignore[arg-type]
-        return {}
+        return {} if offsets is None else dict.fromkeys(OFFSETS)
     check_packing(config, batch, call)
 
     # Each run of padding becomes a document, so that no layer needs the padding's mask.
@@ -112,7 +115,6 @@ def marks_for_layers(config: Any, inputs: Tensor, call: dict[str, Any]) -> dict[
         "attention_mask": None if isinstance(mask, Tensor) and mask.ndim == 2 else mask,
         "position_ids": with_text_positions(positions, text),
         "use_cache": False,
-        "packed_rows": True,
         "cu_seqlens": None,
         **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], offsets),
         **dict.fromkeys(["max_length_q", "max_length_k"], longest if trusts_offsets else length),

@@ -64,6 +64,14 @@ def test_padded_rows(family, name, device):
     assert_agree(actual[mask.bool()], expected[mask.bool()])
 
 
+@pytest.mark.parametrize(("batch", "lengths"), [(2, [4, 6, 9, 1]), (2, [10, 10]), (1, [20]), (1, [8, 12, 0, 0])])
+@torch.no_grad()
+def test_offsets_count_through_the_rows(batch, lengths, device):
+    (model, stock), ids = pair("qwen3_5_text", device), tokens(device, 1, 20)
+    actual = model(ids.view(batch, -1), cu_seq_lens_q=marks(device, lengths)["cu_seq_lens_q"]).logits
+    assert_agree(actual.view(1, 20, -1), one_by_one(stock, ids, [length for length in lengths if length]))
+
+
 @torch.no_grad()
 def test_blocks_of_a_square_mask_and_positions_in_images(device):
     (model, stock), ids, given = pair("qwen3_5_text", device), tokens(device, 1, 38), marks(device)
@@ -94,8 +102,8 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=cause):
             model(ids, position_ids=given["position_ids"], **arguments)
-    with pytest.raises(ValueError, match="batch of 1"):
-        model(ids.view(2, 19), cu_seq_lens_q=given["cu_seq_lens_q"])
+    with pytest.raises(ValueError, match="must be int32 or int64"):
+        model(ids, cu_seq_lens_q=given["cu_seq_lens_q"].float())
     with pytest.raises(ValueError, match="no cp_context"):
         model(ids, cp_context=object())
     with pytest.raises(ValueError, match="only the whole model reads seq_idx"):

@@ -117,7 +117,7 @@ def test_hub_kernels_do_not_take_its_place(monkeypatch):
     pytest.importorskip("kernels", minversion="0.19")
     if not transformers.utils.is_kernels_available():
         pytest.skip("this release of transformers takes another release of kernels")
-    from kernels._internals.layer import kernelize, layer
+    from kernels._internals.layer import layer
 
     class FromTheHub:
         def forward(self, *args, **kwargs):
@@ -129,7 +129,7 @@ def test_hub_kernels_do_not_take_its_place(monkeypatch):
             layer._replace_forward(module, FromTheHub, repo="a repository")
 
     stock, model, fetched = stock_model("qwen3_5_text", DEVICE), stock_model("qwen3_5_text", DEVICE), []
-    monkeypatch.setattr(sys.modules[kernelize.__name__], "kernelize_layer", fetch)
+    monkeypatch.setattr(sys.modules["kernels._internals.layer.kernelize"], "kernelize_layer", fetch)
     model.set_use_kernels(True)
     with pytest.raises(RuntimeError, match="from the Hub"):
         model(tokens(DEVICE, 1, 5))
@@ -153,6 +153,7 @@ def test_quantised_with_lora(family, bits, impl, tmp_path):
         mixer_of(model).get_submodule("out_proj" if "qwen" in family else "o_proj").parameters()
     ).is_floating_point()
     model, stock = map(mixer_of, (with_lora(fla.patch(model, impl=impl)), with_lora(stock)))
+    model, stock = model.train(), stock.train()
     x = torch.randn(1, 12, 64, device=DEVICE)
     actual, expected = model(x), stock(x)
     assert_agree(actual, expected)
@@ -186,5 +187,6 @@ def test_fsdp2(group, family, first, impl):
         fla.patch(model, impl=impl)
     actual, expected = packed(model), apart(stock)
     assert_agree(actual[0], expected[0])
-    grads = {name: grad.full_tensor() for name, grad in gradients(model, loss_of(actual)).items()}
+    loss_of(actual).backward()
+    grads = {name: parameter.grad.full_tensor() for name, parameter in model.named_parameters()}
     assert_gradients_agree(grads, gradients(stock, loss_of(expected)))

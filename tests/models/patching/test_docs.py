@@ -1,0 +1,61 @@
+"""The examples of docs/fine-tuning.md, on tiny models in place of those that they name."""
+
+import functools
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from fla.train.tokenizer import byte_tokenizer
+from tests.layers.common import assert_agree
+from tests.models.common import VARIANTS, tiny_model
+from tests.models.patching.common import MAIN, stock_model
+
+pytestmark = pytest.mark.slow
+PAGE = Path(__file__).parents[3] / "docs" / "fine-tuning.md"
+WORDS = ["one", "three", "eleven", "a hundred"] * 2
+
+
+def example(word):
+    (code,) = (block for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL) if word in block)
+    return code
+
+
+@pytest.fixture(params=[*MAIN, "kda", "gdn-hybrid"])
+def names(request, tmp_path, monkeypatch):
+    """What the page's first step leaves, in a folder with the data."""
+    trl, ours = pytest.importorskip("trl"), request.param in VARIANTS
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    for name in ("SFTConfig", "DPOConfig"):
+        quick = {"num_train_epochs": 2, "use_cpu": not torch.cuda.is_available(), "bf16": False, "report_to": "none"}
+        monkeypatch.setattr(trl, name, functools.partial(getattr(trl, name), **quick))
+    chats = [[{"role": "user", "content": f"Say {x}"}, {"role": "assistant", "content": x}] for x in WORDS]
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    pairs = [{"prompt": f"Say {x}: ", "chosen": x, "rejected": "no"} for x in WORDS]
+    Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    (tiny_model if ours else stock_model)(request.param, "cpu", vocab_size=257).save_pretrained("start")
+    byte_tokenizer().save_pretrained("start")
+    found = {}
+    exec(re.sub('name = ".*"', 'name = "start"', example("Registers" if ours else "fla.patch(")), found)
+    return found
+
+
+@pytest.mark.parametrize("word", ['SFTConfig("tuned"', "DPOTrainer", "LoraConfig"])
+def test_training_leaves_a_folder_with_the_tuned_model(word, names, device):
+    exec(example(word), names)
+    model, trainer = names["model"].eval(), names["trainer"]
+    ids = torch.tensor([names["tokenizer"].encode("user: Say one")], device=device)
+    start, tuned = (AutoModelForCausalLM.from_pretrained(name).to(device)(ids).logits for name in ("start", "tuned"))
+    assert_agree(tuned, model(ids).logits)
+    assert trainer.state.global_step >= 2 and not torch.equal(tuned, start)
+    if word != "DPOTrainer":
+        batch = next(iter(trainer.get_train_dataloader()))
+        del batch["labels"]
+        documents = batch["input_ids"][0].split(batch["cu_seq_lens_q"].diff().tolist())
+        expected = [model(document[None]).logits for document in documents if len(document)]
+        assert len(expected) >= len(WORDS)
+        assert_agree(model(**batch).logits, torch.cat(expected, 1))
