@@ -49,6 +49,7 @@ WITH_CUDA = {"torch._C": "_cuda_endAllocateToPool _cuda_getCurrentRawStream"}
 IN_THE_SOURCE_OF = {
     "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules
         _parameters""",
+    "accelerate.hooks": "_hf_hook _old_forward",
     "transformers.modeling_utils": "_loss_function",
     "transformers.generation.utils": "_get_static_cache_init_shape _mask_length",
 }

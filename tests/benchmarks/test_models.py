@@ -2,6 +2,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from transformers.integrations import hub_kernels
 
 import fla
 from benchmarks import calls, cases, measure, models, patched, worker
@@ -70,6 +71,8 @@ def test_only_our_side_is_patched_and_neither_gives_samples(name, side, monkeypa
     monkeypatch.setattr(patched, "SMALL_QWEN", patched.SMALL_QWEN | small)
     if side == "peer":
         monkeypatch.setattr(patched, "ROOT", tmp_path)
+        # Newer releases of transformers keep CPU tensors from the ops, which here stand in for the peer's.
+        monkeypatch.delitem(getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}), "fla", raising=False)
     monkeypatch.setattr("fla.models.patching.patch", spy := Mock(wraps=fla.patch))
     call = cases.CASES[name].draw(Shape(1, 16, 1, 1, packed_median=4))
     assert measure.measure(cases.CASES[name], call).keys() == {"step"} and spy.called == (side == "ours")

@@ -1,4 +1,4 @@
-"""`python -m fla.serve` on a saved folder."""
+"""`python -m fla.serve` on a saved folder, and transformers' own command on that of a patched model."""
 
 import json
 import os
@@ -15,19 +15,28 @@ from transformers.utils.import_utils import is_serve_available
 
 from fla.train.tokenizer import byte_tokenizer
 from tests.models.common import greedy_by_full_passes, tiny_model
+from tests.models.patching.common import pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not is_serve_available(), reason="needs transformers[serving]")]
 
 
+@pytest.fixture(params=["ours", "patched"])
+def served(request):
+    """A model, and the command for it."""
+    if request.param == "ours":
+        return tiny_model("kda-hybrid", "cpu", vocab_size=257), ["fla.serve"]
+    return pair("qwen3_5_text", vocab_size=257)[0], ["transformers.cli.transformers", "serve"]
+
+
 @pytest.fixture
-def ask(tmp_path):
-    tiny_model("kda-hybrid", "cpu", vocab_size=257).save_pretrained(tmp_path)
+def ask(served, tmp_path):
+    served[0].save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = free.getsockname()
     flags = "--device", "cpu", "--host", address[0], "--port", str(address[1])
     path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    command = sys.executable, "-m", "fla.serve", str(tmp_path), *flags
+    command = sys.executable, "-m", *served[1], str(tmp_path), *flags
     server = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path})
 
     def post(route, **body):
@@ -48,8 +57,8 @@ def ask(tmp_path):
         server.wait()
 
 
-def test_chat_and_completions(ask):
-    model, tokenizer = tiny_model("kda-hybrid", "cpu", vocab_size=257), byte_tokenizer()
+def test_chat_and_completions(served, ask):
+    model, tokenizer = served[0], byte_tokenizer()
 
     def continuation(text):
         ids = torch.tensor([tokenizer.encode(text)])

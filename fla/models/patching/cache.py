@@ -1,5 +1,7 @@
 """Run a mixer on transformers' own cache, whose layout stays as it is."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,8 +16,8 @@ def entry_of(cache: Cache, layer_idx: int, tokens: Tokens, width: int) -> State 
     """It holds the states as [B, HV, K, V], and the last inputs of q, k and v together as [B, channels, any]."""
     if not cache.has_previous_state(layer_idx, state_idx=0):
         return None
-    memory = cache.layers[layer_idx]
-    recurrent, history = memory.recurrent_states[0], memory.conv_states[0]  # type: ignore[union-attr]
+    memory: Any = cache.layers[layer_idx]
+    recurrent, history = memory.recurrent_states[0], memory.conv_states[0]
     history = F.pad(history, (width - history.shape[2], 0))
     histories = history.split([y.shape[2] for y in (tokens.q, tokens.k, tokens.v)], 1)
     # The cache overwrites its tensors, which a backward may still need.

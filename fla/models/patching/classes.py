@@ -55,7 +55,7 @@ def foreign_methods(module: nn.Module, stock: type) -> list[str]:
 
 def install(module: Any, ours: Callable) -> None:
     if not hasattr(module, "unpatched"):
-        module.__class__ = subclass(type(module), ours)
+        module.__class__ = subclass(module.__class__, ours)
     name = forward_name(module)
     for stale in (name, "_kernel_repo", "_kernel_funcs"):  # With the last, `.train()` would fetch the Hub's ops.
         vars(module).pop(stale, None)

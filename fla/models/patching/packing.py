@@ -13,8 +13,8 @@ import transformers
 from packaging.version import Version
 from torch import Tensor
 
-from fla.layers.utils import can_wait, hides_previous, packed_offsets, previous_tokens, real_tokens, require
-from fla.models.documents import restarts
+from fla.layers.utils import can_wait, packed_offsets, previous_tokens, real_tokens, require
+from fla.models.documents import add_blocks, restarts
 
 MASKED = ("linear_attention", "full_attention", "sliding_attention")
 SPARSE = ("indexed_attention",) if Version(transformers.__version__).release >= (5, 27) else ()
@@ -69,7 +69,7 @@ def find_documents(inputs: Tensor, offsets: Tensor | None, call: dict[str, Any])
         marks = {"seq_idx": torch.bucketize(places, offsets, right=True)}
     starts = restarts(real, mask, marks)
     if mask is not None and mask.ndim == 4:
-        blocks = hides_previous(mask, real, seen)
+        blocks = add_blocks(torch.zeros_like(starts), mask, real, seen, has_softmax=True)
         message = "the 4-D attention_mask lets a packed document see the one before it: mend it, or pass none"
         require(~(starts & ~blocks).any(), message, can_wait(inputs))
         return real, blocks

@@ -99,6 +99,7 @@ def test_refusals():
         ({"past_key_values": DynamicCache(config=model.config)}, "use_cache=False"),
         ({"attention_mask": hole}, "padding inside a packed document"),
         ({"attention_mask": torch.ones(1, 1, 38, 38).tril().bool()}, "see the one before it"),
+        ({"attention_mask": -torch.rand(1, 1, 38, 38)}, "adds no bias"),
     ]:
         with pytest.raises(ValueError, match=cause):
             model(ids, position_ids=given["position_ids"], **arguments)

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
 
 import fla
 from fla.models.patching.families import FAMILIES
 from tests.layers.common import assert_agree
 from tests.models.common import tiny_model, tokens
-from tests.models.patching.common import mixer_of, stock_model
+from tests.models.patching.common import MODELS, families, mixer_of, stock_model
 
 
 def assert_refused(model, cause):
@@ -73,6 +73,17 @@ def test_a_release_that_computes_something_else(monkeypatch):
         with monkeypatch.context() as changed:
             changed.setattr(owner, name, other)
             assert_refused(model, f"refuses KimiLinearDeltaAttention on transformers .*: its {result} .*differs")
+
+
+@families(quick=[])
+def test_the_default_size_in_bfloat16(family):
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {family}")
+    sparse = {name: x for name, x in MODELS[family].items() if name.startswith("indexer_") and "head_dim" not in name}
+    config = AutoConfig.for_model(family, **sparse, **{"indexer_head_dim": 256} if sparse else {})
+    with torch.device("meta"):
+        model = fla.patch(AutoModel.from_config(config, dtype=torch.bfloat16))
+    assert repr(model.layers[0]).count("patched by fla") == 2
 
 
 def test_before_the_weights_are_loaded():

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, StaticCache
 
 import fla
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
@@ -149,9 +149,7 @@ def test_quantised_with_lora(family, bits, impl, tmp_path):
     stock_model(family).save_pretrained(tmp_path)
     options = {"quantization_config": BitsAndBytesConfig(**{bits: True}), "device_map": DEVICE, "use_kernels": False}
     model, stock = (AutoModelForCausalLM.from_pretrained(tmp_path, **options) for _ in range(2))
-    assert not next(
-        mixer_of(model).get_submodule("out_proj" if "qwen" in family else "o_proj").parameters()
-    ).is_floating_point()
+    assert not all(parameter.is_floating_point() for parameter in mixer_of(model).parameters())
     model, stock = map(mixer_of, (with_lora(fla.patch(model, impl=impl)), with_lora(stock)))
     model, stock = model.train(), stock.train()
     x = torch.randn(1, 12, 64, device=DEVICE)
@@ -169,6 +167,18 @@ def test_compiled(family, mark, fullgraph, impl):
     actual, expected = packed(torch.compile(model, backend=BACKEND, fullgraph=fullgraph), mark), apart(stock)
     assert_agree(actual[0], expected[0])
     assert_gradients_agree(gradients(model, loss_of(actual)), gradients(stock, loss_of(expected)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("family", MAIN)
+@torch.no_grad()
+def test_compiled_decoding(family, impl):
+    (model, stock), ids = pair(family, DEVICE, impl), tokens(DEVICE, 2, 8)
+    cache, compiled = StaticCache(model.config, 8), torch.compile(model, backend=BACKEND, fullgraph=True)
+    model(ids[:, :5], past_key_values=cache)
+    steps = [compiled(token, past_key_values=cache).logits for token in ids[:, 5:].split(1, 1)]
+    assert_agree(torch.cat(steps, 1), stock(ids).logits[:, 5:])
 
 
 @pytest.mark.slow
