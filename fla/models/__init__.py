@@ -41,7 +41,8 @@ for _auto, _models in (
     (AutoModelForSequenceClassification, (KDAForSequenceClassification, GatedDeltaNetForSequenceClassification)),
     (AutoModelForTokenClassification, (KDAForTokenClassification, GatedDeltaNetForTokenClassification)),
 ):
-    for _config, _model in zip((KDAConfig, GatedDeltaNetConfig), _models, strict=True):
+    for _model in _models:
+        _config = _model.config_class
         AutoConfig.register(_config.model_type, _config, exist_ok=True)
         _auto.register(_config, _model, exist_ok=True)
         if _auto is AutoModelForCausalLM:

@@ -2,11 +2,11 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from transformers.integrations import hub_kernels
 
 import fla
 from benchmarks import calls, cases, measure, models, patched, worker
 from benchmarks.calls import Call, Shape
+from tests.models.test_transformers_models import send_cpu_tensors_to_our_ops
 
 TINY = Shape(2, 8, 1, 1)
 
@@ -71,8 +71,7 @@ def test_only_our_side_is_patched_and_neither_gives_samples(name, side, monkeypa
     monkeypatch.setattr(patched, "SMALL_QWEN", patched.SMALL_QWEN | small)
     if side == "peer":
         monkeypatch.setattr(patched, "ROOT", tmp_path)
-        # Newer releases of transformers keep CPU tensors from the ops, which here stand in for the peer's.
-        monkeypatch.delitem(getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}), "fla", raising=False)
+        send_cpu_tensors_to_our_ops("qwen3_5", monkeypatch)  # They stand in for the peer's.
     monkeypatch.setattr("fla.models.patching.patch", spy := Mock(wraps=fla.patch))
     call = cases.CASES[name].draw(Shape(1, 16, 1, 1, packed_median=4))
     assert measure.measure(cases.CASES[name], call).keys() == {"step"} and spy.called == (side == "ours")

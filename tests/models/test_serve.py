@@ -25,7 +25,8 @@ def served(request):
     """A model, and the command for it."""
     if request.param == "ours":
         return tiny_model("kda-hybrid", "cpu", vocab_size=257), ["fla.serve"]
-    return pair("qwen3_5_text", vocab_size=257)[0], ["transformers.cli.transformers", "serve"]
+    # The server parses a Qwen's replies by Qwen's chat template, which the byte tokenizer lacks.
+    return pair("olmo_hybrid", vocab_size=257)[0], ["transformers.cli.transformers", "serve"]
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """transformers' own linear-attention models find the ops by themselves."""
 
 import copy
+import importlib
 import inspect
 import sys
 from contextlib import contextmanager
@@ -47,6 +48,18 @@ def calls_of(functions):
         sys.setprofile(None)
 
 
+def send_cpu_tensors_to_our_ops(model_type, monkeypatch):
+    """Newer releases keep them, by a list of devices that each function of a modeling file took at its import."""
+    family = model_type.removesuffix("_text")
+    for function in vars(importlib.import_module(f"transformers.models.{family}.modeling_{family}")).values():
+        if isinstance(function, torch.nn.Module):  # Wrapped for Hub kernels
+            function = inspect.getclosurevars(function.forward).nonlocals["func"]
+        if inspect.isfunction(function):
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+            if "supported_devices" in cells and cells["package"].cell_contents == "fla":
+                monkeypatch.setattr(cells["supported_devices"], "cell_contents", None)
+
+
 def run(model, ids):
     output = model(ids, labels=ids, use_cache=False)
     return output.logits, gradients(model, output.loss), model.generate(ids[:, :12], max_new_tokens=8)
@@ -55,9 +68,7 @@ def run(model, ids):
 @pytest.mark.parametrize("model_type", MODELS)
 def test_model_calls_our_ops_and_matches_its_torch_path(model_type, device, monkeypatch):
     options, our_ops = MODELS[model_type]
-    if device.type == "cpu" and hasattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES"):
-        # These releases keep CPU tensors to themselves. Lifting that shows their calls to the ops without a GPU.
-        monkeypatch.delitem(hub_kernels._PACKAGE_SUPPORTED_DEVICES, "fla")
+    send_cpu_tensors_to_our_ops(model_type, monkeypatch)
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **copy.deepcopy(SHARED | options))
     model, ids = lengthen_memory(AutoModelForCausalLM.from_config(config)).to(device).eval(), tokens(device, 2, 70)

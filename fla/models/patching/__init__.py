@@ -40,7 +40,7 @@ def patch(model: Model, *, impl: Impl | str | None = None) -> Model:
         hint = "fla's own layers are fused already" if is_ours else f"it knows {', '.join(FAMILIES)}"
         raise ValueError(f"{type(model).__name__} has no mixer of transformers' for fla.patch to replace: {hint}")
     probed: set[tuple] = set()
-    for module, decoder in found:
+    for module, decoder in reversed(found):  # Older releases' OLMo asks the last mixer whether the cache is filled.
         try:
             check_mixer(module, decoder, probed)
         except Exception as error:  # Code that we do not know can fail in any way.
