@@ -1,5 +1,7 @@
 """The Hugging Face model types. Importing them registers them with the Auto classes."""
 
+from typing import Any
+
 from fla.requirements import require
 
 require(__name__, "transformers")
@@ -42,7 +44,7 @@ for _auto, _models in (
     (AutoModelForTokenClassification, (KDAForTokenClassification, GatedDeltaNetForTokenClassification)),
 ):
     for _model in _models:
-        _config = _model.config_class
+        _config: Any = _model.config_class
         AutoConfig.register(_config.model_type, _config, exist_ok=True)
         _auto.register(_config, _model, exist_ok=True)
         if _auto is AutoModelForCausalLM:
