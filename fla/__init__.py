@@ -10,11 +10,16 @@ __all__ = [
     "GatedDeltaNet",
     "GatedDeltaNetConfig",
     "GatedDeltaNetForCausalLM",
+    "GatedDeltaNetForSequenceClassification",
+    "GatedDeltaNetForTokenClassification",
     "GatedDeltaNetModel",
     "KDAConfig",
     "KDAForCausalLM",
+    "KDAForSequenceClassification",
+    "KDAForTokenClassification",
     "KDAModel",
     "KimiDeltaAttention",
+    "patch",
 ]
 
 with installation.explained():
@@ -23,11 +28,16 @@ with installation.explained():
         from fla.models import (
             GatedDeltaNetConfig,
             GatedDeltaNetForCausalLM,
+            GatedDeltaNetForSequenceClassification,
+            GatedDeltaNetForTokenClassification,
             GatedDeltaNetModel,
             KDAConfig,
             KDAForCausalLM,
+            KDAForSequenceClassification,
+            KDAForTokenClassification,
             KDAModel,
         )
+        from fla.models.patching import patch
     else:
         from fla import layers, modules, ops  # noqa: F401
 
