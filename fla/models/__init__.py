@@ -1,7 +1,5 @@
 """The Hugging Face model types. Importing them registers them with the Auto classes."""
 
-from typing import Any
-
 from fla.requirements import require
 
 require(__name__, "transformers")
@@ -37,16 +35,20 @@ __all__ = [
     "KDAModel",
 ]
 
-for _auto, _models in (
-    (AutoModel, (KDAModel, GatedDeltaNetModel)),
-    (AutoModelForCausalLM, (KDAForCausalLM, GatedDeltaNetForCausalLM)),
-    (AutoModelForSequenceClassification, (KDAForSequenceClassification, GatedDeltaNetForSequenceClassification)),
-    (AutoModelForTokenClassification, (KDAForTokenClassification, GatedDeltaNetForTokenClassification)),
+for _config, _model, _causal_lm, _for_sequences, _for_tokens in (
+    (KDAConfig, KDAModel, KDAForCausalLM, KDAForSequenceClassification, KDAForTokenClassification),
+    (
+        GatedDeltaNetConfig,
+        GatedDeltaNetModel,
+        GatedDeltaNetForCausalLM,
+        GatedDeltaNetForSequenceClassification,
+        GatedDeltaNetForTokenClassification,
+    ),
 ):
-    for _model in _models:
-        _config: Any = _model.config_class
-        AutoConfig.register(_config.model_type, _config, exist_ok=True)
-        _auto.register(_config, _model, exist_ok=True)
-        if _auto is AutoModelForCausalLM:
-            # Registering leaves this table alone, and `Trainer` shifts smoothed labels only for the classes in it.
-            MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[_config.model_type] = _model.__name__
+    AutoConfig.register(_config.model_type, _config, exist_ok=True)
+    AutoModel.register(_config, _model, exist_ok=True)
+    AutoModelForCausalLM.register(_config, _causal_lm, exist_ok=True)
+    AutoModelForSequenceClassification.register(_config, _for_sequences, exist_ok=True)
+    AutoModelForTokenClassification.register(_config, _for_tokens, exist_ok=True)
+    # Registering leaves this table alone, and `Trainer` shifts smoothed labels only for the classes in it.
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[_config.model_type] = _causal_lm.__name__
