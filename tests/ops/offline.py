@@ -79,12 +79,12 @@ def run_modules(dtype):
         model(ids[:, :1], past_key_values=model(ids).past_key_values)
 
 
-def problems(card, dtype, args, T=RELAY_TOKENS):
+def problems(card, dtype, args):
     with compiling_for(card) as compiled:
         if "modules" in args.rules:
             run_modules(dtype)
         for rule in filter(RULES.__contains__, args.rules):
-            x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=True, T=T, offsets=[0, T])
+            x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=True, T=RELAY_TOKENS, offsets=[0, RELAY_TOKENS])
             results(op(rule, impl="fused", chunk_size=args.chunk_size, split_size=args.split_size), x)
             op(rule, "fused_recurrent", impl="fused")(**x)
     for kernel in compiled.values():
