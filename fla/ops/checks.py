@@ -84,11 +84,15 @@ def check_number(name: str, value: object) -> float:
     return float(value)
 
 
+def check_offsets_form(cu_seqlens: Tensor, device: torch.device | None = None) -> None:
+    if check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], device, INTEGERS).shape[0] == 0:
+        raise ValueError("cu_seqlens must hold N + 1 offsets starting with 0, got none")
+
+
 def check_offsets(cu_seqlens: Tensor | None, tokens: Tensor) -> None:
     if cu_seqlens is None:
         return
-    if check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], tokens.device, INTEGERS).shape[0] == 0:
-        raise ValueError("cu_seqlens must hold N + 1 offsets starting with 0, got none")
+    check_offsets_form(cu_seqlens, tokens.device)
     if tokens.shape[0] != 1:
         raise ValueError(f"cu_seqlens needs the sequences packed into batch size 1, got batch size {tokens.shape[0]}")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fla.ops.checks import INTEGERS, check_tensor
+from fla.ops.checks import INTEGERS, check_offsets_form, check_tensor
 from fla.ops.cp.comm import name_of
 from fla.ops.inputs import read_offsets
 from fla.utils import check_choice, check_sizes
@@ -109,8 +109,7 @@ def build_cp_context(
 
 
 def _read_all_offsets(cu_seqlens: Tensor, copy: Tensor | None) -> list[int]:
-    if check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], dtypes=INTEGERS).shape[0] == 0:
-        raise ValueError("cu_seqlens must hold N + 1 offsets starting with 0, got none")
+    check_offsets_form(cu_seqlens)
     if copy is None:
         return read_offsets(copy := cu_seqlens.cpu(), int(copy[-1]))
     check_tensor("cu_seqlens_cpu", copy, cu_seqlens.shape, torch.device("cpu"), INTEGERS)
