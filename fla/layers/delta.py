@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache
 
 from fla.layers import mixer
 from fla.layers.cache import RecurrentCacheLayer, State, position_of, recurrent_cache_layer
-from fla.layers.mixer import Config, Layout, Tokens, Weights
+from fla.layers.mixer import Config, Layout, OwnGate, Weights
 from fla.layers.utils import can_wait, hides_previous, packed_offsets, real_tokens, require
 from fla.modules import FusedRMSNormGated, RMSNorm, ShortConvolution
 from fla.modules.backend import IMPLS, runs_kernels
@@ -21,7 +21,7 @@ from fla.modules.projection import snapshot_linear
 from fla.ops import Impl
 from fla.ops.checks import activated
 from fla.ops.cp.context import check_share
-from fla.ops.rules import Rule
+from fla.ops.rules import GDN2, Rule
 from fla.runtime.modules import MarksParameters, are_snapshots, members
 from fla.runtime.tracing import is_eager
 from fla.utils import autocast_once, check_choice, check_flags, check_positive, check_sizes
@@ -51,6 +51,7 @@ class DeltaLayer(MarksParameters):
     rule: ClassVar[Rule]
     decay_projection: ClassVar[str]
     lower_bound: float | None = None
+    gate_widths: dict[str, int]  # Of those that `replace_gates` was given
     g_proj: nn.Module | None
     o_norm: nn.Module
 
@@ -80,6 +81,7 @@ class DeltaLayer(MarksParameters):
         self.hidden_size, self.expand_v, self.layer_idx = hidden_size, expand_v, layer_idx
         self.mode, self.impl, self.allow_neg_eigval = mode, impl, allow_neg_eigval
         self.use_short_conv, self.conv_size = use_short_conv, conv_size
+        self.gate_widths = {}
         self.num_heads, self.head_k_dim = num_heads, head_dim
         self.num_v_heads, self.head_v_dim = value_heads(head_dim, expand_v, num_heads, num_v_heads)
         self.key_dim, self.value_dim = num_heads * head_dim, self.num_v_heads * self.head_v_dim
@@ -99,6 +101,42 @@ class DeltaLayer(MarksParameters):
         self.A_log = nn.Parameter(torch.empty(self.num_v_heads, dtype=dtype))
         self.dt_bias = nn.Parameter(torch.empty(decays, dtype=dtype))
 
+    def replace_gates(
+        self,
+        g: nn.Module | None = None,
+        beta: nn.Module | None = None,
+        b: nn.Module | None = None,
+        w: nn.Module | None = None,
+    ) -> None:
+        """Have modules find these arguments of the op from the layer's input. Their results get no activation.
+
+        Each takes `[B, T, hidden_size]` to `[B, T, channels]`, token by token. g is the log decay and beta scales the
+        erase and the write. In beta's place, b scales the erase by key channel. w scales the write by value channel.
+        The parameters that they supersede are removed. docs/variants.md has an example.
+        """
+        by_channel, heads = self.rule.decay == "channel", self.num_v_heads
+        given = {name: gate for name, gate in {"g": g, "beta": beta, "b": b, "w": w}.items() if gate is not None}
+        for name, gate in given.items():
+            if not isinstance(gate, nn.Module):
+                raise ValueError(f"the gate {name} must be an nn.Module, got {type(gate).__name__}")
+        if self.gate_widths:
+            raise ValueError(f"this layer's gates {', '.join(self.gate_widths)} are replaced already: give all at once")
+        if b is not None and (beta is not None or not by_channel):
+            raise ValueError(
+                "the gate b takes the place of beta, and needs KimiDeltaAttention's decay for each channel"
+            )
+        if g is not None and self.lower_bound is not None:
+            raise ValueError("lower_bound bounds the layer's own decay, and has no effect on the gate g")
+        if given.keys() & {"beta", "b"} and self.allow_neg_eigval:
+            raise ValueError("allow_neg_eigval doubles the layer's own beta, and has no effect on the gate beta or b")
+        superseded = {"g": [self.decay_projection, *DECAY_PARAMETERS], "beta": ["b_proj"], "b": ["b_proj"], "w": []}
+        for name in given:
+            for member in superseded[name]:
+                setattr(self, member, None)
+        keys = heads * self.head_k_dim
+        widths = {"g": keys if by_channel else heads, "beta": heads, "b": keys, "w": self.value_dim}
+        self.gates, self.gate_widths = nn.ModuleDict(given), {name: widths[name] for name in given}
+
     def _rate_range(self) -> tuple[float, float]:
         """The interval that exp(A_log) is drawn from."""
         raise NotImplementedError
@@ -106,6 +144,8 @@ class DeltaLayer(MarksParameters):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw A_log and dt_bias. Submodules reset their own parameters."""
+        if "g" in self.gate_widths:
+            return
         rate = torch.empty_like(self.A_log, dtype=torch.float32).uniform_(*self._rate_range())
         dt = torch.empty_like(self.dt_bias, dtype=torch.float32).uniform_(math.log(1e-3), math.log(0.1)).exp()
         # This copy spares a parameter that a checkpoint has filled.
@@ -119,11 +159,12 @@ class DeltaLayer(MarksParameters):
                 decay._no_weight_decay = True  # type: ignore[attr-defined]
 
     def _config(self) -> Config:
+        own = self.gate_widths
         rule = activated(
-            self.rule,
+            GDN2 if "b" in own else self.rule,
             use_qk_l2norm_in_kernel=True,
-            use_gate_in_kernel=True,
-            use_beta_sigmoid_in_kernel=True,
+            use_gate_in_kernel="g" not in own,
+            use_beta_sigmoid_in_kernel="beta" not in own and "b" not in own,
             allow_neg_eigval=self.allow_neg_eigval,
             lower_bound=self.lower_bound,
         )
@@ -138,8 +179,9 @@ class DeltaLayer(MarksParameters):
         if fusing:
             norm = snapshot_norm(norm, RMSNorm if gate is None else FusedRMSNormGated)
         convolutions = members(self, "q_conv1d", "k_conv1d", "v_conv1d") if self.use_short_conv else []
-        projections = projections if gate is None else [*projections, gate]
-        return Weights(tuple(projections), snapshot_filters(convolutions, self.impl), A_log, dt_bias, norm, output)
+        filters, present = snapshot_filters(convolutions, self.impl), [y for y in (*projections, gate) if y is not None]
+        gates = [OwnGate(name, self.gates[name], width) for name, width in self.gate_widths.items()]
+        return Weights(tuple(present), filters, A_log, dt_bias, norm, output, tuple(gates))
 
     def forward(
         self,
@@ -180,7 +222,9 @@ class DeltaLayer(MarksParameters):
             return forward_recorded(x, config, weights, layout, memory), None, cache
 
         parts = *weights.projections, *weights.convolutions, weights.norm, weights.output
-        replays = fusing and context is None and not torch.is_grad_enabled() and are_snapshots(*parts)
+        replays = (
+            fusing and context is None and not (torch.is_grad_enabled() or weights.gates) and are_snapshots(*parts)
+        )
         layer = mixer.replayed_delta_layer if replays else mixer.delta_layer
         y, state = layer(x, config, weights, layout, None if memory is None else memory.state)
         if memory is not None:
@@ -195,7 +239,7 @@ def forward_recorded(
     (tokens, gate), real = mixer.read_in(x, weights), layout.real
 
     def rerun(entry: State | None, count: int) -> State | None:
-        prefix, shorter = Tokens(*(part[:, :count] for part in tokens)), None if real is None else real[:, :count]
+        prefix, shorter = tokens.map(lambda y: y[:, :count]), None if real is None else real[:, :count]
         return mixer.mix(prefix, config, weights, layout._replace(real=shorter), entry)[1]
 
     o, state = mixer.mix(tokens, config, weights, layout, memory.state)

@@ -6,7 +6,7 @@ Where all is fused, the backward keeps x, the projections' results, o and the op
 results again in `ConvolveAndScan`, and the norm's in `fla.modules.kernels.linear`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ from fla.modules.norms import normalize_and_project
 from fla.modules.projection import project
 from fla.ops import dispatch, library
 from fla.ops.backend import across_ranks, load_kernels
-from fla.ops.checks import Common
+from fla.ops.checks import Common, check_tensor, gated_values
 from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import Chunks, Pool
 from fla.ops.inputs import Impl, Options, Tensors
@@ -41,25 +41,38 @@ class Config(NamedTuple):
     impl: Impl | str | None
 
 
+class OwnGate(NamedTuple):
+    """A user's module, whose result goes to the recurrence as it is."""
+
+    name: str  # "g", "beta", "b" or "w", as in the ops
+    module: Callable[[Tensor], Tensor]
+    width: int
+
+
 class Weights(NamedTuple):
     """Each part is a snapshot, or else a module that must be called because a hook or an adapter has changed it."""
 
-    projections: tuple  # Those of `Tokens`, and then the output gate's if there is one
+    projections: tuple  # Those of `Tokens` that are not in `gates`, and then the output gate's if there is one
     convolutions: tuple  # For q, k and v, or none
     A_log: Tensor
     dt_bias: Tensor
     norm: Any
     output: Any
+    gates: tuple[OwnGate, ...] = ()  # In the order of `Tokens`
 
 
 class Tokens(NamedTuple):
-    """The projections that feed the recurrence, each `[B, T, channels]` and not yet activated."""
+    """What feeds the recurrence, each `[B, T, channels]`. Only an `OwnGate` has been activated."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     g: Tensor
     beta: Tensor
+    w: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Tokens":
+        return Tokens(*(function(y) for y in self if y is not None))
 
 
 class Layout(NamedTuple):
@@ -83,8 +96,15 @@ replayed_delta_layer = replayed(delta_layer, autocast=True)
 
 
 def read_in(x: Tensor, weights: Weights) -> tuple[Tokens, Tensor | None]:
-    q, k, v, g, beta, *gate = project(x, weights.projections)
-    return Tokens(q, k, v, g, beta), gate[0] if gate else None
+    found, w = list(project(x, weights.projections)), None
+    for name, module, width in weights.gates:
+        y = check_tensor(f"the result of the gate {name}", module(x), (*x.shape[:2], width))
+        if name == "w":
+            w = y
+        else:
+            found.insert(3 if name == "g" else 4, y)
+    q, k, v, g, beta, *gate = found
+    return Tokens(q, k, v, g, beta, w), gate[0] if gate else None
 
 
 def read_out(o: Tensor, gate: Tensor | None, weights: Weights) -> Tensor:
@@ -102,7 +122,7 @@ def mix(tokens: Tokens, config: Config, weights: Weights, layout: Layout, entry:
         slots = torch.arange(batch, device=real.device).masked_fill_(~real[:, 0], -1)
     elif real is not None or (cu_seqlens is not None and batch > 1):
         line = line_up(real)
-        tokens, cu_seqlens = Tokens(*map(line.pack, tokens)), line.rows if cu_seqlens is None else cu_seqlens
+        tokens, cu_seqlens = tokens.map(line.pack), line.rows if cu_seqlens is None else cu_seqlens
     recurrent = layout.context is None and (config.recurrent or length == 1)
     config, layout = config._replace(recurrent=recurrent), layout._replace(cu_seqlens=cu_seqlens)
     o, state = convolve_and_scan(tokens, config, weights, layout, entry, slots)
@@ -117,9 +137,11 @@ def convolve_and_scan(
     initial_state, histories = (None, (None,) * 3) if entry is None else entry
 
     def operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
+        v = v if tokens.w is None else gated_values(v, tokens.w)
         q, k, v = q.unflatten(2, (H, K)), k.unflatten(2, (H, K)), v.unflatten(2, (HV, V))
         g = tokens.g.unflatten(2, (HV, K)) if config.rule.decay == "channel" else tokens.g
-        return Tensors(q, k, v, g, tokens.beta, weights.A_log, weights.dt_bias, initial_state, cu_seqlens)
+        beta = tokens.beta.unflatten(2, (HV, K)) if config.rule.erase == "channel" else tokens.beta
+        return Tensors(q, k, v, g, beta, weights.A_log, weights.dt_bias, initial_state, cu_seqlens)
 
     common = Common(output_final_state=keep_state, impl=config.impl, state_v_first=True)
     chunks = Chunks(cp_context=context)
@@ -128,7 +150,7 @@ def convolve_and_scan(
     branches = tuple(Branch(x, part.weight, part.bias, state) for part, x, state in inputs if type(part) is Filter)
     if branches and context is not None:
         branches = across_seam(branches, context)
-    if branches and not config.recurrent and recomputes(branches, cu_seqlens, config.impl):
+    if branches and not config.recurrent and tokens.w is None and recomputes(branches, cu_seqlens, config.impl):
         x, options = dispatch.check_chunk(operands(*(y.x.detach() for y in branches)), config.rule, common, chunks)
         o, state, *last = ConvolveAndScan.apply(config.rule, options, convolving, (branches, x), *leaves((branches, x)))
         return o, State(state, tuple(last))

@@ -153,8 +153,17 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[int, int,
     return B, T, HV, K, V
 
 
+def or_constant(x: Tensor | None, value: float, v: Tensor) -> Tensor:
+    """x, or else that value for each token and head."""
+    return check_tensor("v", v, ["B", "T", "HV", "V"]).new_full((), value).expand(v.shape[:3]) if x is None else x
+
+
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
+
+
+def gated_values(v: Tensor, w: Tensor) -> Tensor:
+    return cast(v * check_tensor("w", w, check_tensor("v", v).shape, v.device), v.dtype)
 
 
 def common_dtype(x: Tensors) -> torch.dtype:
@@ -194,21 +203,22 @@ def check_layout(common: Common) -> bool:
 
 def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: bool = False) -> tuple[Tensors, Options]:
     """Validate a call. With `pooled`, initial_state may have any number of rows."""
-    if (rule.erase, rule.write) not in (("beta", "beta"), ("none", "one")):
-        raise NotImplementedError(f"the stages scale the erase and the write by one beta, or have neither: {rule}")
+    if (rule.erase == "beta") != (rule.write == "beta") or (rule.erase == "channel" and rule.decay != "channel"):
+        raise NotImplementedError(f"a head's beta scales both erase and write, and a channel's needs its decay: {rule}")
     check_leftovers(common.head_first, common.kwargs)
     B, T, HV, K, V = check_qkv(x.q, x.k, x.v, grouped=rule.delta)
     device, v_first = x.q.device, check_layout(common)
     g = check_tensor("g", x.g, (B, T, HV, K) if rule.decay == "channel" else (B, T, HV), device)
-    beta = check_tensor("beta", x.beta, (B, T, HV), device) if rule.write == "beta" else None
+    name, shape = ("b", (B, T, HV, K)) if rule.erase == "channel" else ("beta", (B, T, HV))
+    beta = check_tensor(name, x.beta, shape, device) if rule.delta else None
     check_offsets(x.cu_seqlens, x.q)
     if x.cu_seqlens_cpu is not None:
         if x.cu_seqlens is None:
             raise ValueError("cu_seqlens_cpu is a copy of cu_seqlens and needs it too, got cu_seqlens=None")
         check_tensor("cu_seqlens_cpu", x.cu_seqlens_cpu, x.cu_seqlens.shape, torch.device("cpu"), INTEGERS)
     if x.initial_state is not None:
-        shape = ("slots" if pooled else x.sequences, HV, *((V, K) if v_first else (K, V)))
-        check_tensor("initial_state", x.initial_state, shape, device)
+        state_shape = ("slots" if pooled else x.sequences, HV, *((V, K) if v_first else (K, V)))
+        check_tensor("initial_state", x.initial_state, state_shape, device)
 
     A_log, dt_bias = check_gate(rule.gate, g, x.A_log, x.dt_bias)
     dtype = common_dtype(x)

@@ -26,7 +26,7 @@ class Tensors(NamedTuple):
     k: Tensor  # [B,T,H,K]
     v: Tensor  # [B,T,HV,V]
     g: Tensor  # [B,T,HV,K] or [B,T,HV]
-    beta: Tensor | None = None  # [B,T,HV]
+    beta: Tensor | None = None  # [B,T,HV] or [B,T,HV,K]
     A_log: Tensor | None = None  # [HV]
     dt_bias: Tensor | None = None  # [HV*K], [HV,K] or [HV]
     initial_state: Tensor | None = None  # [N,HV,K,V] or [N,HV,V,K]
@@ -41,7 +41,7 @@ class Tensors(NamedTuple):
     def with_channels(self) -> "Tensors":
         """With g and beta as [B,T,HV,D] and dt_bias as [HV,D], so that the stages need not tell the rules apart."""
         g = self.g.unsqueeze(3) if self.g.ndim == 3 else self.g
-        beta = None if self.beta is None else self.beta.unsqueeze(3)
+        beta = self.beta.unsqueeze(3) if self.beta is not None and self.beta.ndim == 3 else self.beta
         dt_bias = None if self.dt_bias is None else self.dt_bias.view(g.shape[2:])
         return self._replace(g=g, beta=beta, dt_bias=dt_bias)
 
@@ -92,7 +92,7 @@ class Results(NamedTuple):
 class Maps(NamedTuple):
     """A segment of a sequence takes a [V,K] state S to `S M + N`, and its gradient back to `dS M^T + N`."""
 
-    transitions: Tensor  # M: [segments,HV,K,K] or, with no erase, the decay [segments,HV,1,1]
+    transitions: Tensor  # M: [segments,HV,K,K] or, for a simple rule, the decay [segments,HV,1,1]
     shifts: Tensor  # N: [segments,HV,V,K]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 class Rule(NamedTuple):
     decay: str  # exp(g), with a g for each key "channel" or one for the "head"
-    erase: str  # "beta" or "none"
+    erase: str  # "beta", "none", or "channel": beta has a number for each key channel
     write: str  # "beta" or "one"
 
     # How the op finds q, k, g and beta from what it is given
@@ -23,10 +23,16 @@ class Rule(NamedTuple):
         return self.erase != "none"
 
     def per_channel(self, K: int) -> bool:
-        """A single key channel's decay is the head's."""
-        return self.decay == "channel" and K > 1
+        """Whether a chunk's work is by channel. A single key channel's decay is the head's."""
+        return self.decay == "channel" and (K > 1 or self.erase == "channel")
+
+    def simple(self, K: int) -> bool:
+        """Whether tokens do no more to an old state than scale it, so that nothing has to be prepared."""
+        return not (self.delta or self.per_channel(K))
 
 
 KDA = Rule(decay="channel", erase="beta", write="beta")
 GDN = Rule(decay="head", erase="beta", write="beta")
 GLA = Rule(decay="head", erase="none", write="one")
+CHANNEL_GLA = Rule(decay="channel", erase="none", write="one")
+GDN2 = Rule(decay="channel", erase="channel", write="one")  # Its op multiplies v by the write gate.

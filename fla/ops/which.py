@@ -7,10 +7,10 @@ import torch
 from fla.ops.backend import load_kernels, resolve_impl
 from fla.ops.checks import FLOATS, check_chunk_size, check_kernel_limits
 from fla.ops.inputs import Impl
-from fla.ops.rules import GDN, GLA, KDA
+from fla.ops.rules import CHANNEL_GLA, GDN, GDN2, GLA, KDA
 from fla.utils import check_choice, check_sizes
 
-RULES = {"kda": KDA, "gdn": GDN, "gla": GLA}
+RULES = {"kda": KDA, "gdn": GDN, "gla": GLA, "channel_gla": CHANNEL_GLA, "gdn2": GDN2}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def which_kernels(
     chunk_size: int = 64,
     impl: Impl | str | None = None,
 ) -> KernelChoice:
-    """The kernels that the chunked op of "kda", "gdn" or "gla" runs on heads of K key and V value channels.
+    """The kernels that the chunked op of one of the `RULES` runs on heads of K key and V value channels.
 
     `dtype` is that of q, k and v. The device is the current GPU by default, or the CPU without one. Nothing is
     compiled, and what the op would refuse is refused here too.
@@ -45,7 +45,7 @@ def which_kernels(
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     if resolve_impl(impl, device) == Impl.REFERENCE:
         reason = "impl='reference' is set" if impl else f"the kernels need an NVIDIA GPU, not the device {device}"
-        stages = ("prepare", "scans", "gradients") if delta else ("scans", "gradients")
+        stages = ("scans", "gradients") if RULES[rule].simple(K) else ("prepare", "scans", "gradients")
         return KernelChoice(dict.fromkeys(stages, "reference"), (reason,))
     check_kernel_limits(dtype, K, V)
     obstacles = load_kernels().obstacles(device, dtype, delta, RULES[rule].per_channel(K), C, K, V)

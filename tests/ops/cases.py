@@ -8,9 +8,11 @@ from fla import ops
 from tests.ops import oracle
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-RULES, IMPLS = ("kda", "gdn", "gla"), ("fused", "reference")
-NAMES = {"kda": "kda", "gdn": "gated_delta_rule", "gla": "simple_gla"}
-TOKENS = ("q", "k", "v", "g", "beta")
+RULES, IMPLS = ("kda", "gdn", "gla", "channel_gla", "gdn2"), ("fused", "reference")
+DELTA_RULES, BY_CHANNEL = ("kda", "gdn", "gdn2"), ("kda", "channel_gla", "gdn2")
+NAMES = {"kda": "kda", "gdn": "gated_delta_rule", "gla": "simple_gla", "channel_gla": "gla", "gdn2": "gdn2"}
+NAMES |= {"delta": "delta_rule", "product": "gated_delta_product"}  # These two run as "gdn" does.
+TOKENS = ("q", "k", "v", "g", "beta", "b", "w")
 LAYOUTS = {
     "slices": lambda y: torch.cat([y, y, y], -1)[..., y.shape[-1] : 2 * y.shape[-1]],
     "tokens last": lambda y: y.movedim(1, -1).contiguous().movedim(-1, 1),
@@ -22,13 +24,20 @@ LAYOUTS = {
 # Relative L2 errors that bfloat16 may reach. Other dtypes get a share of them, by their extra bits.
 BOUNDS = {"o": 0.005, "state": 0.005}
 BOUNDS |= dict.fromkeys(("dq", "dk", "dv", "dinitial_state"), 0.008)
-BOUNDS |= dict.fromkeys(("dg", "dbeta", "dA_log", "ddt_bias"), 0.02)
+BOUNDS |= dict.fromkeys(("dg", "dbeta", "db", "dw", "dA_log", "ddt_bias"), 0.02)
 SHARES = {torch.bfloat16: 1, torch.float16: 0.4, torch.float32: 0.01, torch.float64: 1e-7}
 
 
+def fused_recurrent_gla(g, **x):
+    return ops.fused_recurrent_gla(gk=g, **x)
+
+
 def op(rule, form="chunk", **options):
-    function = getattr(ops, f"{form}_{NAMES[rule]}")
-    return functools.partial(function, output_final_state=True, **options)
+    """A rule with no `fused_chunk` form gets what that would be."""
+    name, options = f"{form}_{NAMES[rule]}", {"output_final_state": True} | options
+    if form == "fused_chunk" and not hasattr(ops, name):
+        return op(rule, **{"split_size": 0} | options)
+    return functools.partial(fused_recurrent_gla if name == "fused_recurrent_gla" else getattr(ops, name), **options)
 
 
 def draw(
@@ -51,20 +60,22 @@ def draw(
     generator, HV = torch.Generator().manual_seed(seed), HV or H
     normal, uniform = (functools.partial(f, generator=generator) for f in (torch.randn, torch.rand))
     wide = torch.promote_types(dtype, torch.float32)
-    channels = (HV, K) if rule == "kda" else (HV,)
+    channels = (HV, K) if rule in BY_CHANNEL else (HV,)
     q, k, v, beta = normal(B, T, H, K), normal(B, T, H, K), normal(B, T, HV, V), normal(B, T, HV)
-    if raw and rule != "gla":
+    if raw and rule in DELTA_RULES:
         dt = (uniform(channels).flatten() * 4.6 - 6.9).exp()
         bias = dt.expm1().log() + {"mild": 0, "strong": 5, "zero": -200}[gates]
         x = {"g": normal(B, T, *channels).to(dtype), "A_log": (1 + 15 * uniform(HV)).log().to(wide)}
         x |= {"dt_bias": bias.to(wide), "use_qk_l2norm_in_kernel": True}
-        x |= {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+        x |= {"use_gate_in_kernel": True} | ({} if rule == "gdn2" else {"use_beta_sigmoid_in_kernel": True})
     else:
         q, k, beta = q / q.norm(dim=-1, keepdim=True), k / k.norm(dim=-1, keepdim=True), beta.sigmoid()
         strength = {"mild": uniform(channels) ** 4, "strong": 2 + 38 * uniform(channels), "zero": 0}[gates]
         x = {"g": (-uniform(B, T, *channels) * strength).to(wide)}
     x |= {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype)}
-    if rule != "gla":
+    if rule == "gdn2":
+        x |= {"b": normal(B, T, HV, K).sigmoid().to(dtype), "w": normal(B, T, HV, V).sigmoid().to(dtype)}
+    elif rule in DELTA_RULES:
         x["beta"] = beta.to(dtype)
     if offsets is not None:
         x["cu_seqlens"] = torch.tensor(offsets, dtype=torch.int32)

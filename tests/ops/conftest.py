@@ -14,6 +14,10 @@ from tests.ops.cases import IMPLS, op
 
 SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
 LENGTHY = ("test_opcheck_the_other_ops", "test_compile_the_other_forms_fully_dynamic")
+RARER_RULES, RARER_ALWAYS = (
+    ("channel_gla", "gdn2"),
+    ("test_every_level_and_a_short_chunk", "test_forward_keeps_float32"),
+)
 ALWAYS = ("test_matches", "test_fused_activations_and_grouped_heads")
 
 
@@ -21,9 +25,14 @@ ALWAYS = ("test_matches", "test_fused_activations_and_grouped_heads")
 def pytest_collection_modifyitems(items):
     """The interpreter is too slow for all of these files, so `make test` gives it KDA's chunked op and one seed."""
     for item in items:
-        sampled = item.path.name in SAMPLED and hasattr(item, "callspec") and item.originalname not in ALWAYS
-        if sampled and not torch.cuda.is_available():
-            case = item.callspec.params
+        case = item.callspec.params if hasattr(item, "callspec") and not torch.cuda.is_available() else {}
+        if (
+            case.get("rule") in RARER_RULES
+            and case.get("impl") != "reference"
+            and item.originalname not in RARER_ALWAYS
+        ):
+            item.add_marker(pytest.mark.slow)
+        elif case and item.path.name in SAMPLED and item.originalname not in ALWAYS:
             form, impl = case.get("function", ("chunk", case.get("impl")))
             usual = (case.get("rule", "kda"), form, case.get("rng", 0)) == ("kda", "chunk", 0)
             if impl != "reference" and (not usual or item.originalname in LENGTHY):
@@ -39,9 +48,9 @@ def python(*args, **env):
 
 def checked(rule, given, impl="fused"):
     """The tensors, the rule and the options that a public op makes of what `draw` gives."""
-    tensors = Tensors(**{name: y for name, y in given.items() if torch.is_tensor(y)})
+    tensors = {"beta" if name == "b" else name: y for name, y in given.items() if torch.is_tensor(y) and name != "w"}
     rule = activated(RULES[rule], **{name: y for name, y in given.items() if not torch.is_tensor(y)})
-    x, options = check_inputs(tensors, rule, Common(output_final_state=True), Impl(impl))
+    x, options = check_inputs(Tensors(**tensors), rule, Common(output_final_state=True), Impl(impl))
     return x, rule, options
 
 

@@ -8,8 +8,10 @@ import torch
 from tests.ops import oracle
 from tests.ops.cases import (
     BOUNDS,
+    DELTA_RULES,
     IMPLS,
     RULES,
+    TOKENS,
     assert_close,
     assert_matches,
     assert_same_bits,
@@ -22,7 +24,7 @@ from tests.ops.cases import (
 )
 
 every_rule, every_impl = pytest.mark.parametrize("rule", RULES), pytest.mark.parametrize("impl", IMPLS)
-delta_rules = pytest.mark.parametrize("rule", RULES[:2])
+delta_rules = pytest.mark.parametrize("rule", DELTA_RULES)
 GATES = ("mild", "strong", "zero")
 
 
@@ -129,7 +131,7 @@ def test_intermediate_states(rule, impl, layout):
     for n, (start, end) in enumerate(itertools.pairwise(offsets)):
         state = x["initial_state"][n : n + 1] if "offsets" in layout else x["initial_state"]
         for entry in range(start, end, 32):
-            before = {name: x[name][:, start:entry] for name in ("q", "k", "v", "g", "beta") if name in x}
+            before = {name: x[name][:, start:entry] for name in TOKENS if name in x}
             want.append(oracle.recurrence(**x | before | {"initial_state": state})[1])
     assert states.dtype == torch.bfloat16
     assert error(states, torch.stack(want, 1)) < BOUNDS["state"]

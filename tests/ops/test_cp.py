@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from fla import ops
 from fla.ops import library
 from fla.ops.backend import load_kernels
 from fla.ops.cp import build_cp_context, comm
@@ -18,8 +17,8 @@ from fla.runtime.recorder import Recording
 from tests import replay_stand_in
 from tests.ops import oracle
 from tests.ops.cases import (
+    DELTA_RULES,
     DEVICE,
-    NAMES,
     RULES,
     SHARES,
     TOKENS,
@@ -27,6 +26,7 @@ from tests.ops.cases import (
     assert_same_bits,
     draw,
     floats,
+    op,
     results,
     upstream,
     widen,
@@ -51,7 +51,7 @@ every_rule = pytest.mark.parametrize("rule", RULES)
 
 
 def chunked(rule, form="chunk", **options):
-    return functools.partial(getattr(ops, f"{form}_{NAMES[rule]}"), **options)
+    return op(rule, form, output_final_state=False, **options)
 
 
 def lasting(rule, offsets, **shape):
@@ -86,7 +86,7 @@ def assert_ranks_match(function, x, context, whole=oracle.recurrence):
 def test_the_reference_matches(group, rule):
     for seed, documents in enumerate(DOCUMENTS):
         context, offsets = context_of(group, documents, 20)
-        shape = SMALL | {"dtype": torch.float64, "HV": 1 if rule == "gla" else 2}
+        shape = SMALL | {"dtype": torch.float64, "HV": 1 if rule not in DELTA_RULES else 2}
         x = lasting(rule, offsets, **shape, seed=seed, raw=seed % 2, state_v_first=seed % 3 == 0)
         assert_ranks_match(chunked(rule, impl="reference", chunk_size=16), x, context)
 
@@ -112,7 +112,7 @@ def test_the_kernels_match(group, rule, documents, split_size):
 def test_gluon_with_fused_activations_and_grouped_heads(group, rule, split_size, monkeypatch):
     choose_kernels("gluon", monkeypatch)
     context, offsets = context_of(group, "ending one token after a seam", 70)
-    x = lasting(rule, offsets, H=1, HV=1 if rule == "gla" else 2, raw=True)
+    x = lasting(rule, offsets, H=1, HV=1 if rule not in DELTA_RULES else 2, raw=True)
     assert_ranks_match(chunked(rule, "fused_chunk", impl="fused", split_size=split_size), x, context)
 
 
@@ -196,7 +196,7 @@ def test_one_collective_each_way_whatever_the_length(group, rule):
         context, offsets = context_of(group, documents, length)
         with collectives() as sent:
             own_results(chunked(rule), lasting(rule, offsets, H=2, K=32, V=16), context)
-        assert sent == [4 * 2 * (32 * 16 + (1 if rule == "gla" else 32 * 32))] * 2
+        assert sent == [4 * 2 * (32 * 16 + (1 if rule not in DELTA_RULES else 32 * 32))] * 2
 
 
 @pytest.mark.parametrize("rule", [pytest.param(rule, marks=LENGTHY) for rule in RULES])

@@ -11,6 +11,7 @@ import torch
 from fla.runtime.replay import forget_recordings
 from tests.ops import oracle
 from tests.ops.cases import (
+    DELTA_RULES,
     LAYOUTS,
     RULES,
     SHARES,
@@ -42,14 +43,14 @@ def test_every_level_and_a_short_chunk(rule, kernels):
     assert_matches(op(rule, impl="fused"), x)
 
 
-@pytest.mark.parametrize("rule", RULES[:2])
+@pytest.mark.parametrize("rule", DELTA_RULES)
 @pytest.mark.parametrize("gates", ["mild", pytest.param("strong", marks=ON_A_GPU)])
 @pytest.mark.parametrize(("K", "V"), [(128, 64), *(pytest.param(64, V, marks=ON_A_GPU) for V in (128, 192))])
 def test_fused_activations_and_grouped_heads(rule, gates, K, V, kernels):
     assert_matches(op(rule, impl="fused"), draw(rule, T=60, HV=8, K=K, V=V, gates=gates, raw=True))
 
 
-@pytest.mark.parametrize("rule", RULES[:2])
+@pytest.mark.parametrize("rule", DELTA_RULES)
 @pytest.mark.parametrize(
     ("K", "V", "dtype"),
     [(96, 80, "float16"), (16, 16, "bfloat16"), pytest.param(256, 272, "bfloat16", marks=pytest.mark.slow)],
@@ -70,7 +71,7 @@ def test_a_zero_query_under_a_loss_scale_does_not_overflow_float16(kernels):
     assert_close(got, want, SHARES[torch.float16])
 
 
-@pytest.mark.parametrize("rule", RULES[:2])
+@pytest.mark.parametrize("rule", DELTA_RULES)
 def test_segments_longer_than_the_stages(rule, kernels):
     x = draw(rule, T=330, H=1)
     x["g"] = x["g"] / 100
@@ -81,7 +82,7 @@ def test_segments_longer_than_the_stages(rule, kernels):
     ("rule", "sizes"),
     [
         ("gdn", {"T": 330, "H": 1, "offsets": [0, 300, 300, 320]}),
-        *(pytest.param(rule, {"B": 2, "T": 1000, "K": 128, "V": 192}, marks=ON_A_GPU) for rule in RULES[:2]),
+        *(pytest.param(rule, {"B": 2, "T": 1000, "K": 128, "V": 192}, marks=ON_A_GPU) for rule in DELTA_RULES),
         pytest.param("kda", {"T": 1000, "offsets": [0, 64, 65, 193, 193, 990]}, marks=ON_A_GPU),
         pytest.param("gdn", {"T": 700, "K": 208, "dtype": torch.float16}, marks=ON_A_GPU),
     ],

@@ -4,14 +4,27 @@ import pytest
 import torch
 
 from fla.ops.reference import stages as reference
-from tests.ops.cases import BOUNDS, RULES, assert_close, assert_matches, draw, error, expected, op, results
+from tests.ops.cases import (
+    BOUNDS,
+    BY_CHANNEL,
+    DELTA_RULES,
+    RULES,
+    assert_close,
+    assert_matches,
+    draw,
+    error,
+    expected,
+    op,
+    results,
+)
 
-every_rule, delta_rules = pytest.mark.parametrize("rule", RULES), pytest.mark.parametrize("rule", RULES[:2])
+every_rule, delta_rules = pytest.mark.parametrize("rule", RULES), pytest.mark.parametrize("rule", DELTA_RULES)
 
 
 def repeated_keys(rule):
     x = draw(rule, gates="zero", state=False, scale=1.0)
-    return x | {"q": torch.full_like(x["q"], 1 / 8), "k": torch.full_like(x["k"], 1 / 8), "beta": x["beta"] * 0 + 1}
+    x |= {name: torch.ones_like(x[name]) for name in ("beta", "b", "w") if name in x}
+    return x | {"q": torch.full_like(x["q"], 1 / 8), "k": torch.full_like(x["k"], 1 / 8)}
 
 
 def ill_conditioned_bounds(rule, x, want, monkeypatch):
@@ -45,7 +58,7 @@ def test_strong_decay(rule, function, g):
     assert_matches(function, x | {"g": torch.full_like(x["g"], g)})
 
 
-@pytest.mark.parametrize("rule", ["kda"])
+@pytest.mark.parametrize("rule", BY_CHANNEL)
 def test_strong_and_weak_channels(rule, function):
     x = draw(rule)
     x["g"][..., ::2], x["g"][..., 1::2] = -20, -0.01
@@ -75,7 +88,8 @@ def test_gate_gradient_is_not_swamped(rule, function):
 @delta_rules
 def test_beta_at_its_ends(rule, function):
     x = draw(rule)
-    x["beta"] = torch.randint(3, x["beta"].shape, generator=torch.Generator().manual_seed(0)).to(x["beta"])
+    for seed, name in enumerate(["b", "w"] if rule == "gdn2" else ["beta"]):
+        x[name] = torch.randint(3, x[name].shape, generator=torch.Generator().manual_seed(seed)).to(x[name])
     assert_matches(function, x)
 
 

@@ -5,7 +5,20 @@ import random
 import pytest
 import torch
 
-from tests.ops.cases import BOUNDS, IMPLS, LAYOUTS, RULES, SHARES, TOKENS, assert_close, draw, floats, op, results
+from tests.ops.cases import (
+    BOUNDS,
+    DELTA_RULES,
+    IMPLS,
+    LAYOUTS,
+    RULES,
+    SHARES,
+    TOKENS,
+    assert_close,
+    draw,
+    floats,
+    op,
+    results,
+)
 
 pytestmark = pytest.mark.parametrize("rule", RULES)
 
@@ -18,7 +31,7 @@ def rng(request):
 def random_call(rule, rng, packed):
     """An op's arguments, in float32 so that rounding hides nothing."""
     T, H = rng.randint(65, 160), rng.randint(1, 2)
-    shape = {"T": T, "H": H, "HV": H if rule == "gla" else H * rng.randint(1, 2)}
+    shape = {"T": T, "H": H, "HV": H if rule not in DELTA_RULES else H * rng.randint(1, 2)}
     shape |= {"K": rng.randint(4, 80), "V": rng.randint(1, 80)}
     if packed:
         shape["offsets"] = [0, *sorted(rng.choices(range(T), k=rng.randint(0, 3))), T]
@@ -26,9 +39,9 @@ def random_call(rule, rng, packed):
     else:
         shape["B"] = rng.randint(1, 2)
     options = {name: rng.random() < 0.5 for name in ("raw", "state", "state_v_first")}
-    if options["raw"] and rule != "gla":
+    if options["raw"] and rule in ("kda", "gdn"):
         options["allow_neg_eigval"] = rng.random() < 0.5
-    if options["raw"] and rule == "kda":
+    if options["raw"] and rule in ("kda", "gdn2"):
         options["lower_bound"] = rng.choice([None, -5.0])
     gates = rng.choice(["mild", "mild", "strong", "zero"])
     x = draw(rule, dtype=torch.float32, gates=gates, seed=rng.randrange(1000), **shape, **options)

@@ -7,7 +7,19 @@ import torch
 
 from fla.ops import gated_delta_rule, kda, simple_gla
 from tests.ops import oracle
-from tests.ops.cases import IMPLS, RULES, assert_close, assert_matches, draw, error, expected, op, results, widen
+from tests.ops.cases import (
+    DELTA_RULES,
+    IMPLS,
+    RULES,
+    assert_close,
+    assert_matches,
+    draw,
+    error,
+    expected,
+    op,
+    results,
+    widen,
+)
 
 every_rule, every_impl = pytest.mark.parametrize("rule", RULES), pytest.mark.parametrize("impl", IMPLS)
 LAYOUTS = [{"B": 3, "T": 2}, {"T": 9, "offsets": [0, 3, 4, 8], "state_v_first": True}]
@@ -18,7 +30,9 @@ LAYOUTS = [{"B": 3, "T": 2}, {"T": 9, "offsets": [0, 3, 4, 8], "state_v_first": 
 @pytest.mark.parametrize("gates", ["mild", "strong", "zero"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=["dense", "packed"])
 def test_forward_keeps_float32(rule, impl, gates, layout):
-    x = draw(rule, HV=2 if rule == "gla" else 4, K=128, V=80, dtype=torch.float32, gates=gates, raw=True, **layout)
+    x = draw(
+        rule, HV=2 if rule not in DELTA_RULES else 4, K=128, V=80, dtype=torch.float32, gates=gates, raw=True, **layout
+    )
     for got, want in zip(op(rule, "fused_recurrent", impl=impl)(**x), oracle.recurrence(**widen(x)), strict=True):
         assert error(got, want) < 2e-6
 

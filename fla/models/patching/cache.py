@@ -30,7 +30,7 @@ def mix_cached(tokens: Tokens, config: Config, weights: Weights, cache: Cache, l
     steps = cache.get_recurrent_states_to_keep(layer_idx) if hasattr(cache, "get_recurrent_states_to_keep") else 0
     steps = min(steps, length - 1)
     state, outputs, states = entry_of(cache, layer_idx, tokens, width), [], []
-    for piece in zip(*(y.split([length - steps] + [1] * steps, 1) for y in tokens), strict=True):
+    for piece in zip(*(y.split([length - steps] + [1] * steps, 1) for y in tokens if y is not None), strict=True):
         o, state = mixer.mix(Tokens(*piece), config, weights, Layout(None, None, keep_state=True, inplace=False), state)
         outputs.append(o)
         states.append(state.recurrent.mT.contiguous())

@@ -96,7 +96,7 @@ def read_in(module: Any, decay: Any, x: Tensor, config: Config, fusing: bool) ->
         if " " in parts:
             pieces = y.unflatten(2, (groups, -1)).split([widths[part] // groups for part in parts.split()], 3)
         found.update({part: z.flatten(2).contiguous() for part, z in zip(parts.split(), pieces, strict=True)})
-    return Tokens(*(found[name] for name in Tokens._fields)), found["gate"]
+    return Tokens(*(found[name] for name in Tokens._fields if name in found)), found["gate"]
 
 
 @force_accelerate_hooks("conv1d")  # It is read and not called, so nothing else would fetch it when it is offloaded.

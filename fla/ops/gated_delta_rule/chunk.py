@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Common, activated
+from fla.ops.checks import Common, activated, or_constant
 from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import ChunkResult, Chunks
 from fla.ops.inputs import Impl, Tensors
@@ -18,7 +18,7 @@ def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
+    g: Tensor | None,
     beta: Tensor,
     scale: float | None = None,
     initial_state: Tensor | None = None,
@@ -55,7 +55,7 @@ def chunk_gated_delta_rule(
         q, k: [B,T,H,K].
         v: [B,T,HV,V], where H divides HV.
         g: [B,T,HV], the log of the decay. With `use_gate_in_kernel` it is raw, and becomes
-            `-exp(A_log) * softplus(g + dt_bias)`.
+            `-exp(A_log) * softplus(g + dt_bias)`. None is 0, with no activation.
         beta: [B,T,HV].
         cu_seqlens: [N+1] offsets of independent sequences packed into B = 1.
         cp_context: From `fla.ops.cp.build_cp_context`, if these tokens are one rank's share.
@@ -63,6 +63,7 @@ def chunk_gated_delta_rule(
     Returns:
         o [B,T,HV,V], and the float32 final state [N,HV,K,V] or None. docs/ops.md describes every option.
     """
+    g, use_gate_in_kernel = or_constant(g, 0, v), use_gate_in_kernel and g is not None
     return dispatch.chunk(
         activated(GDN, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Common, activated, check_qkv, check_tensor
+from fla.ops.checks import Common, activated, check_qkv, check_tensor, or_constant
 from fla.ops.dispatch import Pool, Result
 from fla.ops.gated_delta_rule.gate import fused_gdn_gate
 from fla.ops.inputs import Impl, Tensors, working_dtype
@@ -52,12 +52,9 @@ def fused_recurrent_gated_delta_rule(
     if gv is not None:
         raise ValueError("gv must be None: a decay for each value channel is not supported")
     B, T, HV, K, _ = check_qkv(q, k, v, grouped=True)
-    if g is None:
-        g, use_gate_in_kernel = q.new_zeros(()).expand(B, T, HV), False
-    if beta is None:
-        beta = q.new_ones(()).expand(B, T, HV)
-        if use_beta_sigmoid_in_kernel:
-            use_beta_sigmoid_in_kernel = allow_neg_eigval = False
+    if beta is None and use_beta_sigmoid_in_kernel:
+        use_beta_sigmoid_in_kernel = allow_neg_eigval = False
+    g, beta, use_gate_in_kernel = or_constant(g, 0, v), or_constant(beta, 1, v), use_gate_in_kernel and g is not None
     if gk is not None:  # The two decays add up to KDA's.
         g = check_tensor("g", g, (B, T, HV), q.device).to(working_dtype(q))
         if use_gate_in_kernel:

@@ -127,10 +127,25 @@ def activate_beta(raw: tl.tensor, spec: tl.constexpr) -> tuple:
 
 @triton.jit
 def chunk_beta(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
-    if spec.delta:
-        return activate_beta(load_scalars(x.beta, s, t, spec), spec)
+    return activate_beta(load_beta(x, s, t, spec), spec)
+
+
+@triton.jit
+def load_beta(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """What scales each token's write key, before its activation."""
+    if spec.erase == "beta":
+        return load_scalars(x.beta, s, t, spec)
     else:
-        return ones_like(t), 0.0
+        return ones_like(t)
+
+
+@triton.jit
+def erase_keys(k: tl.tensor, x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The keys that find what to erase."""
+    if spec.erase == "channel":
+        return k.to(tl.float32) * load_tile(x.beta, s, t, d)
+    else:
+        return k
 
 
 @triton.jit

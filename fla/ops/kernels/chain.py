@@ -59,8 +59,9 @@ def chain(
     for step in range(count):
         segment = (first + (count - 1 - step if BACK else step)).to(tl.int64) * spec.heads + lane % spec.heads
         tl.store(matrix_at(starts, segment, values, d, spec.V, spec.K), state, state_mask(values, d, spec.V, spec.K))
-        state = (
-            transit(state, transitions, segment, spec, BACK) if spec.delta else state * tl.load(transitions + segment)
-        )
+        if spec.simple:
+            state *= tl.load(transitions + segment)
+        else:
+            state = transit(state, transitions, segment, spec, BACK)
         state += load_matrix(shifts, segment, values, d, spec.V, spec.K)
     store_end(end, lane, values, d, state, spec)

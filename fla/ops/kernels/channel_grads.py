@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate
+from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate, erase_keys
 from fla.ops.kernels.configs import LEVEL_BLOCK
 from fla.ops.kernels.decays import gap_to_anchor, level_factors, level_operand, level_pairs, sum_gates, summable
 from fla.ops.kernels.grads import InputGrads, Scanned, chunk_score_grads, diagonal_of, times_state
@@ -95,12 +95,13 @@ def block_grads(
     g = summable(chunk_gate(x, s, i, d, spec)[0], spec)
     q_norm, k_norm = load_norms(p, s, i, spec)
     q, k, beta = load_tile(x.q, s, i, d) * q_norm, load_tile(x.k, s, i, d) * k_norm, chunk_beta(x, s, i, spec)[0]
+    e = erase_keys(k, x, s, i, d, spec)
 
-    # Reads of the incoming state: dq = 2^G scale dO S^T, dk = -2^G dV S^T
+    # Reads of the incoming state: dq = 2^G scale dO S^T, de = -2^G dV S^T
     from_start = tl.exp2(sum_gates(j <= i, g, spec))
     dq = from_start * x.scale * times_state(y.do, y.states, s, d, spec)
-    dk = -from_start * times_state(y.dv, y.states, s, d, spec)
-    dG, dw = q * dq + k * dk, tl.zeros_like(dq)
+    de = -from_start * times_state(y.dv, y.states, s, d, spec) if spec.delta else tl.zeros_like(dq)
+    dG, dw = q * dq + e * de, tl.zeros_like(dq)
 
     # Pairs within the chunk. dG takes the products' own rounded operands, so that a pair's two ends cancel.
     closed_at = tl.load(vector_at(p.closed_at, s, part * BK // LEVEL_BLOCK, spec.level_blocks, t)).to(tl.int32)
@@ -110,14 +111,17 @@ def block_grads(
         pairs = level_pairs(closed_at, half, spec)
         q_pairs = level_operand(tl.where(pairs, tl.load(square_at(scores.queries, s, spec)), 0.0), spec)
         k_pairs = level_operand(tl.where(pairs, tl.load(square_at(scores.keys, s, spec)), 0.0), spec)
-        queries, keys = level_operand(q * rows, spec), level_operand(k * rows, spec)
+        queries, keys = level_operand(q * rows, spec), level_operand(e * rows, spec)
         writes = level_operand(k * beta * columns, spec)
-        piece = dot(tl.trans(k_pairs), keys, spec, dot(tl.trans(q_pairs), queries, spec))
+        piece = dot(tl.trans(q_pairs), queries, spec)
+        if spec.delta:
+            piece = dot(tl.trans(k_pairs), keys, spec, piece)
         dG, dw = dG - writes * piece, dw + columns * piece
         piece = dot(q_pairs, writes, spec)
         dG, dq = dG + queries * piece, dq + rows * piece
-        piece = dot(k_pairs, writes, spec)
-        dG, dk = dG + keys * piece, dk + rows * piece
+        if spec.delta:
+            piece = dot(k_pairs, writes, spec)
+            dG, de = dG + keys * piece, de + rows * piece
         half //= 2
     diagonal = tl.load(vector_at(scores.rows, s, 0, 3, i))  # It has no decay, so it stays out of dG.
     dq += k * (diagonal * beta)
@@ -130,12 +134,15 @@ def block_grads(
     piece = tl.exp2(sum_gates(j > i, g, spec)) * times_state(y.errors, y.state_grads, s, d, spec)
     dg = masked_sum(j < i, k * beta * piece, spec.operand_parts, dg)
     dw += piece + q * diagonal
-    dk += beta * dw
+    dk = erase_keys(de, x, s, i, d, spec) + beta * dw
     if spec.l2norm:
         dk = k_norm * (dk - k * tl.load(vector_at(scores.rows, s, 2, 3, i)))
     store_tile(out.k, s, i, d, dk)
-    dbeta = tl.sum(k * dw, 1) * chunk_beta(x, s, t, spec)[1]
-    tl.store(out.beta + (s.first + t * spec.heads) * ((spec.K + BK - 1) // BK) + part, dbeta, t < s.length)
+    if spec.erase == "channel":
+        store_tile(out.beta, s, i, d, k * de)
+    elif spec.delta:
+        dbeta = tl.sum(k * dw, 1) * chunk_beta(x, s, t, spec)[1]
+        tl.store(out.beta + (s.first + t * spec.heads) * ((spec.K + BK - 1) // BK) + part, dbeta, t < s.length)
 
     dg += (tl.load(p.decay + s.chunk * spec.padded_key + channels) * carried(y, s, d, spec))[None, :]
     _, by_raw, by_A_log = chunk_gate(x, s, i, d, spec)

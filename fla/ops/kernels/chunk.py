@@ -19,10 +19,11 @@ from fla.runtime.replay import replayed
 def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
     """Also the op's fake, so sizes may be symbolic."""
     (_, _, HV, V), K, C = x.v.shape, int(x.k.shape[3]), int(options.chunk_size)
-    delta, per_channel, new, wide = rule.delta, rule.per_channel(K), x.q.new_empty, torch.float32
+    delta, per_channel, simple = rule.delta, rule.per_channel(K), rule.simple(K)
+    new, wide = x.q.new_empty, torch.float32
     spec, slots = configs.make_spec(C, 0, K), span_slots(x.q, x.cu_seqlens, C)
     transitions = starts = None
-    side = K if delta else 1
+    side = 1 if simple else K
     if options.split_size:
         segments = segment_slots(x, options)
         transitions, starts = new((segments, HV, side, side), dtype=wide), new((segments, HV, V, K), dtype=wide)
@@ -32,8 +33,8 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
         transitions = new((1, HV, side, side), dtype=wide)
     return Saved(
         factors=new((slots, HV, 3, C), dtype=wide) if delta and not per_channel else None,
-        decay=new((slots, HV, spec.padded_key if per_channel else 1), dtype=wide) if delta else None,
-        scores=new((slots, HV, C, C)) if delta else None,
+        decay=None if simple else new((slots, HV, spec.padded_key if per_channel else 1), dtype=wide),
+        scores=None if simple else new((slots, HV, C, C)),
         inverse=new((slots, HV, C, C)) if delta else None,
         norms=new((slots, HV, 2, C), dtype=wide) if rule.l2norm else None,
         closed_at=new((slots, HV, spec.level_blocks.value, C), dtype=torch.int8) if per_channel else None,

@@ -31,7 +31,7 @@ class Spec:
     K: int
     V: int = 0
     per_channel: bool = True  # A decay for each key channel, or one for the head
-    delta: bool = False  # The delta rule, or GLA
+    erase: str = "none"  # As in Rule
     l2norm: bool = False
     gate: str = "none"
     beta_range: int = 0
@@ -41,6 +41,8 @@ class Spec:
     warpgroups: bool = False  # Whether the card has Hopper's warpgroup products
 
     # These follow from the above. They are fields because Triton's disk cache tells specs apart by their repr.
+    delta: bool = dataclasses.field(init=False)  # This and the next are as in Rule.
+    simple: bool = dataclasses.field(init=False)
     exact: bool = dataclasses.field(init=False)  # Whether the inputs are float32
     operand_parts: Any = dataclasses.field(init=False)  # How many bfloat16 numbers hold an operand's bits
     whole_key: int = dataclasses.field(init=False)  # A tile of all key channels
@@ -50,6 +52,8 @@ class Spec:
     value_tile: int = dataclasses.field(init=False)  # The most values that a product of grads.py sums over
 
     def __post_init__(self) -> None:
+        self.delta = self.erase != "none"
+        self.simple = not (self.delta or self.per_channel)
         self.exact = self.operand == tl.float32
         self.operand_parts = tl.constexpr(3 if self.exact else 2 if self.operand == tl.float16 else 1)
         self.whole_key = tile(self.K)
@@ -78,7 +82,7 @@ def spec_of(x: Tensors, rule: Rule, options: Options, recurrent: bool = False, w
         K=x.k.shape[3],
         V=x.v.shape[3],
         per_channel=rule.per_channel(x.k.shape[3]),
-        delta=rule.delta,
+        erase=rule.erase,
         l2norm=rule.l2norm,
         gate=rule.gate,
         beta_range=rule.beta_range,
@@ -133,7 +137,7 @@ def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
         rows, warps = 32, 8
     else:
         rows, warps = 64 if card.capability == 100 else 32, 4
-    key_tiles = 3 if spec.per_channel or not spec.delta else 2  # GLA's scores take about as much as a third.
+    key_tiles = 2 if spec.delta != spec.per_channel else 3  # Simple GLA's scores take about as much as a third.
     stage = spec.C * (key_tiles * spec.whole_key + 2 * spec.C + rows) * spec.operand.primitive_bitwidth // 8
     stages = 2 if not spec.exact and 2 * stage + 32 * KIB <= card.shared_memory else 1
     return {"BV": rows, "num_warps": warps, "num_stages": stages, **ALL_REGISTERS}

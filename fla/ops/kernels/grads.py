@@ -30,7 +30,7 @@ class InputGrads(NamedTuple):
     q: Rows  # For each value head
     k: Rows
     g: Any  # As in Inputs
-    beta: Any  # Partial sums, [B,T,HV,parts]
+    beta: Any  # Partial sums [B,T,HV,parts], or Rows if it is for each channel
     gate: Any  # Partial sums for A_log and dt_bias, [slots,HV,2,channels]
     last: None = None
 

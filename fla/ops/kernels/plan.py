@@ -128,7 +128,7 @@ def limits_passed(
         "scans": [*limits, room] if delta else [*limits, (False, "GLA has no scans in Gluon")],
         "gradients": limits,
     }
-    if not delta:
+    if not (delta or per_channel):
         del stages["prepare"]
     return {stage: tuple(reason for met, reason in needs if not met) for stage, needs in stages.items()}
 

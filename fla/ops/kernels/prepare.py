@@ -2,6 +2,8 @@
 
 Qg = q 2^G    Kg = k 2^G    Wd = w 2^(G_end - G)    decay = 2^G_end    w = beta k
 Aqw[i,j] = sum q_i w_j 2^(G_i - G_j), j <= i    Akw likewise from k, j < i    Y = (I + Akw)^-1
+
+With a beta for each channel, w = k, and Kg and Akw take the erase key e = beta k in place of k. GLA has no Kg and no Y.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate, inverse_norm
+from fla.ops.kernels.activations import Inputs, chunk_beta, chunk_gate, erase_keys, inverse_norm
 from fla.ops.kernels.configs import LEVEL_BLOCK
 from fla.ops.kernels.decays import (
     close_rows,
@@ -86,7 +88,9 @@ def load_norms(p: Prepared, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def add_levels(q: tl.tensor, k: tl.tensor, g: tl.tensor, qk: tl.tensor, kk: tl.tensor, spec: tl.constexpr) -> tuple:
+def add_levels(
+    q: tl.tensor, e: tl.tensor, k: tl.tensor, g: tl.tensor, qk: tl.tensor, kk: tl.tensor, spec: tl.constexpr
+) -> tuple:
     """Add one block of channels to both score matrices, halving the blocks of tokens until every row has closed."""
     t = tl.arange(0, spec.C)
     closed_at, half, more = tl.zeros_like(t), tl.full([], spec.C, tl.int32), tl.full([], 1, tl.int1)
@@ -96,7 +100,8 @@ def add_levels(q: tl.tensor, k: tl.tensor, g: tl.tensor, qk: tl.tensor, kk: tl.t
         rows, columns = level_factors(gap, t[:, None], half, spec)
         writes, pairs = tl.trans(level_operand(k * columns, spec)), level_pairs(closed_at, half, spec)
         qk += tl.where(pairs, dot(level_operand(q * rows, spec), writes, spec), 0.0)
-        kk += tl.where(pairs, dot(level_operand(k * rows, spec), writes, spec), 0.0)
+        if spec.delta:
+            kk += tl.where(pairs, dot(level_operand(e * rows, spec), writes, spec), 0.0)
         half, more = half // 2, tl.min(closed_at) == 0
     return qk, kk, closed_at
 
@@ -118,18 +123,21 @@ def channel_prepare(x: Inputs, p: Prepared, table: tl.tensor, T: int, spec: tl.c
         d = channels[None, :]
         exact_g = chunk_gate(x, s, i, d, spec)[0]
         q, k, g = load_tile(x.q, s, i, d), load_tile(x.k, s, i, d), summable(exact_g, spec)
+        e = erase_keys(k, x, s, i, d, spec)
         if SCORES:
             tl.store(p.decay + s.chunk * spec.padded_key + channels, tl.exp2(tl.sum(exact_g, 0)))
         from_start = tl.exp2(sum_gates(j <= i, g, spec))
         store_tile(p.queries, s, i, d, q * from_start * q_norm[:, None])
-        store_tile(p.keys, s, i, d, k * from_start * k_norm[:, None])
+        if spec.delta:
+            store_tile(p.keys, s, i, d, e * from_start * k_norm[:, None])
         store_tile(p.writes, s, i, d, k * tl.exp2(sum_gates(j > i, g, spec)) * w_norm[:, None])
         if SCORES:
-            qk, kk, closed_at = add_levels(q, k, g, qk, kk, spec)
+            qk, kk, closed_at = add_levels(q, e, k, g, qk, kk, spec)
             tl.store(vector_at(p.closed_at, s, block, spec.level_blocks, t), closed_at)
     if SCORES:
         tl.store(square_at(p.scores, s, spec), tl.where(j <= i, qk * q_norm[:, None] * w_norm[None, :], 0.0))
-        tl.store(square_at(p.inverse, s, spec), invert(kk * k_norm[:, None] * w_norm[None, :], spec))
+        if spec.delta:
+            tl.store(square_at(p.inverse, s, spec), invert(kk * k_norm[:, None] * w_norm[None, :], spec))
 
 
 @kernel("T")

@@ -40,7 +40,7 @@ class ScanResults(NamedTuple):
     tokens: Any = None  # Rows: O or dV
     states: Any = None  # [slots,HV,V,K]: the state entering each chunk, or the gradient of the one leaving it
     errors: Any = None  # Rows: E
-    transitions: Any = None  # [segments,HV,K,K]: the M in `S -> S M + N`. For GLA, [segments,HV,1,1]
+    transitions: Any = None  # [segments,HV,K,K]: the M in `S -> S M + N`. For simple GLA, [segments,HV,1,1]
     last: None = None
 
 
@@ -57,7 +57,7 @@ class Factors(NamedTuple):
 @triton.jit
 def chunk_factors(x: Inputs, p: Prepared, s: Span, spec: tl.constexpr) -> Factors:
     i, j, d = tl.arange(0, spec.C)[:, None], tl.arange(0, spec.C)[None, :], tl.arange(0, spec.whole_key)[None, :]
-    if spec.delta:
+    if not spec.simple:
         scores = tl.load(square_at(p.scores, s, spec))
         if spec.per_channel:
             written = inside(tl.full([1, 1], 1, tl.int1), d, spec.padded_key)
@@ -66,7 +66,7 @@ def chunk_factors(x: Inputs, p: Prepared, s: Span, spec: tl.constexpr) -> Factor
         else:
             queries, keys = tl.load(vector_at(p.factors, s, 0, 3, j)), tl.load(vector_at(p.factors, s, 1, 3, j))
             return Factors(queries, keys, tl.load(vector_at(p.factors, s, 2, 3, j)), tl.load(p.decay + s.chunk), scores)
-    else:  # GLA has no inverse to prepare, so its scans do the rest themselves.
+    else:  # With no inverse and no levels to prepare, the scans do the rest themselves.
         from_start, to_end, decay, between = head_decays(x, s, spec)
         scores = dot(load_tile(x.q, s, i, d), tl.trans(load_tile(x.k, s, i, d)), spec) * between * x.scale
         return Factors(from_start[None, :] * x.scale, 1.0, to_end[None, :], decay, scores.to(spec.operand))
@@ -118,9 +118,9 @@ def scan(
     spec: tl.constexpr,
     BV: tl.constexpr,
 ) -> None:
-    """To find the delta rule's transitions, further blocks of programs run an identity state on zero values."""
+    """To find transitions that are matrices, further blocks of programs run an identity state on zero values."""
     value_rows: tl.constexpr = (spec.V + BV - 1) // BV * BV
-    identity: tl.constexpr = spec.delta and out.transitions is not None
+    identity: tl.constexpr = not spec.simple and out.transitions is not None
     blocks: tl.constexpr = (value_rows + (spec.K + BV - 1 if identity else 0)) // BV
     lane, first_row = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BV
     i, j, d = tl.arange(0, spec.C)[:, None], tl.arange(0, spec.C)[None, :], tl.arange(0, spec.whole_key)[None, :]
@@ -144,7 +144,7 @@ def scan(
         # S = decay S + Wd^T E
         writes = load_tile(p.writes, s, i, d) if spec.per_channel else keys
         state = dot(errors * factors.writes, writes, spec, state * factors.decay)
-        if not spec.delta:
+        if spec.simple:
             total_decay *= factors.decay
     store_end(out.end, lane, values, d, state, spec)
     if identity:

@@ -45,7 +45,8 @@ class Stages:
         self.chunk_table, self.segment_table = span_tables(x.q, x.cu_seqlens, spec.C, self.segments.size)
         q, k = self.rows(x.q), self.rows(x.k)
         g = self.rows(x.g) if spec.per_channel else x.g.contiguous()
-        self.inputs = Inputs(q, k, self.rows(x.v), g, contiguous(x.beta), gate_of(x, rule), options.scale)
+        beta = self.rows(x.beta) if x.beta is not None and spec.erase == "channel" else contiguous(x.beta)
+        self.inputs = Inputs(q, k, self.rows(x.v), g, beta, gate_of(x, rule), options.scale)
         self.decayed = q, k, k
 
     def rows(self, x: Tensor) -> Rows:
@@ -87,7 +88,8 @@ class Stages:
         if stage is None or not (scores or spec.per_channel):
             return
         if spec.per_channel:
-            self.decayed = self.new_keys(), self.new_keys(), self.new_keys()
+            queries, keys = self.new_keys(), self.new_keys()
+            self.decayed = queries, keys, self.new_keys() if spec.delta else keys  # GLA has no Kg.
         config = stage.config | {"SCORES": scores} if spec.per_channel else stage.config
         args = self.inputs, self.prepared, self.chunk_table, self.T, spec
         with self.trying("prepare"):
@@ -98,7 +100,7 @@ class Stages:
         """Carry each segment's state from `start` through its chunks or, given dO, the state's gradient back."""
         spec, plan = self.spec, self.plan
         stage = plan.scan_back if do is not None else plan.scan_states if out.tokens is None else plan.scan
-        identity = spec.K if spec.delta and out.transitions is not None else 0  # Further rows of the state
+        identity = 0 if spec.simple or out.transitions is None else spec.K  # Further rows of the state
         blocks = cdiv(spec.V, stage.width) + cdiv(identity, stage.width)
         args = *(() if do is None else (do,)), start, out, self.segment_table, self.T, self.segments.size, spec
         with self.trying("scans"):
@@ -124,7 +126,7 @@ class Stages:
         """
         spec, stage, (cu_seqlens, N, T, size) = self.spec, self.plan.chain, segments
         if (V := maps.shifts.shape[2]) != spec.V:  # A state may have any number of rows.
-            spec = configs.make_spec(spec.C, spec.heads, spec.K, V, delta=spec.delta)
+            spec = configs.make_spec(spec.C, spec.heads, spec.K, V, spec.per_channel, spec.erase)
         args = maps.transitions, maps.shifts, start, starts, end, contiguous(cu_seqlens), N, T, size, spec
         launch(stage.kernel, N * spec.heads * cdiv(spec.V, stage.width), *args, BACK=back, **stage.config)
 
@@ -140,7 +142,7 @@ class Stages:
         x, spec, stage, sums = self.x, self.spec, self.plan.gradients, None
         parts = cdiv(spec.K, stage.width)
         dg = like(x.g) if spec.per_channel else new_parts(x.g, parts)
-        dbeta = None if x.beta is None else new_parts(x.beta, parts)
+        dbeta = None if x.beta is None else rows(like(x.beta)) if spec.erase == "channel" else new_parts(x.beta, parts)
         if spec.gate != "none":
             sums = like(x.g, self.slots, spec.heads, 2, dg.shape[3], dtype=torch.float32)
             sums = sums if x.cu_seqlens is None else sums.zero_()  # No program writes an empty slot's.
@@ -157,7 +159,7 @@ class Stages:
         x, self.decayed = self.x, (self.inputs.q, self.inputs.k, self.inputs.k)
         self.saved = self.saved._replace(scores=None, inverse=None)
         out = self.chunk_grads(y)
-        grads: Any = out.q.data, out.k.data, y.dv.data, out.g.data if self.spec.per_channel else out.g, out.beta
+        grads: Any = [each.data if isinstance(each, Rows) else each for each in (out.q, out.k, y.dv, out.g, out.beta)]
         zero_tails(x.cu_seqlens, *grads)
         totals = sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta))
         return Tensors(*totals, *parameter_grads(x, out.gate)).shaped_like(self.given)

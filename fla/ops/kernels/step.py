@@ -84,7 +84,9 @@ def step_kernel(
         else:
             state *= tl.exp(activate_gate(tl.load(row_start(x.g, batch, head, token)), gate, spec)[0])
         error = load_token(x.v, batch, head, token, values)
-        if spec.delta:
+        if spec.erase == "channel":
+            error -= tl.sum(state * (k * load_token(x.beta, batch, head, token, d))[None, :], 1)
+        elif spec.delta:
             beta = activate_beta(tl.load(row_start(x.beta, batch, head, token)).to(tl.float32), spec)[0]
             error = beta * (error - tl.sum(state * k[None, :], 1))
         state += error[:, None] * k[None, :]

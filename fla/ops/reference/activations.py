@@ -31,6 +31,7 @@ class Activated:
         if self.beta is not None and rule.beta_range:
             self.beta = rule.beta_range * self.beta.sigmoid()
         self.w = self.beta * self.k if rule.write == "beta" else self.k
+        self.e = self.beta * self.k if rule.erase == "channel" else self.k  # The key that finds what to erase
 
     def split(self, y: Tensor) -> Tensor:
         return self.chunking.split(y, self.dtype, heads=self.x.v.shape[2])
@@ -47,11 +48,14 @@ class Activated:
         return result
 
     def input_grads(self, dq: Tensor, dk: Tensor, dw: Tensor, dv: Tensor, dg: Tensor) -> Tensors:
-        """The gradients of all inputs but the initial state, as the caller gave them."""
+        """The gradients of all inputs but the initial state, as the caller gave them. dk is that of e."""
         x, rule, merge = self.x, self.rule, self.chunking.merge
         dbeta = None
         if self.beta is not None and x.beta is not None:
-            dbeta, dw = (self.k * dw).sum(-1, keepdim=True), self.beta * dw
+            if rule.erase == "channel":
+                dbeta, dk = self.k * dk, self.beta * dk
+            else:
+                dbeta, dw = (self.k * dw).sum(-1, keepdim=True), self.beta * dw
             if rule.beta_range:
                 dbeta = dbeta * self.beta * (-self.split(x.beta)).sigmoid()
             dbeta = merge(dbeta, x.beta.dtype)

@@ -59,7 +59,7 @@ def pair_scores(a: Activated) -> list[Tensor]:
         writes = (a.w * columns).mT
         scores = torch.where(pairs, dot(q * rows, writes), scores)
         if a.rule.delta:
-            key_scores = torch.where(pairs, dot(a.k * rows, writes), key_scores)
+            key_scores = torch.where(pairs, dot(a.e * rows, writes), key_scores)
     if not a.rule.delta:
         return [scores]
     identity = torch.eye(scores.shape[-1], dtype=scores.dtype, device=scores.device)
@@ -75,7 +75,7 @@ def prepare(a: Activated, saved: Saved | None = None) -> Prepared:
     from_start, to_end = masked_sum(j <= i, a.g).exp2_(), masked_sum(j > i, a.g).exp2_()
     scores, *inverse = pair_scores(a) if saved is None or saved.scores is None else (saved.scores, saved.inverse)
     queries, decay = a.q * from_start * a.options.scale, from_start[..., -1, :, None]
-    return Prepared(from_start, to_end, queries, a.k * from_start, a.w * to_end, decay, scores, *inverse)
+    return Prepared(from_start, to_end, queries, a.e * from_start, a.w * to_end, decay, scores, *inverse)
 
 
 def scan(a: Activated, p: Prepared, v: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,7 +117,7 @@ def maps(a: Activated, p: Prepared, do: Tensor | None = None) -> Maps:
         scan(a, p, a.v, shifts)
     else:
         scan_back(a, p, do, shifts)
-    transitions = transitions if a.rule.delta else transitions[..., :1, :1]
+    transitions = transitions[..., :1, :1] if a.rule.simple(K) else transitions
     return Maps(*(y.mT[a.chunking.order.argsort()] for y in (transitions, shifts)))
 
 
@@ -147,13 +147,13 @@ def gradients(
     dq, dk = dot(dq_reads, states.mT) * p.from_start, dot(dk_reads, states.mT) * p.from_start
     dw = dot(errors, state_grads.mT) * p.to_end
     # g[t] scales whatever is written before t and read from t on. Each kind of term is summed so that none cancels.
-    dG = a.q * dq + a.k * dk
+    dG = a.q * dq + a.e * dk
     dg = masked_sum(j < i, a.w * dw) + p.decay.mT * (states * state_grads).sum(-1)[..., None, :]
     dAqw, dAkw = score_grads(errors, dq_reads, dk_reads)
     diagonal = dAqw.diagonal(dim1=-2, dim2=-1)[..., None]  # It has no decay, so it stays out of dG.
     dq, dw = dq.addcmul_(diagonal, a.w), dw.addcmul_(diagonal, a.q)
     for rows, columns, pairs in levels(a.g):
-        Q, K, W = a.q * rows, a.k * rows, a.w * columns
+        Q, K, W = a.q * rows, a.e * rows, a.w * columns
         Pq, Pk = torch.where(pairs, dAqw, 0), torch.where(pairs, dAkw, 0)
         dQ, dK, dW = dot(Pq, W), dot(Pk, W), dot(Pq.mT, Q).add_(dot(Pk.mT, K))
         dq, dk, dw = dq.addcmul_(dQ, rows), dk.addcmul_(dK, rows), dw.addcmul_(dW, columns)

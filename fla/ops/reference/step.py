@@ -17,7 +17,7 @@ def recurrence(x: Tensors, rule: Rule, options: Options) -> tuple[Tensor, Tensor
         if running < len(state):
             finished.insert(0, state[running:])
         state = state[:running] * a.g[tokens].mT.exp2()
-        error = a.v[tokens] - a.k[tokens] @ state if rule.delta else a.v[tokens]
+        error = a.v[tokens] - a.e[tokens] @ state if rule.delta else a.v[tokens]
         state = state + a.w[tokens].mT * error
         outputs.append(a.q[tokens] @ state)
     o = a.chunking.merge(torch.cat(outputs) * options.scale, x.v.dtype)

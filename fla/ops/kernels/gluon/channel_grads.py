@@ -4,11 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import condition
 
-from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate
+from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta
 from fla.ops.kernels.decays import level_factors
 from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, level_columns, portions, stretched, to_end
 from fla.ops.kernels.gluon.grads import start_values, value_products
-from fla.ops.kernels.gluon.moves import fetch, load_gates, pin, store_block, tokens_at
+from fla.ops.kernels.gluon.moves import erase_keys, fetch, load_erase, load_gates, pin, store_block, store_lines
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
@@ -31,7 +31,7 @@ from fla.ops.kernels.gluon.tiles import (
 )
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.prepare import Prepared, load_norms
-from fla.ops.kernels.tiles import load_scalars, locate_chunk, vector_at
+from fla.ops.kernels.tiles import locate_chunk, vector_at
 from fla.runtime.compiler import kernel
 
 
@@ -76,7 +76,7 @@ def channel_grads(
     channels = first + column_index(COLUMNS)
     raw_gates, gate, live = load_gates(x, s, first, SIDE, spec)
     q_norm, k_norm = load_norms(p, s, tokens, spec)
-    beta, decay = load_scalars(x.beta, s, tokens, spec), gl.load(p.decay + s.chunk * spec.padded_key + channels)
+    beta, decay = load_beta(x, s, tokens, spec), gl.load(p.decay + s.chunk * spec.padded_key + channels)
     closed_at = gl.load(vector_at(p.closed_at, s, part, parts, tokens)).to(gl.int32)
     qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
     room = start_values(x, y, s, first, spec)
@@ -88,17 +88,20 @@ def channel_grads(
     v = value_products(room, x, y, s, first, spec)
 
     # The registers are all needed below, so whatever waits does so in shared memory.
+    erase = load_erase(x, s, first, SIDE, spec)
     pin()
     q_norm, k_norm, beta = by_row(q_norm), by_row(k_norm), by_row(beta)
     q_scale, w_norm = q_norm * x.scale, (k_norm * beta)[:, None]
     all_pairs = share_pairs(v.q_pairs * q_scale[:, None], v.k_pairs * -k_norm[:, None], spec)
-    carried = shelve(decay * v.carried)
+    carried, es = shelve(decay * v.carried), erase_keys(ks, erase, spec)
     publish(spec)
 
     # Reads of the incoming state: dq = 2^G scale dO S^T, dk = -2^G dV S^T
     factor = from_start(gates, spec)
     dq, dk = factor * v.q_reads * q_scale[:, None], factor * v.k_reads * -k_norm[:, None]
-    dG = read(qs) * dq + read(ks) * dk
+    dG = read(qs) * dq + read(es) * dk if spec.delta else read(qs) * dq
+    if spec.erase == "channel":  # Then what the erase key reads is kept apart, since beta's gradient needs it.
+        de, dk = dk, gl.zeros_like(dk)
 
     # Writes to the outgoing state: dw = 2^(G_end - G) E dS^T. The diagonal has no decay, so it stays out of dG.
     pin()
@@ -122,22 +125,34 @@ def channel_grads(
         level_k = share(transposed(all_pairs.index(which)).load(PRODUCT) * mask, gl.bfloat16)
         rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
         queries, k = share(stretched(read(qs) * rows, which, spec), gl.bfloat16), read(ks)
-        keys = share(stretched(k * rows, which, spec), gl.bfloat16)
+        keys = share(stretched((read(es) if spec.erase == "channel" else k) * rows, which, spec), gl.bfloat16)
         writes = share(stretched(k * columns * w_norm, which, spec), gl.bfloat16)
         publish(spec)
-        dw = product(transposed(level_k), keys, spec, start_product(transposed(level_q), queries, spec))
+        dw = start_product(transposed(level_q), queries, spec)
+        dw = product(transposed(level_k), keys, spec, dw) if spec.delta else finish((dw,), spec)[0]
         dG -= read(writes) * dw
         dw *= columns
         dk, dbeta = dk + dw * w_norm, dbeta + gl.sum(read(ks) * dw, 1)
-        by_q, by_k = finish((start_product(level_q, writes, spec), start_product(level_k, writes, spec)), spec)
+        if spec.delta:
+            by_q, by_k = finish((start_product(level_q, writes, spec), start_product(level_k, writes, spec)), spec)
+        else:
+            by_q = product(level_q, writes, spec)
         dG, dq = dG + read(queries) * by_q, dq + rows * by_q
-        dG, dk = dG + read(keys) * by_k, dk + rows * by_k
+        if spec.erase == "channel":
+            dG, de = dG + read(keys) * by_k, de + rows * by_k
+        elif spec.delta:
+            dG, dk = dG + read(keys) * by_k, dk + rows * by_k
         step += 1
     raw_gates, gate, live = load_gates(x, s, first, SIDE, spec)  # Again, since there was no room to keep them
+    erase = load_erase(x, s, first, SIDE, spec)
     pin()
     store_block(out.q, s, first, dq)
+    if spec.erase == "channel":
+        store_lines(out.beta, s, first, read(ks) * de)
+        dk += de * widen(gl.convert_layout(erase, PRODUCT))
     store_block(out.k, s, first, dk)
-    gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta * by_row(beta_slope), t < s.length)
+    if spec.erase == "beta":
+        gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta * by_row(beta_slope), t < s.length)
 
     ends = share_parts(dG, 2)
     publish(spec)
@@ -145,8 +160,7 @@ def channel_grads(
     dg = finish((start_sums(1 - earlier, ends, spec, start_sums(earlier, written, spec, None)),), spec)[0]
     dg = gl.convert_layout(dg, LINES) + carried.load(gl.SliceLayout(0, LINES))[None, :]
     _, by_raw, by_A_log = floored_gate(raw_gates, gate, live, spec)
-    at, exists = tokens_at(out.g, s, first, SIDE)
-    gl.store(at, dg * by_raw, exists)
+    store_lines(out.g, s, first, dg * by_raw)
     if out.gate is not None:
         sums = out.gate + s.chunk * (2 * spec.K) + channels
         gl.store(sums, column_sums(dg * by_A_log), channels < spec.K)

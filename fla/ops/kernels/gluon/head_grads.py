@@ -4,7 +4,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_gate
+from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta, load_gate
 from fla.ops.kernels.decays import head_sums
 from fla.ops.kernels.gluon.decays import head_decays
 from fla.ops.kernels.gluon.grads import start_values, value_products
@@ -23,7 +23,7 @@ from fla.ops.kernels.gluon.tiles import (
 )
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.prepare import Prepared, load_norms
-from fla.ops.kernels.tiles import load_scalars, locate_chunk, ones_like
+from fla.ops.kernels.tiles import locate_chunk
 from fla.runtime.compiler import kernel
 
 
@@ -40,7 +40,7 @@ def head_grads(
     tokens, first = gl.arange(0, SIDE, VECTOR), part * SIDE
     raw, gate, live = load_gate(x, s, tokens, None, spec)
     q_norm, k_norm = load_norms(p, s, tokens, spec)
-    beta = load_scalars(x.beta, s, tokens, spec) if spec.delta else ones_like(tokens)
+    beta = load_beta(x, s, tokens, spec)
     qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
     room = start_values(x, y, s, first, spec)
     pin()

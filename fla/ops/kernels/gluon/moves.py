@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fla.ops.kernels.activations import Inputs, bias_index, load_parameters
-from fla.ops.kernels.gluon.tiles import HALF_LINES, LINES, SIDE, SWIZZLED, Shared, column_index, row_index, share
+from fla.ops.kernels.gluon.tiles import HALF_LINES, LINES, SIDE, SWIZZLED, Shared, column_index, row_index, share, widen
 from fla.ops.kernels.tiles import Rows, Span, inside, row_start
 from fla.runtime.gluon import async_load, barrier
 
@@ -65,6 +65,25 @@ def load_gates(x: Inputs, s: Span, first: gl.tensor, columns: gl.constexpr, spec
 
 
 @gluon.jit
+def load_erase(x: Inputs, s: Span, first: gl.tensor, columns: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+    """beta, if it is for each channel."""
+    if spec.erase == "channel":
+        at, live = tokens_at(x.beta, s, first, columns)
+        return gl.load(at, live, 0.0)
+    else:
+        return 1.0
+
+
+@gluon.jit
+def erase_keys(k: Shared, beta: gl.tensor, spec: gl.constexpr) -> Shared:
+    """From what `load_erase` gives."""
+    if spec.erase == "channel":
+        return share(widen(k.load(LINES)) * widen(beta), spec.operand)
+    else:
+        return k
+
+
+@gluon.jit
 def close_group() -> None:
     """The fetches since the last call can be awaited together."""
     async_copy.commit_group()
@@ -100,3 +119,10 @@ def store(place: "tuple", tile: gl.tensor) -> None:
 @gluon.jit
 def store_block(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
     store(tokens_at(x, s, first, SIDE), tile)
+
+
+@gluon.jit
+def store_lines(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
+    """`store_block` for any dtype."""
+    at, exists = tokens_at(x, s, first, SIDE)
+    gl.store(at, gl.convert_layout(tile, LINES), exists)

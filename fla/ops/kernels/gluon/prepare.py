@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, inverse_root, load_gate
+from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, inverse_root, load_beta, load_gate
 from fla.ops.kernels.decays import close_rows, head_sums, level_factors
 from fla.ops.kernels.gluon.decays import (
     from_start,
@@ -17,7 +17,9 @@ from fla.ops.kernels.gluon.decays import (
 from fla.ops.kernels.gluon.moves import (
     await_fetches,
     close_group,
+    erase_keys,
     fetch,
+    load_erase,
     load_gates,
     pin,
     square_at,
@@ -45,7 +47,7 @@ from fla.ops.kernels.gluon.tiles import (
     shelve,
 )
 from fla.ops.kernels.prepare import Prepared, load_norms
-from fla.ops.kernels.tiles import Span, load_scalars, locate_chunk, vector_at
+from fla.ops.kernels.tiles import Span, locate_chunk, vector_at
 from fla.runtime.compiler import kernel
 
 RUNS = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))  # Eight numbers of a vector in each thread
@@ -90,7 +92,9 @@ def level_scores(x: Shared, rows: gl.tensor, writes: "tuple", spec: gl.constexpr
 
 
 @gluon.jit
-def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor, spec: gl.constexpr) -> tuple:
+def add_levels(
+    q: Shared, e: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor, spec: gl.constexpr
+) -> tuple:
     """Add one block of channels to both score matrices, halving the blocks of tokens until every row has closed."""
     t = row_index(PRODUCT)
     fixed, own = column_parts()
@@ -108,7 +112,8 @@ def add_levels(q: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor
         first, count = level_columns(closed_at, half)
         pairs = (fixed ^ (own ^ first[:, None])) < count[:, None]
         qk = gl.where(pairs, qk + level_scores(q, rows, writes, spec), qk)
-        kk = gl.where(pairs, kk + level_scores(k, rows, writes, spec), kk)
+        if spec.delta:
+            kk = gl.where(pairs, kk + level_scores(e, rows, writes, spec), kk)
         more = gl.min(all_closed_at.load(VECTOR), 0) == 0
         half //= 2
     return qk, kk, closed_at
@@ -143,7 +148,7 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
     t = row_index(PRODUCT)
     i, j = row_and_column()
     raw, gate, live = load_gates(x, s, 0, spec.whole_key, spec)
-    beta = load_scalars(x.beta, s, t, spec)
+    beta, erase = load_beta(x, s, t, spec), load_erase(x, s, 0, spec.whole_key, spec)
     if not (SCORES and spec.l2norm):
         q_norm, k_norm = load_norms(p, s, t, spec)
     qs, ks = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
@@ -156,6 +161,7 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
         gl.store(p.decay + s.chunk * spec.padded_key + d, gl.exp2(column_sums(g)), d < spec.padded_key)
     await_fetches()
     publish(spec)
+    es = erase_keys(ks, erase, spec)
     if SCORES and spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, qs, spec), store_norm(p, s, 1, ks, spec)
     q_size, k_size, w_size = shelve(q_norm * x.scale), shelve(k_norm), shelve(k_norm * activate_beta(beta, spec)[0])
@@ -165,17 +171,20 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
         factor = from_start(gates, spec)
         store_block(p.queries, s, block * SIDE, read(q) * factor * by_row(q_size)[:, None])
         keys = read(k)
-        store_block(p.keys, s, block * SIDE, keys * factor * by_row(k_size)[:, None])
+        if spec.delta:
+            erasing = read(block_of(es, block)) if spec.erase == "channel" else keys
+            store_block(p.keys, s, block * SIDE, erasing * factor * by_row(k_size)[:, None])
         store_block(p.writes, s, block * SIDE, keys * to_end(gates, spec) * by_row(w_size)[:, None])
     if SCORES:
         qk, kk = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT), gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
         for block in range(spec.level_blocks):
             q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
-            qk, kk, closed_at = add_levels(q, k, gates, qk, kk, spec)
+            qk, kk, closed_at = add_levels(q, block_of(es, block), k, gates, qk, kk, spec)
             gl.store(vector_at(p.closed_at, s, block, spec.level_blocks, t), closed_at)
         w_sizes = by_column(w_size)[None, :]
         store(square_at(p.scores, s), gl.where(j <= i, qk * by_row(q_size)[:, None] * w_sizes, 0.0))
-        store(square_at(p.inverse, s), invert(kk * by_row(k_size)[:, None] * w_sizes, spec))
+        if spec.delta:
+            store(square_at(p.inverse, s), invert(kk * by_row(k_size)[:, None] * w_sizes, spec))
 
 
 @kernel("T", jit=gluon.jit)
@@ -185,7 +194,7 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
         clear_slot(p, s, spec)
         return
     raw, gate, live = load_gate(x, s, gl.arange(0, SIDE, VECTOR), None, spec)
-    beta = load_scalars(x.beta, s, t, spec)
+    beta = load_beta(x, s, t, spec)
     q, k = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
     close_group()
     pin()
