@@ -20,6 +20,7 @@ __all__ = [
     "KDAModel",
     "KimiDeltaAttention",
     "patch",
+    "register_model",
 ]
 
 with installation.explained():
@@ -36,6 +37,7 @@ with installation.explained():
             KDAForSequenceClassification,
             KDAForTokenClassification,
             KDAModel,
+            register_model,
         )
         from fla.models.patching import patch
     else:

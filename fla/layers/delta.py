@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -51,7 +52,7 @@ class DeltaLayer(MarksParameters):
     rule: ClassVar[Rule]
     decay_projection: ClassVar[str]
     lower_bound: float | None = None
-    gate_widths: dict[str, int]  # Of those that `replace_gates` was given
+    gate_widths: Mapping[str, int] = {}  # Of those that `replace_gates` was given
     g_proj: nn.Module | None
     o_norm: nn.Module
 
@@ -81,7 +82,6 @@ class DeltaLayer(MarksParameters):
         self.hidden_size, self.expand_v, self.layer_idx = hidden_size, expand_v, layer_idx
         self.mode, self.impl, self.allow_neg_eigval = mode, impl, allow_neg_eigval
         self.use_short_conv, self.conv_size = use_short_conv, conv_size
-        self.gate_widths = {}
         self.num_heads, self.head_k_dim = num_heads, head_dim
         self.num_v_heads, self.head_v_dim = value_heads(head_dim, expand_v, num_heads, num_v_heads)
         self.key_dim, self.value_dim = num_heads * head_dim, self.num_v_heads * self.head_v_dim

@@ -57,6 +57,8 @@ def draw(
     **options,
 ):
     """An op's keyword arguments. With `raw`, the op itself applies l2norm, the gate and beta's sigmoid."""
+    if rule in ("delta", "product"):
+        return draw_as_gdn(rule, T, raw, options, B, H, HV, K, V, dtype, gates, offsets, state, seed)
     generator, HV = torch.Generator().manual_seed(seed), HV or H
     normal, uniform = (functools.partial(f, generator=generator) for f in (torch.randn, torch.rand))
     wide = torch.promote_types(dtype, torch.float32)
@@ -83,6 +85,29 @@ def draw(
         shape = (V, K) if options.get("state_v_first") else (K, V)
         x["initial_state"] = normal(B if offsets is None else len(offsets) - 1, HV, *shape).to(wide)
     return {name: y.to(DEVICE) if torch.is_tensor(y) else y for name, y in x.items()} | options
+
+
+def draw_as_gdn(rule, T, raw, options, B, H, HV, K, V, dtype, gates, offsets, state, seed):
+    """A product has three rows a token unless `options` say otherwise."""
+    options = ({"num_householder": 3} if rule == "product" else {}) | options | {"use_qk_l2norm_in_kernel": bool(raw)}
+    x = draw(
+        "gdn",
+        B,
+        T * options.get("num_householder", 1),
+        H,
+        HV,
+        K,
+        V,
+        dtype,
+        gates,
+        offsets,
+        state,
+        False,
+        seed,
+        **options,
+    )
+    x |= {name: x[name][:, :T].contiguous() for name in "qg"} | {"k": x["k"] * (3 if raw else 1)}
+    return {name: y for name, y in x.items() if name != "g" or rule == "product"}
 
 
 def floats(x):

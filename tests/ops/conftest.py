@@ -14,29 +14,28 @@ from tests.ops.cases import IMPLS, op
 
 SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
 LENGTHY = ("test_opcheck_the_other_ops", "test_compile_the_other_forms_fully_dynamic")
-RARER_RULES, RARER_ALWAYS = (
-    ("channel_gla", "gdn2"),
-    ("test_every_level_and_a_short_chunk", "test_forward_keeps_float32"),
-)
+RARER = ("channel_gla", "gdn2")
 ALWAYS = ("test_matches", "test_fused_activations_and_grouped_heads")
+
+
+def is_quick(item, case):
+    """Whether `make test` has this case without a GPU. The interpreter is too slow for all of them."""
+    form, impl = case.get("function", ("chunk", case.get("impl")))
+    if case.get("rule") in RARER:
+        if item.originalname == "test_every_level_and_a_short_chunk":
+            return case["kernels"] == "gluon"
+        return item.originalname in ("test_matches", "test_forward_keeps_float32") and case["gates"] == "mild"
+    if item.path.name not in SAMPLED or item.originalname in ALWAYS or impl == "reference":
+        return True
+    usual = (case.get("rule", "kda"), form, case.get("rng", 0)) == ("kda", "chunk", 0)
+    return usual and item.originalname not in LENGTHY
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The interpreter is too slow for all of these files, so `make test` gives it KDA's chunked op and one seed."""
     for item in items:
-        case = item.callspec.params if hasattr(item, "callspec") and not torch.cuda.is_available() else {}
-        if (
-            case.get("rule") in RARER_RULES
-            and case.get("impl") != "reference"
-            and item.originalname not in RARER_ALWAYS
-        ):
+        if hasattr(item, "callspec") and not torch.cuda.is_available() and not is_quick(item, item.callspec.params):
             item.add_marker(pytest.mark.slow)
-        elif case and item.path.name in SAMPLED and item.originalname not in ALWAYS:
-            form, impl = case.get("function", ("chunk", case.get("impl")))
-            usual = (case.get("rule", "kda"), form, case.get("rng", 0)) == ("kda", "chunk", 0)
-            if impl != "reference" and (not usual or item.originalname in LENGTHY):
-                item.add_marker(pytest.mark.slow)
 
 
 def python(*args, **env):

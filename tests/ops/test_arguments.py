@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ CHUNK_KDA = f"""q k v g beta {COMMON} use_qk_l2norm_in_kernel use_gate_in_kernel
     cu_seqlens_cpu cp_context use_graph max_num_seqs"""
 CHUNK_GDN = f"""q k v g beta {COMMON} use_qk_l2norm_in_kernel use_beta_sigmoid_in_kernel allow_neg_eigval
     state_v_first cu_seqlens cu_seqlens_cpu chunk_indices cp_context"""
+PRODUCT = f"q k v g beta num_householder {COMMON} use_qk_l2norm_in_kernel cu_seqlens cu_seqlens_cpu"
 POSITIONS = {
     ("kda", "chunk"): CHUNK_KDA,
     ("kda", "fused_chunk"): CHUNK_KDA,
@@ -37,6 +39,16 @@ POSITIONS = {
     ("gla", "chunk"): f"q k v g g_gamma {COMMON} state_v_first cu_seqlens cu_seqlens_cpu",
     ("gla", "fused_chunk"): f"q k v g g_gamma {COMMON} cu_seqlens",
     ("gla", "fused_recurrent"): f"q k v g g_gamma {COMMON} reverse state_v_first cu_seqlens",
+    ("delta", "chunk"): f"q k v beta {COMMON} use_qk_l2norm_in_kernel cu_seqlens cu_seqlens_cpu",
+    ("delta", "fused_recurrent"): f"q k v beta {COMMON} use_qk_l2norm_in_kernel cu_seqlens",
+    ("product", "chunk"): f"{PRODUCT} cp_context",
+    ("product", "fused_recurrent"): PRODUCT,
+    ("channel_gla", "chunk"): f"q k v g {COMMON} state_v_first cu_seqlens cu_seqlens_cpu return_intermediate_states",
+    ("channel_gla", "fused_recurrent"): f"q k v gk gv {COMMON} reverse state_v_first cu_seqlens out",
+    ("gdn2", "chunk"): f"""q k v g b w {COMMON} use_qk_l2norm_in_kernel use_gate_in_kernel cu_seqlens cu_seqlens_cpu
+        safe_gate lower_bound disable_recompute return_intermediate_states state_v_first cp_context""",
+    ("gdn2", "fused_recurrent"): f"""q k v g b w A_log dt_bias {COMMON} use_qk_l2norm_in_kernel use_gate_in_kernel
+        lower_bound state_v_first cu_seqlens""",
 }
 KEYWORDS = {
     "chunk": "chunk_size split_size fastmath return_intermediate_states disable_recompute use_graph max_num_seqs",
@@ -221,7 +233,7 @@ def test_g_bias_is_the_gates_only_keyword_outside_its_signature():
 def test_unknown_keywords_warn_once_each(rule, form):
     with pytest.warns(UserWarning, match="unknown argument") as caught:
         op(rule, form, impl="reference")(**draw(rule, T=5), cu_seqlen=None, chunksize=16)
-    ours = [w for w in caught if w.filename == __file__]
+    ours = [w for w in caught if Path(w.filename).parent == Path(__file__).parent]
     assert [str(w.message).split()[-1] for w in ours] == ["'cu_seqlen'", "'chunksize'"]
 
 
@@ -268,5 +280,5 @@ def test_second_gpu(rule, function):
 
 @pytest.mark.parametrize(("erase", "write"), [("none", "beta"), ("beta", "one")])
 def test_a_rule_that_no_stage_computes_is_refused(erase, write):
-    with pytest.raises(NotImplementedError, match="by one beta"):
+    with pytest.raises(NotImplementedError, match="scales both erase and write"):
         dispatch.naive(Rule("head", erase, write), Tensors(**draw("gdn", T=2)), Common())

@@ -91,6 +91,16 @@ def test_the_reference_matches(group, rule):
         assert_ranks_match(chunked(rule, impl="reference", chunk_size=16), x, context)
 
 
+@pytest.mark.parametrize("impl", [pytest.param("fused", marks=LENGTHY), "reference"])
+@pytest.mark.parametrize("rule", ["delta", "product"])
+@with_ranks(2)
+@on_ranks
+def test_the_rules_that_run_as_gdn(group, rule, impl):
+    context, offsets = context_of(group, "ending one token after a seam", 20)
+    x = draw(rule, T=int(offsets[-1]), offsets=offsets.tolist(), state=False, **SMALL)
+    assert_ranks_match(chunked(rule, impl=impl, chunk_size=16), x, context)
+
+
 def kernel_cases():
     usual = {(2, "kda", "starting one token before a seam", 16), (2, "gla", "empty ones", 0)}
     for case in itertools.product((2, 4), RULES, DOCUMENTS, (0, 16)):
