@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import models, patched
 from benchmarks.calls import Call, Shape
-from benchmarks.ops import decode, gdn, gla, kda, sdpa
+from benchmarks.ops import channel_gla, decode, delta, gdn, gdn2, gla, kda, sdpa
 
 
 class Case(NamedTuple):
@@ -61,6 +61,9 @@ CASES = {
     "gdn:short": Case("Gated DeltaNet", gdn, SHORT, host_bound=True),
     "gla:train": Case("Simple GLA", gla, TRAIN),
     "gla:long": Case("Simple GLA", gla, LONG),
+    "delta:train": Case("DeltaNet", delta, TRAIN),
+    "channelgla:train": Case("GLA", channel_gla, TRAIN),
+    "gdn2:train": Case("Gated DeltaNet-2", gdn2, TRAIN),
     "decode:b1": Case("KDA, decoding", decode, TOKEN, passes=("forward",)),
     "decode:wall": Case("KDA, decoding", decode, TOKEN, passes=("forward",), host_bound=True),
     "decode:b128": Case("KDA, decoding", decode, TOKEN._replace(batch=128), passes=("forward",)),

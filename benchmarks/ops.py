@@ -71,6 +71,29 @@ def gla(shape: Shape) -> Call:
     return Call(chunk_simple_gla, {name: x for name, x in gdn(shape).inputs.items() if name != "beta"})
 
 
+def delta(shape: Shape) -> Call:
+    from fla.ops.delta_rule import chunk_delta_rule
+
+    x = {name: y for name, y in common_inputs(shape).items() if name != "A_log"}
+    return Call(partial(chunk_delta_rule, use_qk_l2norm_in_kernel=True), x)
+
+
+def channel_gla(shape: Shape) -> Call:
+    from fla.ops.gla import chunk_gla
+
+    x = kda(shape).inputs
+    x["g"] = -x.pop("A_log").exp()[:, None] * F.softplus(x["g"].float() + x.pop("dt_bias").view(-1, shape.K))
+    return Call(chunk_gla, {name: y for name, y in x.items() if name != "beta"})
+
+
+def gdn2(shape: Shape) -> Call:
+    from fla.ops.gdn2 import chunk_gdn2
+
+    x = channel_gla(shape).inputs
+    x |= {gate: normal(*x[like].shape, dtype=shape.dtype).sigmoid() for gate, like in (("b", "g"), ("w", "v"))}
+    return Call(partial(chunk_gdn2, use_qk_l2norm_in_kernel=True), x)
+
+
 def sdpa(shape: Shape) -> Call:
     x = {name: normal(shape.batch, shape.heads, shape.tokens, shape.K, dtype=shape.dtype) for name in "qkv"}
     return Call(lambda q, k, v: (F.scaled_dot_product_attention(q, k, v, is_causal=True),), x)

@@ -20,7 +20,7 @@ class Side(NamedTuple):
     variant_of: str = ""  # The side that this one repeats without Hopper's products
 
 
-OPS = ("kda", "kdastrong", "kdabound", "gdn", "gla", "decode")
+OPS = ("kda", "kdastrong", "kdabound", "gdn", "gla", "delta", "channelgla", "gdn2", "decode")
 SHARED = (*OPS, "kdalayer", "gdnlayer", "model", "patched", "generate", "sweep:kda", "sweep:gdn")
 NO_WGMMA_CASES = ("kda:train", "kdabound:train", "gdn:train", "gdn:grouped", "gdn:wide")
 PEER_ENV, NO_WGMMA = {"TRITON_STORE_BINARY_ONLY": "1"}, {"DISABLE_MMA_V3": "1"}
