@@ -1,4 +1,4 @@
-"""Megatron-Core's GDN and KDA layers on this package, alone and under its two kinds of context parallelism.
+"""Megatron-Core's GDN, GDN-2 and KDA layers on this package, alone and under its two kinds of context parallelism.
 
 They run without Transformer Engine, on Megatron's plain linear layers and torch's norm.
 """
@@ -26,6 +26,7 @@ from tests.frameworks.common import (
     recurrence,
 )
 from tests.layers.common import rms_norm
+from tests.ops import oracle
 from tests.ops.cases import BOUNDS
 from tests.ranks import on_ranks
 
@@ -50,6 +51,7 @@ def build(kind, mode, group):
     from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.ssm import gated_delta_net as layers
+    from megatron.core.ssm.gated_delta_net.gdn2 import GatedDeltaNet2
     from megatron.core.ssm.kda_layer_config import KDALayerConfig
     from megatron.core.tensor_parallel import ColumnParallelLinear as Column
     from megatron.core.tensor_parallel import RowParallelLinear as Row
@@ -62,9 +64,10 @@ def build(kind, mode, group):
     options |= {"linear_cp_mode": mode, "linear_cp_layout": "zigzag" if mode == "headwise" else "contiguous"}
     parts = {"in_proj": Column, "out_proj": Row, "out_norm": WrappedTorchNorm}
     groups = ProcessGroupCollection(tp=ProcessGroup(0, 1), cp=group)
-    if kind == "gdn":
-        config = TransformerConfig(**options, linear_num_value_heads=2 * HEADS)
-        return layers.GatedDeltaNet(config, layers.GatedDeltaNetSubmodules(**parts), pg_collection=groups)
+    if kind in ("gdn", "gdn2"):
+        config = TransformerConfig(**options, linear_num_value_heads=2 * HEADS if kind == "gdn" else HEADS)
+        layer = layers.GatedDeltaNet if kind == "gdn" else GatedDeltaNet2
+        return layer(config, layers.GatedDeltaNetSubmodules(**parts), pg_collection=groups)
     config = KDALayerConfig(**options, linear_num_value_heads=HEADS, **KDA_OPTIONS[kind])
     parts |= dict.fromkeys(("beta_proj", "f_b_proj", "g_b_proj"), Column)
     parts |= dict.fromkeys(("f_a_proj", "g_a_proj"), Duplicated)
@@ -77,6 +80,10 @@ def formula(kind, layer, x):
     if kind == "gdn":
         gate, beta, g = rest
         o, gate = recurrence(layer, q, k, v, g, beta), F.silu(gate)
+    elif kind == "gdn2":
+        gate, g, b, w = F.silu(rest[0]), *map(heads, rest[1:])
+        g, qkv = oracle.gate(g, layer.A_log, layer.dt_bias), map(heads, (q, k, v))
+        o = oracle.recurrence(*qkv, g, b=b.sigmoid(), w=w.sigmoid(), use_qk_l2norm_in_kernel=True)[0]
     else:
         g, gate = rest or (project(x, layer.f_a_proj, layer.f_b_proj), project(x, layer.g_a_proj, layer.g_b_proj))
         o = recurrence(layer, q, k, v, heads(g), project(x, layer.beta_proj), layer.config.kda_lower_bound)
@@ -85,10 +92,10 @@ def formula(kind, layer, x):
 
 
 def cases():
-    for kind in "gdn", *KDA_OPTIONS:
+    for kind in "gdn", "gdn2", *KDA_OPTIONS:
         yield 1, kind, "headwise"
         yield 2, kind, "headwise"
-        if kind != "gdn":
+        if kind in KDA_OPTIONS:
             yield 2, kind, "chunkwise"
 
 

@@ -20,15 +20,15 @@ ALWAYS = ("test_matches", "test_fused_activations_and_grouped_heads")
 
 def is_quick(item, case):
     """Whether `make test` has this case without a GPU. The interpreter is too slow for all of them."""
-    form, impl = case.get("function", ("chunk", case.get("impl")))
     if case.get("rule") in RARER:
         if item.originalname == "test_every_level_and_a_short_chunk":
             return case["kernels"] == "gluon"
         return item.originalname in ("test_matches", "test_forward_keeps_float32") and case["gates"] == "mild"
-    if item.path.name not in SAMPLED or item.originalname in ALWAYS or impl == "reference":
+    if item.path.name not in SAMPLED or item.originalname in ALWAYS:
         return True
+    form, impl = case.get("function", ("chunk", case.get("impl")))
     usual = (case.get("rule", "kda"), form, case.get("rng", 0)) == ("kda", "chunk", 0)
-    return usual and item.originalname not in LENGTHY
+    return impl == "reference" or (usual and item.originalname not in LENGTHY)
 
 
 @pytest.hookimpl(tryfirst=True)

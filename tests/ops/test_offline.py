@@ -59,6 +59,13 @@ def test_the_gluon_kernels_fit_other_cards(card, flags):
     assert gluon_kernels(card, "--split-size", 0, *flags) == GLUON_KERNELS
 
 
+@pytest.mark.slow
+def test_the_other_rules_with_a_decay_for_each_channel_fit(release):
+    for card, dtype in (89, "float16"), (90, "bfloat16"):
+        found = compile_for(card, ["gdn2", "channel_gla"], "--dtype", dtype, FLA_GLUON="1", **release)
+        assert found.count("gluon channel_grads") == 2
+
+
 def test_the_widest_scans_fit_the_smallest_card():
     assert "gluon scan_back" in compile_for(120, ["gdn"], "--split-size", 0, "--K", 256, "--V", 512, FLA_GLUON="1")
 

@@ -35,7 +35,7 @@ def run(rule, layout):
     shape = {"B": 2, "T": 70} if layout == "dense" else {"T": 150, "offsets": [0, 140, 150]}
     heads = {"K": 128, "V": 64} if layout == "gluon" else {"K": 96, "V": 80, "dtype": torch.float32}
     given = draw(rule, raw=True, **heads, **shape)
-    if rule == "kda":
+    if rule in ("kda", "gdn2"):
         given["dt_bias"][:8] += 6  # Several levels in one block of channels
     x, rule, options = checked(rule, given)
     options = options._replace(split_size=64 if layout == "split" else 0)
@@ -143,6 +143,7 @@ def test_grads(rule, layout):
 def test_maps_chain_and_scan_run_apart(rule):
     """Two calls each hold a part of one sequence, as two ranks would, and only their maps pass between them."""
     given, cuts = draw(rule, T=90, H=1, K=48, V=16, dtype=torch.float32), (slice(0, 70), slice(70, 90))
+    given |= {"w": torch.ones_like(given["w"])} if "w" in given else {}  # The op, and no stage, applies it.
     want, start = expected(given), given.pop("initial_state")
     do, final_grad = upstream(given["v"], 0), upstream(start, 1)
     calls, references = [], []

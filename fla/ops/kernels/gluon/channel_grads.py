@@ -8,7 +8,7 @@ from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, loa
 from fla.ops.kernels.decays import level_factors
 from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, level_columns, portions, stretched, to_end
 from fla.ops.kernels.gluon.grads import start_values, value_products
-from fla.ops.kernels.gluon.moves import erase_keys, fetch, load_erase, load_gates, pin, store_block, store_lines
+from fla.ops.kernels.gluon.moves import fetch, load_gates, pin, store_block, store_lines, times_erase
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
@@ -88,18 +88,17 @@ def channel_grads(
     v = value_products(room, x, y, s, first, spec)
 
     # The registers are all needed below, so whatever waits does so in shared memory.
-    erase = load_erase(x, s, first, SIDE, spec)
     pin()
     q_norm, k_norm, beta = by_row(q_norm), by_row(k_norm), by_row(beta)
     q_scale, w_norm = q_norm * x.scale, (k_norm * beta)[:, None]
     all_pairs = share_pairs(v.q_pairs * q_scale[:, None], v.k_pairs * -k_norm[:, None], spec)
-    carried, es = shelve(decay * v.carried), erase_keys(ks, erase, spec)
+    carried = shelve(decay * v.carried)
     publish(spec)
 
     # Reads of the incoming state: dq = 2^G scale dO S^T, dk = -2^G dV S^T
     factor = from_start(gates, spec)
     dq, dk = factor * v.q_reads * q_scale[:, None], factor * v.k_reads * -k_norm[:, None]
-    dG = read(qs) * dq + read(es) * dk if spec.delta else read(qs) * dq
+    dG = read(qs) * dq + times_erase(read(ks), x, s, first, spec) * dk if spec.delta else read(qs) * dq
     if spec.erase == "channel":  # Then what the erase key reads is kept apart, since beta's gradient needs it.
         de, dk = dk, gl.zeros_like(dk)
 
@@ -125,7 +124,7 @@ def channel_grads(
         level_k = share(transposed(all_pairs.index(which)).load(PRODUCT) * mask, gl.bfloat16)
         rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
         queries, k = share(stretched(read(qs) * rows, which, spec), gl.bfloat16), read(ks)
-        keys = share(stretched((read(es) if spec.erase == "channel" else k) * rows, which, spec), gl.bfloat16)
+        keys = share(stretched(times_erase(k, x, s, first, spec) * rows, which, spec), gl.bfloat16)
         writes = share(stretched(k * columns * w_norm, which, spec), gl.bfloat16)
         publish(spec)
         dw = start_product(transposed(level_q), queries, spec)
@@ -144,12 +143,11 @@ def channel_grads(
             dG, dk = dG + read(keys) * by_k, dk + rows * by_k
         step += 1
     raw_gates, gate, live = load_gates(x, s, first, SIDE, spec)  # Again, since there was no room to keep them
-    erase = load_erase(x, s, first, SIDE, spec)
     pin()
     store_block(out.q, s, first, dq)
     if spec.erase == "channel":
         store_lines(out.beta, s, first, read(ks) * de)
-        dk += de * widen(gl.convert_layout(erase, PRODUCT))
+        dk += times_erase(de, x, s, first, spec)
     store_block(out.k, s, first, dk)
     if spec.erase == "beta":
         gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta * by_row(beta_slope), t < s.length)

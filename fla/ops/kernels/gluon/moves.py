@@ -4,8 +4,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from fla.ops.kernels.activations import Inputs, bias_index, load_parameters
-from fla.ops.kernels.gluon.tiles import HALF_LINES, LINES, SIDE, SWIZZLED, Shared, column_index, row_index, share, widen
+from fla.ops.kernels.activations import Inputs, bias_index, erase_keys, load_parameters
+from fla.ops.kernels.gluon.tiles import (
+    HALF_LINES,
+    LINES,
+    PRODUCT,
+    SIDE,
+    SWIZZLED,
+    Shared,
+    column_index,
+    row_index,
+    share,
+)
 from fla.ops.kernels.tiles import Rows, Span, inside, row_start
 from fla.runtime.gluon import async_load, barrier
 
@@ -65,22 +75,9 @@ def load_gates(x: Inputs, s: Span, first: gl.tensor, columns: gl.constexpr, spec
 
 
 @gluon.jit
-def load_erase(x: Inputs, s: Span, first: gl.tensor, columns: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
-    """beta, if it is for each channel."""
-    if spec.erase == "channel":
-        at, live = tokens_at(x.beta, s, first, columns)
-        return gl.load(at, live, 0.0)
-    else:
-        return 1.0
-
-
-@gluon.jit
-def erase_keys(k: Shared, beta: gl.tensor, spec: gl.constexpr) -> Shared:
-    """From what `load_erase` gives."""
-    if spec.erase == "channel":
-        return share(widen(k.load(LINES)) * widen(beta), spec.operand)
-    else:
-        return k
+def times_erase(tile: gl.tensor, x: Inputs, s: Span, first: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    """`erase_keys` for a block. beta is loaded at each use, since a small card has no room to keep it."""
+    return erase_keys(tile, x, s, row_index(PRODUCT)[:, None], first + column_index(PRODUCT)[None, :], spec)
 
 
 @gluon.jit

@@ -17,14 +17,13 @@ from fla.ops.kernels.gluon.decays import (
 from fla.ops.kernels.gluon.moves import (
     await_fetches,
     close_group,
-    erase_keys,
     fetch,
-    load_erase,
     load_gates,
     pin,
     square_at,
     store,
     store_block,
+    times_erase,
 )
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
@@ -93,7 +92,15 @@ def level_scores(x: Shared, rows: gl.tensor, writes: "tuple", spec: gl.constexpr
 
 @gluon.jit
 def add_levels(
-    q: Shared, e: Shared, k: Shared, gates: Shared, qk: gl.tensor, kk: gl.tensor, spec: gl.constexpr
+    x: Inputs,
+    s: Span,
+    block: gl.tensor,
+    q: Shared,
+    k: Shared,
+    gates: Shared,
+    qk: gl.tensor,
+    kk: gl.tensor,
+    spec: gl.constexpr,
 ) -> tuple:
     """Add one block of channels to both score matrices, halving the blocks of tokens until every row has closed."""
     t = row_index(PRODUCT)
@@ -113,7 +120,7 @@ def add_levels(
         pairs = (fixed ^ (own ^ first[:, None])) < count[:, None]
         qk = gl.where(pairs, qk + level_scores(q, rows, writes, spec), qk)
         if spec.delta:
-            kk = gl.where(pairs, kk + level_scores(e, rows, writes, spec), kk)
+            kk = gl.where(pairs, kk + level_scores(k, times_erase(rows, x, s, block * SIDE, spec), writes, spec), kk)
         more = gl.min(all_closed_at.load(VECTOR), 0) == 0
         half //= 2
     return qk, kk, closed_at
@@ -148,7 +155,7 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
     t = row_index(PRODUCT)
     i, j = row_and_column()
     raw, gate, live = load_gates(x, s, 0, spec.whole_key, spec)
-    beta, erase = load_beta(x, s, t, spec), load_erase(x, s, 0, spec.whole_key, spec)
+    beta = load_beta(x, s, t, spec)
     if not (SCORES and spec.l2norm):
         q_norm, k_norm = load_norms(p, s, t, spec)
     qs, ks = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
@@ -161,7 +168,6 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
         gl.store(p.decay + s.chunk * spec.padded_key + d, gl.exp2(column_sums(g)), d < spec.padded_key)
     await_fetches()
     publish(spec)
-    es = erase_keys(ks, erase, spec)
     if SCORES and spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, qs, spec), store_norm(p, s, 1, ks, spec)
     q_size, k_size, w_size = shelve(q_norm * x.scale), shelve(k_norm), shelve(k_norm * activate_beta(beta, spec)[0])
@@ -172,14 +178,14 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
         store_block(p.queries, s, block * SIDE, read(q) * factor * by_row(q_size)[:, None])
         keys = read(k)
         if spec.delta:
-            erasing = read(block_of(es, block)) if spec.erase == "channel" else keys
+            erasing = times_erase(keys, x, s, block * SIDE, spec)
             store_block(p.keys, s, block * SIDE, erasing * factor * by_row(k_size)[:, None])
         store_block(p.writes, s, block * SIDE, keys * to_end(gates, spec) * by_row(w_size)[:, None])
     if SCORES:
         qk, kk = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT), gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
         for block in range(spec.level_blocks):
             q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
-            qk, kk, closed_at = add_levels(q, block_of(es, block), k, gates, qk, kk, spec)
+            qk, kk, closed_at = add_levels(x, s, block, q, k, gates, qk, kk, spec)
             gl.store(vector_at(p.closed_at, s, block, spec.level_blocks, t), closed_at)
         w_sizes = by_column(w_size)[None, :]
         store(square_at(p.scores, s), gl.where(j <= i, qk * by_row(q_size)[:, None] * w_sizes, 0.0))
