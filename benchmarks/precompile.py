@@ -20,6 +20,7 @@ REQUESTS: dict[str, tuple[Any, tuple]] = {}
 
 def record_requests() -> None:
     """Call before any kernel exists: ours keep the `_do_compile` that they are defined with."""
+    os.environ["FLA_REPLAY"] = "0"  # A launch that is skipped cannot be recorded.
     compile_variant = triton.JITFunction._do_compile
 
     def record(kernel: Any, key: Any, *args: Any) -> Any:

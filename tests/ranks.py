@@ -16,6 +16,7 @@ import filelock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from fla.ops.cp import build_cp_context
 from fla.runtime import replay
@@ -101,11 +102,20 @@ class Ranks:
         self.processes, self.pipes = [], []
 
 
+def gathered_on_the_host(x, full_tensor=DTensor.full_tensor):
+    """gloo lacks, on a GPU, the coalesced all-gather with which a DTensor joins its shards."""
+    if not x.placements[0].is_shard():
+        return full_tensor(x)
+    dist.all_gather_object(shards := [None] * x.device_mesh.size(), x.to_local().cpu())
+    return torch.cat(shards).to(x.device)
+
+
 def share_the_gpu(folder):
     """The ranks compile in turns, so that all but the first find a kernel in Triton's cache."""
     import triton.compiler
 
     triton.compiler.compile = filelock.FileLock(f"{folder}/compiling")(triton.compiler.compile)
+    DTensor.full_tensor = gathered_on_the_host
     torch.cuda.init()  # A device mesh would otherwise choose a GPU for each rank.
 
 

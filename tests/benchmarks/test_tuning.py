@@ -65,7 +65,9 @@ def test_a_kernel_is_compiled_again_without_hoppers_products(monkeypatch):
     monkeypatch.setattr(precompile, "triton", patched := mock.Mock())
     monkeypatch.setattr(precompile, "REQUESTS", {})
     monkeypatch.setattr(precompile.multiprocessing, "parent_process", lambda: None)
+    monkeypatch.setenv("FLA_REPLAY", "1")
     precompile.record_requests()
+    assert precompile.os.environ["FLA_REPLAY"] == "0"
     for env in ({}, {}, {"DISABLE_MMA_V3": "1"}):
         with mock.patch.dict("os.environ", env, clear=True):
             patched.JITFunction._do_compile(mock.Mock(cache_key="scan"), "key")

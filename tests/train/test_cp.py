@@ -6,13 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from accelerate import PartialState
 from safetensors.torch import load_file
-from torch.distributed.tensor import DTensor
 
 from fla.train import Trainer
-from tests.ranks import LENGTHY, ON_GPU, on_ranks, with_ranks
+from tests.ranks import LENGTHY, on_ranks, with_ranks
 from tests.train.common import HYBRID, small_config, write_documents
 from tests.train.ranks import train
 from tests.train.test_parallel import assert_close
@@ -23,14 +21,6 @@ MODEL = HYBRID | {"impl": None}
 UNEVEN = {"seq_len": 20, "batch_size": 3, "micro_batch_size": 1, "eval_tokens": 70, "eval_every": 2}
 
 
-def gathered_on_the_host(x, full_tensor=DTensor.full_tensor):
-    """gloo lacks, on a GPU, the coalesced all-gather with which a DTensor joins its shards."""
-    if not x.placements[0].is_shard():
-        return full_tensor(x)
-    dist.all_gather_object(shards := [None] * x.device_mesh.size(), x.to_local().cpu())
-    return torch.cat(shards).to(x.device)
-
-
 def join(group, folder, monkeypatch, mode="ddp"):
     """Set what a launcher would."""
     monkeypatch.chdir(folder)
@@ -38,8 +28,6 @@ def join(group, folder, monkeypatch, mode="ddp"):
     launched = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": "1"}
     for name, value in (launched | {"MASTER_ADDR": "127.0.0.1", "ACCELERATE_USE_FSDP": str(mode == "fsdp")}).items():
         monkeypatch.setenv(name, value)
-    if ON_GPU:
-        monkeypatch.setattr(DTensor, "full_tensor", gathered_on_the_host)
     PartialState._reset_state()
 
 

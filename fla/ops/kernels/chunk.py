@@ -83,8 +83,9 @@ def chunk_backward(
 
     state_grads = scan_back(run, output_grad, dfinal, dinitial, dv)
     output = None if o is None else run.rows(o)
-    scanned = Scanned(output, output_grad, dv, errors or run.inputs.v, chunk_states, state_grads)
-    return run.gradients(scanned)._replace(initial_state=dinitial)
+    parts = run.gradients(Scanned(output, output_grad, dv, errors or run.inputs.v, chunk_states, state_grads))
+    del errors, chunk_states, state_grads
+    return run.totals(parts, dv)._replace(initial_state=dinitial)
 
 
 def scan_back(run: Stages, do: Rows, dfinal: Tensor | None, dinitial: Tensor | None, dv: Rows) -> Tensor:

@@ -81,7 +81,9 @@ def finish_backward(
     del start
 
     output, errors = None if o is None else run.rows(o), rows(rest.errors) if rule.delta else run.inputs.v
-    return run.gradients(Scanned(output, output_grad, dv, errors, rest.chunk_states, state_grads))
+    parts = run.gradients(Scanned(output, output_grad, dv, errors, rest.chunk_states, state_grads))
+    del errors, rest, state_grads
+    return run.totals(parts, dv)
 
 
 def find_maps(run: Stages, transitions: Tensor, do: Rows | None = None) -> tuple[Maps, Found]:

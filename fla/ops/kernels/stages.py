@@ -152,12 +152,16 @@ class Stages:
             return out
         return self.plan_again().chunk_grads(y)
 
-    def gradients(self, y: Scanned) -> Tensors:
-        """Those of all inputs but the initial state. It first lets go of what only the scans read."""
-        x, self.decayed = self.x, (self.inputs.q, self.inputs.k, self.inputs.k)
+    def gradients(self, y: Scanned) -> InputGrads:
+        """It first lets go of what only the scans read."""
+        self.decayed = self.inputs.q, self.inputs.k, self.inputs.k
         self.saved = self.saved._replace(scores=None, inverse=None)
-        out = self.chunk_grads(y)
-        grads: Any = out.q.data, out.k.data, y.dv.data, out.g.data if self.spec.per_channel else out.g, out.beta
+        return self.chunk_grads(y)
+
+    def totals(self, out: InputGrads, dv: Rows) -> Tensors:
+        """The gradients of all inputs but the initial state. The caller should have let go of the chunks' states."""
+        x = self.x
+        grads: Any = out.q.data, out.k.data, dv.data, out.g.data if self.spec.per_channel else out.g, out.beta
         zero_tails(x.cu_seqlens, *grads)
         totals = sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta))
         return Tensors(*totals, *parameter_grads(x, out.gate)).shaped_like(self.given)

@@ -39,7 +39,8 @@ def test_on_the_kernels(family, device):
 
     (model, stock), ids = pair(family, device, "fused"), tokens(device, 1, 20)
     assert_same_step(model, stock, ids)
-    fused, y = set(), [mixer_of(model)(torch.ones(1, 2, 64, device=device)).grad_fn]
+    output = mixer_of(model)(torch.ones(1, 2, 64, device=device))  # On torch 2.11, only it keeps the graph alive.
+    fused, y = set(), [output.grad_fn]
     for node in y:
         y += [before for before, _ in node.next_functions if before is not None]
         fused.add(getattr(node, "find_grads", node.name()))
