@@ -24,7 +24,7 @@ from fla.modules.norms import normalize_and_project
 from fla.modules.projection import project
 from fla.ops import dispatch, library
 from fla.ops.backend import across_ranks, load_kernels
-from fla.ops.checks import Common, check_tensor, gated_values
+from fla.ops.checks import Common, check_tensor
 from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import Chunks, Pool
 from fla.ops.inputs import Impl, Options, Tensors
@@ -137,11 +137,11 @@ def convolve_and_scan(
     initial_state, histories = (None, (None,) * 3) if entry is None else entry
 
     def operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
-        v = v if tokens.w is None else gated_values(v, tokens.w)
         q, k, v = q.unflatten(2, (H, K)), k.unflatten(2, (H, K)), v.unflatten(2, (HV, V))
         g = tokens.g.unflatten(2, (HV, K)) if config.rule.decay == "channel" else tokens.g
         beta = tokens.beta.unflatten(2, (HV, K)) if config.rule.erase == "channel" else tokens.beta
-        return Tensors(q, k, v, g, beta, weights.A_log, weights.dt_bias, initial_state, cu_seqlens)
+        w = None if tokens.w is None else tokens.w.unflatten(2, (HV, V))
+        return Tensors(q, k, v, g, beta, weights.A_log, weights.dt_bias, initial_state, cu_seqlens, w=w)
 
     common = Common(output_final_state=keep_state, impl=config.impl, state_v_first=True)
     chunks = Chunks(cp_context=context)
@@ -150,7 +150,7 @@ def convolve_and_scan(
     branches = tuple(Branch(x, part.weight, part.bias, state) for part, x, state in inputs if type(part) is Filter)
     if branches and context is not None:
         branches = across_seam(branches, context)
-    if branches and not config.recurrent and tokens.w is None and recomputes(branches, cu_seqlens, config.impl):
+    if branches and not config.recurrent and recomputes(branches, cu_seqlens, config.impl):
         x, options = dispatch.check_chunk(operands(*(y.x.detach() for y in branches)), config.rule, common, chunks)
         o, state, *last = ConvolveAndScan.apply(config.rule, options, convolving, (branches, x), *leaves((branches, x)))
         return o, State(state, tuple(last))

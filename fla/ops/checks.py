@@ -162,10 +162,6 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def gated_values(v: Tensor, w: Tensor) -> Tensor:
-    return cast(v * check_tensor("w", w, check_tensor("v", v).shape, v.device), v.dtype)
-
-
 def common_dtype(x: Tensors) -> torch.dtype:
     """The one dtype in which q, k and v are multiplied."""
     if x.q.dtype == x.k.dtype == x.v.dtype:
@@ -211,6 +207,7 @@ def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: boo
     g = check_tensor("g", x.g, (B, T, HV, K) if rule.decay == "channel" else (B, T, HV), device)
     name, shape = ("b", (B, T, HV, K)) if rule.erase == "channel" else ("beta", (B, T, HV))
     beta = check_tensor(name, x.beta, shape, device) if rule.delta else None
+    w = None if x.w is None else check_tensor("w", x.w, (B, T, HV, V), device)
     check_offsets(x.cu_seqlens, x.q)
     if x.cu_seqlens_cpu is not None:
         if x.cu_seqlens is None:
@@ -223,7 +220,7 @@ def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: boo
     A_log, dt_bias = check_gate(rule.gate, g, x.A_log, x.dt_bias)
     dtype = common_dtype(x)
     q, k, v = cast(x.q, dtype), cast(x.k, dtype), cast(x.v, dtype)
-    x = Tensors(q, k, v, g, beta, A_log, dt_bias, x.initial_state, x.cu_seqlens, x.cu_seqlens_cpu, x.partners)
+    x = Tensors(q, k, v, g, beta, A_log, dt_bias, x.initial_state, x.cu_seqlens, x.cu_seqlens_cpu, x.partners, w)
     if impl == Impl.FUSED:
         check_kernel_limits(dtype, K, V)
     scale = K**-0.5 if common.scale is None else check_number("scale", common.scale)

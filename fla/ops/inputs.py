@@ -33,6 +33,7 @@ class Tensors(NamedTuple):
     cu_seqlens: Tensor | None = None  # [N+1]
     cu_seqlens_cpu: Tensor | None = None
     partners: Tensor | None = None  # [ranks], from the `cp_context`
+    w: Tensor | None = None  # [B,T,HV,V], which multiplies v
 
     @property
     def sequences(self) -> int:

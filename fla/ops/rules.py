@@ -35,4 +35,4 @@ KDA = Rule(decay="channel", erase="beta", write="beta")
 GDN = Rule(decay="head", erase="beta", write="beta")
 GLA = Rule(decay="head", erase="none", write="one")
 CHANNEL_GLA = Rule(decay="channel", erase="none", write="one")
-GDN2 = Rule(decay="channel", erase="channel", write="one")  # Its op multiplies v by the write gate.
+GDN2 = Rule(decay="channel", erase="channel", write="one")  # Its write gate is `Tensors.w`.

@@ -47,7 +47,7 @@ def python(*args, **env):
 
 def checked(rule, given, impl="fused"):
     """The tensors, the rule and the options that a public op makes of what `draw` gives."""
-    tensors = {"beta" if name == "b" else name: y for name, y in given.items() if torch.is_tensor(y) and name != "w"}
+    tensors = {"beta" if name == "b" else name: y for name, y in given.items() if torch.is_tensor(y)}
     rule = activated(RULES[rule], **{name: y for name, y in given.items() if not torch.is_tensor(y)})
     x, options = check_inputs(Tensors(**tensors), rule, Common(output_final_state=True), Impl(impl))
     return x, rule, options

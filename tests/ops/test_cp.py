@@ -206,7 +206,7 @@ def test_one_collective_each_way_whatever_the_length(group, rule):
         context, offsets = context_of(group, documents, length)
         with collectives() as sent:
             own_results(chunked(rule), lasting(rule, offsets, H=2, K=32, V=16), context)
-        assert sent == [4 * 2 * (32 * 16 + (1 if rule not in DELTA_RULES else 32 * 32))] * 2
+        assert sent == [4 * 2 * (32 * 16 + (1 if rule == "gla" else 32 * 32))] * 2
 
 
 @pytest.mark.parametrize("rule", [pytest.param(rule, marks=LENGTHY) for rule in RULES])

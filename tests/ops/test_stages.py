@@ -135,7 +135,7 @@ def test_score_grads(rule, layout):
 def test_grads(rule, layout):
     got, want, a, _ = run(rule, layout)
     grads = reference.gradients(a, want.p, want.states, want.state_grads, want.errors, want.do, want.dv)
-    pairs = zip(Tensors._fields, got.call.gradients(got.y), grads, strict=True)
+    pairs = zip(Tensors._fields, got.call.totals(got.call.gradients(got.y), rows(got.dv.clone())), grads, strict=True)
     assert_alike(layout, **{name: (ours, theirs) for name, ours, theirs in pairs if theirs is not None})
 
 
@@ -143,7 +143,6 @@ def test_grads(rule, layout):
 def test_maps_chain_and_scan_run_apart(rule):
     """Two calls each hold a part of one sequence, as two ranks would, and only their maps pass between them."""
     given, cuts = draw(rule, T=90, H=1, K=48, V=16, dtype=torch.float32), (slice(0, 70), slice(70, 90))
-    given |= {"w": torch.ones_like(given["w"])} if "w" in given else {}  # The op, and no stage, applies it.
     want, start = expected(given), given.pop("initial_state")
     do, final_grad = upstream(given["v"], 0), upstream(start, 1)
     calls, references = [], []
@@ -175,4 +174,4 @@ def test_maps_chain_and_scan_run_apart(rule):
 
         for call, state, cut, dy in zip(calls, starts.split(1), cuts, grads, strict=True):
             call.scan(states(state), kernels.ScanResults(tokens=rows(out[:, cut])), dy if dy is None else rows(dy))
-        assert_alike("dense", tokens=(out, want[tokens]))
+        assert_alike("dense", tokens=(out * given.get("w", 1) if back else out, want[tokens]))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Common, activated, gated_values
+from fla.ops.checks import Common, activated, check_tensor
 from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import ChunkResult, Chunks
 from fla.ops.inputs import Impl, Tensors
@@ -53,7 +53,7 @@ def chunk_gdn2(
     """
     return dispatch.chunk(
         activated(GDN2, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound=lower_bound, safe_gate=safe_gate),
-        Tensors(q, k, gated_values(v, w), g, b, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),
+        Tensors(q, k, v, g, b, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu, w=check_tensor("w", w)),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context),
     )

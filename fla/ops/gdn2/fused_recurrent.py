@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Common, activated, gated_values
+from fla.ops.checks import Common, activated, check_tensor
 from fla.ops.dispatch import Pool, Result
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.rules import GDN2
@@ -38,10 +38,10 @@ def fused_recurrent_gdn2(
     impl: Impl | str | None = None,
     **kwargs: Any,
 ) -> Result:
-    """`chunk_gdn2` in one launch after that of `w * v`, for decoding."""
+    """`chunk_gdn2` in one launch, for decoding."""
     return dispatch.recurrent(
         activated(GDN2, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound=lower_bound),
-        Tensors(q, k, gated_values(v, w), g, b, A_log, dt_bias, initial_state, cu_seqlens),
+        Tensors(q, k, v, g, b, A_log, dt_bias, initial_state, cu_seqlens, w=check_tensor("w", w)),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Pool(state_indices, inplace_final_state),
     )

@@ -27,6 +27,7 @@ class Inputs(NamedTuple):
     beta: Any  # Likewise, or None
     gate: Gate
     scale: float
+    w: Any = None  # Rows, for a step. The chunked kernels' v has been multiplied by it.
     last: None = None
 
 

@@ -46,7 +46,8 @@ class Stages:
         q, k = self.rows(x.q), self.rows(x.k)
         g = self.rows(x.g) if spec.per_channel else x.g.contiguous()
         beta = self.rows(x.beta) if x.beta is not None and spec.erase == "channel" else contiguous(x.beta)
-        self.inputs = Inputs(q, k, self.rows(x.v), g, beta, gate_of(x, rule), options.scale)
+        v = self.rows(x.v if x.w is None else torch.mul(x.v, x.w, out=like(x.v)))
+        self.inputs = Inputs(q, k, v, g, beta, gate_of(x, rule), options.scale)
         self.decayed = q, k, k
 
     def rows(self, x: Tensor) -> Rows:
@@ -154,15 +155,22 @@ class Stages:
             return out
         return self.plan_again().chunk_grads(y)
 
-    def gradients(self, y: Scanned) -> Tensors:
-        """Those of all inputs but the initial state. It first lets go of what only the scans read."""
-        x, self.decayed = self.x, (self.inputs.q, self.inputs.k, self.inputs.k)
+    def gradients(self, y: Scanned) -> InputGrads:
+        """It first lets go of what only the scans read."""
+        self.decayed = self.inputs.q, self.inputs.k, self.inputs.k
         self.saved = self.saved._replace(scores=None, inverse=None)
-        out = self.chunk_grads(y)
-        grads: Any = [each.data if isinstance(each, Rows) else each for each in (out.q, out.k, y.dv, out.g, out.beta)]
-        zero_tails(x.cu_seqlens, *grads)
+        return self.chunk_grads(y)
+
+    def totals(self, out: InputGrads, dv: Rows) -> Tensors:
+        """The gradients of all inputs but the initial state. The caller should have let go of the chunks' states."""
+        x, dw = self.x, None
+        if x.w is not None:
+            dw = torch.mul(dv.data, x.v, out=like(x.w))
+            dv.data.mul_(x.w)
+        grads: Any = [y.data if isinstance(y, Rows) else y for y in (out.q, out.k, dv, out.g, out.beta)]
+        zero_tails(x.cu_seqlens, *grads, dw)
         totals = sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta))
-        return Tensors(*totals, *parameter_grads(x, out.gate)).shaped_like(self.given)
+        return Tensors(*totals, *parameter_grads(x, out.gate), w=dw).shaped_like(self.given)
 
 
 def new_parts(x: Tensor, parts: int) -> Tensor:

@@ -84,6 +84,8 @@ def step_kernel(
         else:
             state *= tl.exp(activate_gate(tl.load(row_start(x.g, batch, head, token)), gate, spec)[0])
         error = load_token(x.v, batch, head, token, values)
+        if x.w is not None:
+            error *= load_token(x.w, batch, head, token, values)
         if spec.erase == "channel":
             error -= tl.sum(state * (k * load_token(x.beta, batch, head, token, d))[None, :], 1)
         elif spec.delta:
@@ -110,8 +112,8 @@ def run(x: Tensors, rule: Rule, options: Options, slots: Tensor | None, inplace:
     spec, N, o = configs.spec_of(x, rule, options, recurrent=True), x.sequences, like(x.v)
     final_state = new_state(x, options) if options.output_final_state and not inplace else None
     q, k, v, g, output = (any_rows(y, spec.heads) for y in (x.q, x.k, x.v, x.g, o))
-    beta = None if x.beta is None else any_rows(x.beta, spec.heads)
-    inputs = Inputs(q, k, v, g, beta, gate_of(x, rule), options.scale)
+    beta, w = (None if y is None else any_rows(y, spec.heads) for y in (x.beta, x.w))
+    inputs = Inputs(q, k, v, g, beta, gate_of(x, rule), options.scale, w)
     start, end = (states(state, options.state_v_first) for state in (x.initial_state, final_state))
     config = configs.step_config(spec) | ({} if slots is None and x.cu_seqlens is None else CHECKED)
     programs = (N if x.cu_seqlens is None else max(N, 1)) * spec.heads * cdiv(spec.V, config["BV"])

@@ -23,6 +23,7 @@ class Activated:
         self.x = x = x.with_channels()
         self.chunking = Chunking(x.q, x.cu_seqlens, size)
         self.q, self.k, self.v, self.raw_gate = map(self.split, (x.q, x.k, x.v, x.g))
+        self.v = self.v if x.w is None else self.v * self.split(x.w)
         if rule.l2norm:
             self.q_norm, self.k_norm = inverse_norm(self.q), inverse_norm(self.k)
             self.q, self.k = self.q * self.q_norm, self.k * self.k_norm
@@ -50,7 +51,9 @@ class Activated:
     def input_grads(self, dq: Tensor, dk: Tensor, dw: Tensor, dv: Tensor, dg: Tensor) -> Tensors:
         """The gradients of all inputs but the initial state, as the caller gave them. dk is that of e."""
         x, rule, merge = self.x, self.rule, self.chunking.merge
-        dbeta = None
+        dbeta = dgate = None
+        if x.w is not None:
+            dgate, dv = merge(dv * self.split(x.v), x.w.dtype), dv * self.split(x.w)
         if self.beta is not None and x.beta is not None:
             if rule.erase == "channel":
                 dbeta, dk = self.k * dk, self.beta * dk
@@ -68,4 +71,4 @@ class Activated:
         dg = self.chunking.clear_padding(torch.where(self.g <= MIN_LOG2_DECAY, 0, dg))
         dg, dA_log, ddt_bias = gate_grads(self.raw_gate, dg, x, rule)
         dq, dk, dv, dg = (merge(grad, y.dtype) for grad, y in ((dq, x.q), (dk, x.k), (dv, x.v), (dg, x.g)))
-        return Tensors(dq, dk, dv, dg, dbeta, dA_log, ddt_bias).shaped_like(self.given)
+        return Tensors(dq, dk, dv, dg, dbeta, dA_log, ddt_bias, w=dgate).shaped_like(self.given)
