@@ -16,12 +16,14 @@ from tests.ops.cases import (
     assert_same_bits,
     draw,
     error,
+    expected,
     floats,
     op,
     results,
     upstream,
     widen,
 )
+from tests.ops.test_hard_numbers import ill_conditioned_bounds
 
 every_rule, every_form = (
     pytest.mark.parametrize("rule", RULES),
@@ -52,8 +54,12 @@ def test_odd_key_sizes(rule, K, T):
 
 @every_rule
 @pytest.mark.parametrize(("K", "V"), [(32, 64), (1, 3), (96, 192)])
-def test_tiles_wider_than_the_tensor(rule, K, V):
-    assert_matches(op(rule, impl="fused"), draw(rule, K=K, V=V))
+def test_tiles_wider_than_the_tensor(rule, K, V, monkeypatch):
+    """With one channel every key is ±1, and so repeated. GDN-2 needs the bounds for those."""
+    x = draw(rule, K=K, V=V)
+    want = expected(x)
+    bounds = ill_conditioned_bounds(rule, x, want, monkeypatch) if (rule, K) == ("gdn2", 1) else BOUNDS
+    assert_close(results(op(rule, impl="fused"), x), want, bounds=bounds)
 
 
 @every_rule

@@ -21,7 +21,7 @@ FORMS = {
 @pytest.mark.parametrize("rule", ["kda", *(pytest.param(rule, marks=pytest.mark.slow) for rule in RULES[1:])])
 def test_a_replay_gives_the_same_bits_on_new_tensors(rule, form, replays):
     name, shape, options = FORMS[form]
-    shape = {key: size for key, size in shape.items() if key != "HV" or rule != "gla"}
+    shape = {key: size for key, size in shape.items() if key != "HV" or "gla" not in rule}
     function, (x, other) = (
         op(rule, name, impl="fused", **options),
         (draw(rule, raw=True, seed=n, **shape) for n in (0, 1)),
