@@ -42,7 +42,7 @@ test: $(SETUP) $(TRITONS)
 ifdef SETUP
 test-all: $(SETUP) $(VENV)/with/transformers-4.57 $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_TRITONS)
 	$(INSTALL) --quiet --upgrade transformers
-	$(INSTALL) --quiet --editable ".[serve]"
+	$(INSTALL) --quiet --editable ".[serve]" trl bitsandbytes
 	$(PYTEST) $(ALL_TRITONS:%=--triton=%) $(ARGS)
 	for kernels in $(OTHER_KERNELS); do $(PYTEST) tests/ops --kernels $$kernels $(ARGS) || exit; done
 	$(OTHER_REPLAY) -m "not slow" tests/ops tests/modules tests/layers tests/models $(ARGS)

@@ -1,5 +1,7 @@
 """Packed documents stay apart in every layer of a patched model, or the call is refused."""
 
+import functools
+
 import pytest
 import torch
 from transformers import AttentionInterface, DataCollatorWithFlattening, DynamicCache
@@ -70,6 +72,56 @@ def test_offsets_count_through_the_rows(batch, lengths, device):
     (model, stock), ids = pair("qwen3_5_text", device), tokens(device, 1, 20)
     actual = model(ids.view(batch, -1), cu_seq_lens_q=marks(device, lengths)["cu_seq_lens_q"]).logits
     assert_agree(actual.view(1, 20, -1), one_by_one(stock, ids, [length for length in lengths if length]))
+
+
+@pytest.mark.parametrize("offsets", [[16, 38], [0, 16], [0, 13, 14, 16], [0, 16, 13, 38], [0, 39], LENGTHS, [0], []])
+@pytest.mark.parametrize("masked", [False, True])
+def test_offsets_that_do_not_part_the_row(offsets, masked):
+    ids, offsets = tokens("cpu", 1, 38), torch.tensor(offsets, dtype=torch.int32)
+    with pytest.raises(ValueError, match="cu_seq_lens_q must rise from 0 to the end"):
+        pair("qwen3_5_text")[0](ids, torch.ones_like(ids) if masked else None, cu_seq_lens_q=offsets)
+
+
+@torch.no_grad()
+def test_offsets_count_the_padding_but_may_end_before_the_last(device):
+    (model, stock), ids = pair("qwen3_5_text", device), tokens(device, 2, 10)
+    mask, offsets = torch.arange(10, device=device).expand(2, -1) < 8, functools.partial(torch.tensor, device=device)
+    with pytest.raises(ValueError, match="count the padding"):
+        model(ids, mask, cu_seq_lens_q=offsets([0, 3, 8, 16]))
+    actual = model(ids, mask, cu_seq_lens_q=offsets([0, 3, 10, 18])).logits
+    assert_agree(actual[mask][None], one_by_one(stock, ids[mask][None], [3, 5, 8]))
+
+
+@torch.no_grad()
+def test_offsets_override_the_other_marks_in_every_layer(device):
+    (model, stock), ids = pair("qwen3_5_text", device), tokens(device, 1, 38)
+    given = marks(device) | {"cu_seq_lens_q": marks(device, [16, 22])["cu_seq_lens_q"]}
+    assert_agree(model(ids, **given).logits, one_by_one(stock, ids, [16, 22]))
+
+
+@torch.no_grad()
+def test_positions_that_would_part_only_the_softmax_layers(device):
+    (model, stock), ids = pair("qwen3_5_text", device), tokens(device, 1, 6)
+    jump, packed = torch.tensor([[[0, 1, 2, 7, 8, 9]], [[0, 1, 7, 8, 0, 1]]], device=device)
+    mask, whole = torch.ones_like(ids), marks(device, [6])["cu_seq_lens_q"]
+    for arguments in [
+        {"position_ids": jump},
+        {"position_ids": packed, "attention_mask": mask},
+        {"position_ids": jump % 7, "cu_seq_lens_q": whole},
+    ]:
+        with pytest.raises(ValueError, match="position_ids must rise by 1"):
+            model(ids, **arguments)
+    assert_agree(*(each(ids, mask, jump).logits for each in (model, stock)))
+
+
+@torch.no_grad()
+def test_three_rows_of_positions_start_a_document_where_none_rises(device):
+    (model, stock), ids = pair("qwen3_5_text", device), tokens(device, 2, 7)
+    # A word, an image of 2 x 2, and two words
+    places = torch.tensor([[0, 1, 1, 1, 1, 3, 4], [0, 1, 1, 2, 2, 3, 4], [0, 1, 2, 1, 2, 3, 4]], device=device)[:, None]
+    expected = stock(ids, position_ids=places.expand(3, 2, 7)).logits
+    assert_agree(model(ids, position_ids=places.expand(3, 2, 7)).logits, expected)
+    assert_agree(model(ids.view(1, 14), position_ids=places.repeat(1, 1, 2)).logits, expected.view(1, 14, -1))
 
 
 @torch.no_grad()
