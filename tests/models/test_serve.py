@@ -24,7 +24,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not is_serve_available(), rea
 def served(request):
     """A model, and the command for it."""
     if request.param == "ours":
-        return tiny_model("kda-hybrid", "cpu", vocab_size=257), ["fla.serve"]
+        # The requests are longer than this key, which limits nothing.
+        return tiny_model("kda-hybrid", "cpu", vocab_size=257, max_position_embeddings=8), ["fla.serve"]
     # The server parses a Qwen's replies by Qwen's chat template, which the byte tokenizer lacks.
     return pair("olmo_hybrid", vocab_size=257)[0], ["transformers.cli.transformers", "serve"]
 
