@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from fla.train.tokenizer import byte_tokenizer
 from tests.layers.common import assert_agree
 from tests.models.common import pad, tiny_model, tokens
 from tests.test_import import run
@@ -48,6 +49,24 @@ def test_a_head_trains_and_is_saved(auto, tied, device, tmp_path):
     assert torch.equal(auto.from_pretrained(tmp_path / "head").to(device)(ids).logits, head(ids).logits)
     with pytest.raises(ValueError, match="takes no cp_context"):
         head(ids, cp_context=object())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["kda", "gdn-hybrid"])
+def test_trl_trains_a_reward_model_from_a_folder(variant, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    tiny_model(variant, "cpu", vocab_size=257).save_pretrained(tmp_path)
+    (tokenizer := byte_tokenizer()).save_pretrained(tmp_path)
+    pairs = [{"chosen": "yes" * count, "rejected": "no" * (5 - count)} for count in range(1, 5)]
+    options = {"use_cpu": True, "bf16": False, "report_to": "none", "learning_rate": 1e-2, "num_train_epochs": 4}
+    settings = trl.RewardConfig(str(tmp_path / "reward"), **options)
+    trainer = trl.RewardTrainer(str(tmp_path), settings, train_dataset=datasets.Dataset.from_list(pairs))
+    trainer.train()
+    trainer.save_model()
+    head = AutoModelForSequenceClassification.from_pretrained(tmp_path / "reward")
+    for pair in pairs:
+        chosen, rejected = (head(**tokenizer(x + tokenizer.eos_token, return_tensors="pt")) for x in pair.values())
+        assert chosen.logits > rejected.logits + 1
 
 
 @pytest.mark.slow
