@@ -146,7 +146,7 @@ def convolve_and_scan(
     common = Common(output_final_state=keep_state, impl=config.impl, state_v_first=True)
     chunks = Chunks(cp_context=context)
     convolving = ConvolveOptions(silu=True, output_final_state=keep_state, inplace=inplace)
-    inputs = list(zip(weights.convolutions, tokens, histories, strict=False))
+    inputs = list(zip(weights.convolutions, (tokens.q, tokens.k, tokens.v), histories, strict=False))
     branches = tuple(Branch(x, part.weight, part.bias, state) for part, x, state in inputs if type(part) is Filter)
     if branches and context is not None:
         branches = across_seam(branches, context)

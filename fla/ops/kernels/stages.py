@@ -170,7 +170,7 @@ class Stages:
         grads: Any = [y.data if isinstance(y, Rows) else y for y in (out.q, out.k, dv, out.g, out.beta)]
         zero_tails(x.cu_seqlens, *grads, dw)
         totals = sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta))
-        return Tensors(*totals, *parameter_grads(x, out.gate), w=dw).shaped_like(self.given)
+        return Tensors(*totals, *parameter_grads(x, out.gate))._replace(w=dw).shaped_like(self.given)
 
 
 def new_parts(x: Tensor, parts: int) -> Tensor:
