@@ -1,21 +1,25 @@
-"""Perplexity, bits a byte and loss by position of a language model. Each document is scored from a fresh state."""
+"""Perplexity, bits a byte and loss by position of causal language models. Each document starts from a fresh state."""
 
 import argparse
+import gc
 import itertools
 import json
+import logging
 import math
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import logging
+from transformers.utils import logging as transformers_logging
 
+from fla.evals import limits
 from fla.models.decoder import CACHE_KEY
 from fla.train.atomic import writing
 from fla.train.data.encoding import encode
@@ -23,10 +27,57 @@ from fla.train.data.sources import FLAGS, Document, Source
 from fla.train.flags import Parser
 from fla.train.model import choose_tokenizer, saved_config
 from fla.train.plot import save_plot
+from fla.train.table import format_table
 from fla.train.tokenizer import document_marks
 from fla.utils import check_sizes
 
 __all__ = ["evaluate"]
+
+
+logger = logging.getLogger(__name__)
+
+_TOTALS = {"documents": ",", "bytes": ",", "tokens": ",", "loss": ".4f", "perplexity": ".4f", "bits_per_byte": ".4f"}
+_SIZES = ("piece_size", "context", "max_documents")
+_SPAN = "{first:,} to {last:,}"
+
+
+class _Call(NamedTuple):
+    ids: list[int]  # The tokens to score, after the one that comes before them
+    seen: int  # Tokens scored since the state was fresh
+
+
+def _calls(parts: Iterable[tuple[bool, np.ndarray]], start_id: int, most: int, context: int) -> Iterator[_Call]:
+    """Regroup documents into calls of at most `most` tokens. Each part says whether it starts a document."""
+    row, seen = [start_id], 0
+    for starts, ids in itertools.chain(parts, [(True, np.empty(0))]):
+        if starts:
+            if len(row) > 1:
+                yield _Call(row, seen)
+            row, seen = [start_id], 0
+        row += ids.tolist()
+        while len(row) > (size := min(most, context - seen)):
+            yield _Call(row[: size + 1], seen)
+            row, seen = row[size:], (seen + size) % context
+
+
+def _losses(
+    model: Any, parts: Iterable[tuple[bool, np.ndarray]], start_id: int, piece_size: int, context: int | None
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The tokens' losses, a call at a time, each with the number of tokens that the state had seen."""
+    limits.check_causal(model)
+    in_pieces, limit, cache = limits.takes_pieces(model), limits.max_positions(model), None
+    if not in_pieces and (context is None or context > piece_size):
+        logger.warning("%s cannot go on from a cache in pieces: only --context bounds its calls", limits.name_of(model))
+    for ids, seen in _calls(parts, start_id, piece_size if in_pieces else sys.maxsize, context or sys.maxsize):
+        if limit is not None and seen + len(ids) - 1 > limit:
+            limits.exceed_positions(model)
+            limit = None
+        row = torch.tensor(ids, device=model.device)
+        result = model(input_ids=row[None, :-1], use_cache=in_pieces, **{CACHE_KEY: cache} if seen else {})
+        pairs = zip(result.logits[0].split(piece_size), row[1:].split(piece_size), strict=True)
+        losses = [F.cross_entropy(logits.float(), targets, reduction="none") for logits, targets in pairs]
+        cache = result.get(CACHE_KEY)
+        yield seen, torch.cat(losses).cpu().numpy()
 
 
 @torch.no_grad()
@@ -35,23 +86,31 @@ def evaluate(
     tokenizer: PreTrainedTokenizerBase,
     documents: Iterable[str | Document],
     piece_size: int = 2048,
+    context: int | None = None,
 ) -> dict[str, Any]:
-    """Score every token of every document, at most `piece_size` a call. The result does not depend on that size."""
-    check_sizes(piece_size=piece_size)
-    start_id, count, size = document_marks(tokenizer)[0], 0, 0
+    """Score every token of every document. `piece_size` bounds the memory, and does not change the result.
+
+    With a `context`, the state and the positions also start afresh after each so many tokens of a document.
+    """
+    check_sizes(piece_size=piece_size, context=1 if context is None else context)
+    count, size = 0, 0
     nats, tokens = np.zeros(64), np.zeros(64, np.int64)  # Entry n is for positions from 2^n to 2^(n+1) - 1.
-    for piece, ids in encode(tokenizer, ([text] if isinstance(text, str) else text for text in documents)):
-        if not piece.before:
-            count, cache, previous, seen = count + 1, None, start_id, 0
-        size += len(piece.text.encode())
-        for start in range(0, len(ids), piece_size):
-            row = torch.tensor([previous, *ids[start : start + piece_size].tolist()], device=model.device)
-            result = model(input_ids=row[None, :-1], past_key_values=cache, use_cache=True)
-            losses = F.cross_entropy(result.logits[0].float(), row[1:], reduction="none").cpu().numpy()
+
+    def parts() -> Iterator[tuple[bool, np.ndarray]]:
+        nonlocal count, size
+        for piece, ids in encode(tokenizer, ([text] if isinstance(text, str) else text for text in documents)):
+            count, size = count + (not piece.before), size + len(piece.text.encode())
+            yield not piece.before, ids
+
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for seen, losses in _losses(model.eval(), parts(), document_marks(tokenizer)[0], piece_size, context):
             octaves = np.frexp(seen + 1 + np.arange(len(losses)))[1] - 1
             nats += np.bincount(octaves, losses, len(nats))
             tokens += np.bincount(octaves, minlength=len(tokens))
-            cache, previous, seen = getattr(result, CACHE_KEY), int(row[-1]), seen + len(losses)
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
     if not tokens.any():
         raise ValueError("there is no text to score")
     loss = float(nats.sum() / tokens.sum())
@@ -71,26 +130,79 @@ def evaluate(
     }
 
 
-def _score(args: argparse.Namespace) -> dict[str, Any]:
-    source = Source(**{key: getattr(args, key) for key in FLAGS})
-    check_sizes(piece_size=args.piece_size, max_documents=1 if args.max_documents is None else args.max_documents)
-    config, tokenizer = saved_config(args.model), choose_tokenizer(args.tokenizer, args.model)
-    if max(tokenizer.get_vocab().values()) >= config.vocab_size:
-        raise ValueError(f"the tokenizer has {len(tokenizer)} tokens, and the model only {config.vocab_size}")
-    count = args.max_documents
+def _tokenizer_of(name: str, given: str | None) -> PreTrainedTokenizerBase:
+    size, tokenizer = saved_config(name).get_text_config(decoder=True).vocab_size, choose_tokenizer(given, name)
+    if max(tokenizer.get_vocab().values()) >= size:
+        raise ValueError(f"the tokenizer has {len(tokenizer)} tokens, and {name} only {size}")
+    return tokenizer
+
+
+def _load(name: str, dtype: str) -> PreTrainedModel:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        os.path.expanduser(name), dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"its weights lack {missing[0]}, which would be random")
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _score(args: argparse.Namespace, tokenizers: dict[str, PreTrainedTokenizerBase]) -> Iterator[dict[str, Any]]:
+    """Each model's result. Only one model is in memory at a time."""
+    source, count = Source(**{key: getattr(args, key) for key in FLAGS}), args.max_documents
     if not source.on_hub:  # A first pass, so that a bad file shows before the scoring starts.
         count = sum(sum(map(len, blocks)) > 0 for blocks in itertools.islice(source.documents(), count))
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, config=config, dtype=args.dtype)
-    documents = tqdm(itertools.islice(source.documents(), count), total=count, unit=" documents", disable=None)
-    return evaluate(model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer, documents, args.piece_size)
+    for name, tokenizer in tokenizers.items():
+        documents = tqdm(itertools.islice(source.documents(), count), name, count, unit=" documents", disable=None)
+        try:
+            result = evaluate(_load(name, args.dtype), tokenizer, documents, args.piece_size, args.context)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+        gc.collect()
+        yield {"model": name, "data": args.data} | ({"context": args.context} if args.context else {}) | result
+
+
+def _print_one(result: dict[str, Any]) -> None:
+    for name, spec in _TOTALS.items():
+        print(f"{name:<24}{result[name]:>14{spec}}")
+    print(f"\n{'positions':<24}{'tokens':>14}{'loss':>10}")
+    for row in result["by_position"]:
+        print(f"{_SPAN.format(**row):<24}{row['tokens']:>14,}{row['loss']:>10.4f}")
+
+
+def _print_several(results: list[dict[str, Any]]) -> None:
+    totals, by_position = [], {}
+    for result in results:
+        totals.append({"model": result["model"]} | {key: format(result[key], spec) for key, spec in _TOTALS.items()})
+        for row in result["by_position"]:
+            cells = by_position.setdefault(row["first"], {"positions": _SPAN.format(**row)})
+            cells[result["model"]] = f"{row['loss']:.4f}"
+    print(format_table(totals), format_table(list(by_position.values())), sep="\n\n")
+
+
+def _report(results: list[dict[str, Any]], tokenizers: dict[str, PreTrainedTokenizerBase], output: Path) -> None:
+    first, *others = (tokenizer.get_vocab() for tokenizer in tokenizers.values())
+    if others:
+        _print_several(results)
+    else:
+        _print_one(results[0])
+    if any(vocabulary != first for vocabulary in others):
+        print("\nnote: the tokenizers differ, so only bits_per_byte compares these models")
+    with writing(output):
+        output.write_text(json.dumps(results if others else results[0], indent=2) + "\n")
+    curves = {result["model"]: {row["first"]: row["loss"] for row in result["by_position"]} for result in results}
+    x = "position in the " + ("context" if "context" in results[0] else "document")
+    save_plot(output.with_suffix(".png"), curves, x, "loss (nats a token)", log_x=True)
+    print(f"\nsaved: {output}, {output.with_suffix('.png')}")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("python -m fla.evals.perplexity", __doc__)
-    parser.add_argument("model", metavar="MODEL", help="a model folder, such as runs/kda-1/final, or a hub name")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="a folder, such as runs/kda-1/final, or a hub name")
     for key, (metavar, meaning) in FLAGS.items():
         parser.add_argument(f"--{key}", required=key == "data", metavar=metavar, help=meaning)
     parser.add_argument("--max-documents", type=int, metavar="N", help="score only the first N")
+    parser.add_argument("--context", type=int, metavar="N", help="start afresh after each N tokens of a document")
     parser.add_argument("--tokenizer", metavar="NAME", help="for a model that has none: a folder, a hub name or bytes")
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(default: as saved)")
     parser.add_argument("--piece-size", type=int, default=2048, metavar="N", help="most tokens a call (default: 2048)")
@@ -101,25 +213,24 @@ def main(argv: list[str] | None = None) -> None:
         metavar="FILE",
         help="the result as JSON, with its plot beside it as .png (default: perplexity.json)",
     )
-    args = parser.parse_args(argv)
+    args = parser.parse_intermixed_args(argv)
 
-    logging.disable_progress_bar()
+    transformers_logging.disable_progress_bar()
     try:
         if args.output.is_dir() or args.output.suffix == ".png":
             raise ValueError(f"--output names the JSON file, and {args.output} cannot be that")
+        check_sizes(**{key: size for key in _SIZES if (size := getattr(args, key)) is not None})
+        if twice := [name for index, name in enumerate(args.models) if name in args.models[:index]]:
+            raise ValueError(f"the model {twice[0]} is given twice")
+        tokenizers = {name: _tokenizer_of(name, args.tokenizer) for name in args.models}
         args.output.parent.mkdir(parents=True, exist_ok=True)
-        result = _score(args)
-        *totals, (_, rows) = result.items()
-        for name, value in totals:
-            print(f"{name:<24}{value:>14,}" if isinstance(value, int) else f"{name:<24}{value:>14.4f}")
-        print(f"\n{'positions':<24}{'tokens':>14}{'loss':>10}")
-        for row in rows:
-            print(f"{'{first:,} to {last:,}'.format(**row):<24}{row['tokens']:>14,}{row['loss']:>10.4f}")
-        with writing(args.output):
-            args.output.write_text(json.dumps({"model": args.model, "data": args.data} | result, indent=2) + "\n")
-        curve, plot = {row["first"]: row["loss"] for row in rows}, args.output.with_suffix(".png")
-        save_plot(plot, {"loss": curve}, "position in the document", "loss (nats a token)", log_x=True)
-        print(f"\nsaved: {args.output}, {plot}")
+        results: list[dict[str, Any]] = []
+        try:
+            for result in _score(args, tokenizers):
+                results.append(result)
+        finally:  # One model's failure does not cost the results of those before it.
+            if results:
+                _report(results, tokenizers, args.output)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 

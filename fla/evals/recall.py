@@ -1,5 +1,6 @@
 """Multi-query associative recall: train small models from scratch to look values up by their keys.
 
+A hybrid has softmax attention in every second block, and the model softmax in every block.
 The control is the Gated DeltaNet model with its state wiped at every token, which leaves only its convolutions.
 """
 
@@ -17,15 +18,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+from fla.layers.delta import DeltaLayer
 from fla.train.atomic import writing
 from fla.train.flags import Parser
 from fla.utils import check_choice, check_positive, check_sizes
 
 __all__ = ["main"]
 
-MODEL_TYPES = {"kda": "kda", "gdn": "gated_deltanet", "control": "gated_deltanet"}
+
+class Architecture(NamedTuple):
+    model_type: str
+    softmax_every: int | None = None  # The last of each so many blocks has softmax attention.
+
+
+MODELS = {
+    "kda": Architecture("kda"),
+    "gdn": Architecture("gated_deltanet"),
+    "kda-hybrid": Architecture("kda", softmax_every=2),
+    "gdn-hybrid": Architecture("gated_deltanet", softmax_every=2),
+    "softmax": Architecture("gated_deltanet", softmax_every=1),
+    "control": Architecture("gated_deltanet"),
+}
+DEFAULT_MODELS = ("kda", "gdn", "control")
 BLANK = 0
 WARMUP_STEPS = 20
 RECENT_STEPS = 5  # A stage ends when the mean accuracy of this many steps passes its bar.
@@ -100,10 +116,20 @@ class Recipe:
         check_sizes(**sizes)
 
 
-def build_model(name: str, task: Task, recipe: Recipe) -> Any:
-    check_choice("model", name, MODEL_TYPES)
-    config = AutoConfig.for_model(
-        MODEL_TYPES[name],
+def build_config(name: str, task: Task, recipe: Recipe) -> PreTrainedConfig:
+    check_choice("model", name, MODELS)
+    every, attn = MODELS[name].softmax_every, None
+    if every is not None:
+        if recipe.layers < every:
+            raise ValueError(f"{name} needs --layers {every} or more, to have a block of each kind")
+        if recipe.heads * recipe.head_size != recipe.width or recipe.head_size % 2:
+            raise ValueError(
+                f"the softmax heads of {name} split the width, in even sizes: "
+                f"--heads {recipe.heads} of --head-size {recipe.head_size} do not fit --width {recipe.width}"
+            )
+        attn = {"layers": list(range(every - 1, recipe.layers, every)), "num_heads": recipe.heads}
+    return AutoConfig.for_model(
+        MODELS[name].model_type,
         vocab_size=task.words,
         num_hidden_layers=recipe.layers,
         hidden_size=recipe.width,
@@ -111,19 +137,23 @@ def build_model(name: str, task: Task, recipe: Recipe) -> Any:
         num_heads=recipe.heads,
         head_dim=recipe.head_size,
         expand_v=1.0,
+        attn=attn,
         tie_word_embeddings=True,  # Copying a word is then one skill, and not one for each word.
         use_cache=False,
     )
+
+
+def build_model(name: str, task: Task, recipe: Recipe) -> Any:
     torch.manual_seed(recipe.seed)
-    model = AutoModelForCausalLM.from_config(config)
-    for block in model.model.layers:
+    model = AutoModelForCausalLM.from_config(build_config(name, task, recipe))
+    for layer in (module for module in model.modules() if isinstance(module, DeltaLayer)):
         # The usual rates, up to 16, make most heads forget a pair long before its query.
-        torch.nn.init.constant_(block.attn.A_log, math.log(0.01))
+        torch.nn.init.constant_(layer.A_log, math.log(0.01))
         if name == "control":
             # A log decay of -100, frozen so that training cannot undo it.
-            block.attn.A_log.requires_grad_(False).zero_()
-            block.attn.a_proj.weight.requires_grad_(False).zero_()
-            block.attn.dt_bias.requires_grad_(False).fill_(100)
+            layer.A_log.requires_grad_(False).zero_()
+            layer.a_proj.weight.requires_grad_(False).zero_()
+            layer.dt_bias.requires_grad_(False).fill_(100)
     return model
 
 
@@ -182,7 +212,9 @@ def evaluate(name: str, task: Task, recipe: Recipe, device: torch.device) -> dic
 
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("python -m fla.evals.recall", __doc__)
-    parser.add_argument("--models", nargs="+", choices=MODEL_TYPES, action="extend", help="(default: all)")
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, action="extend", help=f"(default: {' '.join(DEFAULT_MODELS)})"
+    )
     for key in (*fields(Task), *fields(Recipe)):
         flag, meaning = "--" + key.name.replace("_", "-"), f"{key.metadata['help']} (default: {key.default})"
         parser.add_argument(flag, type=type(key.default), default=key.default, metavar="N", help=meaning)
@@ -193,17 +225,20 @@ def main(argv: list[str] | None = None) -> None:
     try:
         task = Task(**{key.name: getattr(args, key.name) for key in fields(Task)})
         recipe = Recipe(**{key.name: getattr(args, key.name) for key in fields(Recipe)})
+        names = dict.fromkeys(args.models or DEFAULT_MODELS)
+        for name in names:  # Before the first one trains.
+            build_config(name, task, recipe)
         if args.output:
             if args.output.is_dir():
                 raise IsADirectoryError(f"--output names a file, but {args.output} is a folder")
             args.output.parent.mkdir(parents=True, exist_ok=True)
         hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
         print(f"{task.pairs} pairs in {task.length} tokens, {task.words} words, on {hardware}")
-        print(f"{'model':<8}{'accuracy':>10}{'steps':>8}{'seconds':>9}", flush=True)
+        print(f"{'model':<10}{'accuracy':>10}{'steps':>8}{'seconds':>9}", flush=True)
         results = {}
-        for name in dict.fromkeys(args.models or MODEL_TYPES):
+        for name in names:
             row = results[name] = evaluate(name, task, recipe, device)
-            print(f"{name:<8}{row['accuracy']:>10.2%}{row['steps']:>8}{row['seconds']:>9.1f}", flush=True)
+            print(f"{name:<10}{row['accuracy']:>10.2%}{row['steps']:>8}{row['seconds']:>9.1f}", flush=True)
         if args.output:
             report = {"task": asdict(task), "recipe": asdict(recipe), "device": hardware, "results": results}
             with writing(args.output):

@@ -1,23 +1,48 @@
-"""Line plots, as PNG files."""
+"""Line plots, as image files."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from fla.train.atomic import writing
 
+Curves = Mapping[str, Mapping[float, float]]  # Each maps x to y, and is named in the legend.
 
-def save_plot(path: Path, curves: Mapping[str, Mapping[float, float]], x: str, y: str, log_x: bool = False) -> None:
-    """Each curve maps x to y, and is named in the legend."""
-    figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
-    axes = figure.subplots()
-    for label, points in curves.items():
-        if points:
-            axes.plot(list(points), list(points.values()), label=label, lw=1, marker="o" if len(points) < 40 else "")
-    axes.set(xlabel=x, ylabel=y, xscale="log" if log_x else "linear")
-    axes.grid(alpha=0.3)
-    if len(axes.lines) > 1:
-        axes.legend()
+_STYLES = [{"ls": dashes, "color": f"C{color}"} for dashes in ("-", "--", ":", "-.") for color in range(10)]
+
+
+class Panel(NamedTuple):
+    curves: Curves
+    x: str
+    y: str
+    log_x: bool = False
+    y_range: tuple[float, float] | None = None
+
+
+def save_plot(path: Path, curves: Curves, x: str, y: str, log_x: bool = False) -> None:
+    save_panels(path, [[Panel(curves, x, y, log_x)]])
+
+
+def save_panels(path: Path, rows: Sequence[Sequence[Panel]]) -> None:
+    """A grid with one legend: a name has the same style in every panel."""
+    panels = [panel for row in rows for panel in row]
+    styles = dict(zip(dict.fromkeys(name for panel in panels for name in panel.curves), itertools.cycle(_STYLES)))
+    figure = Figure(figsize=(2 + 5 * len(rows[0]), 1 + 3 * len(rows)), dpi=130, layout="constrained")
+    lines = {}
+    for axes, panel in zip(figure.subplots(len(rows), len(rows[0]), squeeze=False).flat, panels, strict=True):
+        for name, points in panel.curves.items():
+            if points:
+                marker = "o" if len(points) < 40 else ""
+                (lines[name],) = axes.plot(list(points), list(points.values()), lw=1, marker=marker, **styles[name])
+        axes.set(xlabel=panel.x, xscale="log" if panel.log_x else "linear", ylim=panel.y_range)
+        axes.set_ylabel(panel.y, parse_math=False)
+        axes.grid(alpha=0.3)
+    if len(lines) > 1:
+        with rc_context({"text.parse_math": False}):  # A folder's name may have dollar signs.
+            figure.axes[0].legend(lines.values(), lines)
     with writing(path):
         figure.savefig(path)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fla.evals.recall import BLANK, Recipe, Task, build_model, evaluate, main
+from fla.evals.recall import BLANK, MODELS, Recipe, Task, build_model, evaluate, main
 
 SMALL = {"words": 64, "length": 48, "pairs": 4, "width": 64, "head_size": 32}
 
@@ -32,7 +32,20 @@ def test_the_stages_grow_to_the_task(task):
     assert all(sizes == tuple(sorted(sizes)) for sizes in zip(*(vars(stage).values() for stage in stages), strict=True))
 
 
-@pytest.mark.parametrize("name", ["kda", "gdn", "control"])
+@pytest.mark.parametrize(
+    ("name", "pair"),
+    [
+        ("kda-hybrid", ["KimiDeltaAttention", "Attention"]),
+        ("gdn-hybrid", ["GatedDeltaNet", "Attention"]),
+        ("softmax", ["Attention", "Attention"]),
+    ],
+)
+def test_the_blocks_are_those_that_the_name_says(name, pair):
+    model = build_model(name, Task(words=256), Recipe(layers=4))
+    assert [type(block.attn).__name__ for block in model.model.layers] == pair * 2
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_only_the_control_sees_nothing_beyond_its_convolutions(name):
     model, ids = build_model(name, Task(words=256), Recipe()), torch.arange(20).repeat(2, 1)
     ids[1, 0] = 100
@@ -50,8 +63,8 @@ def test_the_command_reports_each_model(tmp_path, capsys):
 
 
 def test_a_repeated_flag_drops_nothing(capsys):
-    main([*flags(**SMALL, steps=1, test_examples=1), "--models", "gdn", "--models", "control"])
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == ["gdn", "control"]
+    main([*flags(**SMALL, steps=1, test_examples=1), "--models", "gdn-hybrid", "--models", "softmax"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == ["gdn-hybrid", "softmax"]
     with pytest.raises(SystemExit, match="--steps is given twice, as 1 and as 0"):
         main(["--steps", "1", "--steps", "0"])
 
@@ -63,7 +76,7 @@ def test_a_failed_write_names_its_path():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["kda", "gdn"])
+@pytest.mark.parametrize("name", ["kda", "gdn", "kda-hybrid", "gdn-hybrid"])
 def test_a_small_task_is_learnt(name, device):
     result = evaluate(name, Task(64, 48, 4), Recipe(width=64, head_size=32, batch_size=16), device)
     assert result["accuracy"] > 0.95 and result["steps"] < Recipe().steps
@@ -85,6 +98,8 @@ def test_the_full_task(name, device):
         ({"steps": 0}, "steps"),
         ({"learning_rate": "nan"}, "learning_rate"),
         ({"learning_rate": 1e30}, "lower the learning rate"),
+        ({"models": "kda-hybrid", "layers": 1}, "needs --layers 2 or more"),
+        ({"models": "softmax", "head_size": 16}, "--head-size 16 do not fit --width 64"),
         ({"output": "."}, "is a folder"),
     ],
 )

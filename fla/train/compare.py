@@ -1,0 +1,169 @@
+"""Plot the losses of several runs together, by tokens and by time, and print a table of them."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean, median
+from typing import NamedTuple
+
+from fla.train.checkpoints import read_progress
+from fla.train.flags import Parser
+from fla.train.history import Step, read_history
+from fla.train.plot import Panel, save_panels
+from fla.train.table import format_table
+
+__all__ = ["main"]
+
+LOG = "metrics.jsonl"
+FORMATS = (".png", ".svg", ".pdf")
+MOST_POINTS = 200  # in a curve of the training loss
+TAIL = 0.05  # The table's training loss is the mean over this last share of a run's tokens.
+HEAD = 0.1  # The loss over this first share may leave the plot, or it would flatten the differences.
+
+Runs = Mapping[str, Sequence[Step]]
+
+
+class Point(NamedTuple):
+    tokens: int
+    seconds: float
+    loss: float
+
+
+def find_logs(paths: Sequence[Path]) -> dict[str, Path]:
+    """Each run's log, by a name: its path without the folders that all share."""
+    logs: list[Path] = []
+    for path in map(Path.expanduser, paths):
+        log = path / LOG if path.is_dir() else path
+        if not log.exists():
+            hint = f"has no {LOG}; name a run's own folder, such as runs/kda-1" if path.is_dir() else "does not exist"
+            raise FileNotFoundError(f"{path} {hint}")
+        if any(map(log.samefile, logs)):
+            raise ValueError(f"the run {path} is given twice")
+        logs.append(log)
+    places = [Path(os.path.abspath(log.parent if log.name == LOG else log)) for log in logs]
+    shared = os.path.commonpath([place.parent for place in places])
+    return {place.relative_to(shared).as_posix(): log for place, log in zip(places, logs, strict=True)}
+
+
+def held_out_keys(runs: Runs) -> list[str]:
+    return sorted({key for steps in runs.values() for step in steps for key in step.held_out})
+
+
+def heading(key: str) -> str:
+    return key.replace("eval_loss", "held out", 1).replace("/", ": ", 1)
+
+
+def summarize(runs: Runs) -> list[dict[str, str]]:
+    """The table's rows."""
+    rows, keys = [], held_out_keys(runs)
+    for name, steps in runs.items():
+        last = steps[-1]
+        minutes, seconds = divmod(round(last.seconds), 60)
+        row = {
+            "run": name,
+            "steps": f"{last.number:,}",
+            "tokens": f"{last.tokens:,}",
+            "time": f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
+            "tokens/s": f"{median(step.tokens_per_second for step in steps):,.0f}",
+            "training": f"{fmean(step.loss for step in steps if step.tokens > (1 - TAIL) * last.tokens):.4f}",
+        } | dict.fromkeys(map(heading, keys), "-")
+        latest = {key: step for step in steps for key in step.held_out}
+        for key, step in latest.items():
+            row[heading(key)] = f"{step.held_out[key]:.4f}" + ("" if step is last else f" (step {step.number:,})")
+        rows.append(row)
+    return rows
+
+
+def training_curve(steps: Sequence[Step]) -> list[Point]:
+    """The mean loss of each group of steps, at the group's middle step."""
+    size = -(-len(steps) // MOST_POINTS)
+    groups = (steps[start : start + size] for start in range(0, len(steps), size))
+    return [Point((at := group[len(group) // 2]).tokens, at.seconds, fmean(x.loss for x in group)) for group in groups]
+
+
+def held_out_curve(steps: Sequence[Step], key: str) -> list[Point]:
+    return [Point(step.tokens, step.seconds, step.held_out[key]) for step in steps if key in step.held_out]
+
+
+def lay_out(runs: Runs) -> list[list[Panel]]:
+    """A row for each kind of loss: by tokens, and by time."""
+    losses = {"training": {name: training_curve(steps) for name, steps in runs.items()}}
+    for key in held_out_keys(runs):
+        losses[heading(key)] = {name: held_out_curve(steps, key) for name, steps in runs.items()}
+    longest = max(steps[-1].seconds for steps in runs.values())
+    unit, seconds = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 120 else ("seconds", 1)
+    rows = []
+    for kind, curves in losses.items():
+        low = min(point.loss for curve in curves.values() for point in curve)
+        high = max(point.loss for curve in curves.values() for point in curve if point.tokens > HEAD * curve[-1].tokens)
+        y = f"{kind} (nats a token)"
+        y_range = (low - (high - low) / 20, high + (high - low) / 10) if high > low else None
+        by_tokens = {name: {float(point.tokens): point.loss for point in curve} for name, curve in curves.items()}
+        by_time = {name: {point.seconds / seconds: point.loss for point in curve} for name, curve in curves.items()}
+        rows.append([Panel(by_tokens, "tokens", y, y_range=y_range), Panel(by_time, unit, y, y_range=y_range)])
+    return rows
+
+
+def caveats(runs: Runs, logs: Mapping[str, Path]) -> Iterator[str]:
+    """What makes the table less than a fair comparison."""
+    for name, steps in runs.items():
+        if lost := steps[-1].number - len(steps):
+            yield f"the log of {name} lacks {lost:,} of its {steps[-1].number:,} steps, whose time is estimated"
+    lengths = [steps[-1].tokens for steps in runs.values()]
+    if max(lengths) - min(lengths) >= max(steps[-1].tokens / steps[-1].number for steps in runs.values()):
+        yield f"the runs differ in length; --max-tokens {min(lengths)} compares them where the shortest ends"
+    groups: dict[str, list[str]] = {}
+    for name, log in logs.items():
+        if log.name == LOG and (digest := _data_digest(log.parent)):
+            groups.setdefault(digest, []).append(name)
+    if len(groups) > 1:
+        names = " against ".join(", ".join(group) for group in groups.values())
+        yield f"the runs differ in their data or tokenizer, so their losses may not compare: {names}"
+
+
+def _data_digest(folder: Path) -> str | None:
+    """None for a run that has saved nothing yet, or whose log alone was copied."""
+    for saved in (folder / "final", *sorted(folder.glob("checkpoints/step-*"), reverse=True)):
+        with contextlib.suppress(ValueError):
+            return read_progress(saved).data_digest
+    return None
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = Parser("python -m fla.train.compare", __doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=f"a run's folder, or a copy of its {LOG}")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="leave out the steps past N tokens")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default="compare.png",
+        metavar="FILE",
+        help=f"the plot, as {', '.join(FORMATS)} (default: compare.png)",
+    )
+    args = parser.parse_intermixed_args(argv)
+
+    try:
+        output = args.output.expanduser()
+        if output.is_dir() or output.suffix.lower() not in FORMATS:
+            raise ValueError(f"--output names the plot's file, ending in one of {', '.join(FORMATS)}, not {output}")
+        logs = find_logs(args.runs)
+        runs = {name: read_history(log) for name, log in logs.items()}
+        if args.max_tokens is not None:
+            for name, steps in runs.items():
+                if steps[0].tokens > args.max_tokens:
+                    raise ValueError(f"--max-tokens leaves nothing of {name}, whose log starts at {steps[0].tokens:,}")
+                runs[name] = [step for step in steps if step.tokens <= args.max_tokens]
+        print(format_table(summarize(runs)), end="\n\n")
+        for caveat in caveats(runs, logs):
+            print(f"note: {caveat}")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        save_panels(output, lay_out(runs))
+        print(f"saved: {output}")
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""A run's losses by tokens and by time, read from its metrics.jsonl."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_COUNTS = ("step", "tokens", "tokens_per_second")
+
+
+class Step(NamedTuple):
+    number: int
+    tokens: int  # so far
+    seconds: float  # so far, without those of saving and evaluating
+    tokens_per_second: float
+    loss: float
+    held_out: dict[str, float]  # By key, eval_loss or eval_loss/NAME. Most steps have none.
+
+
+def read_history(path: Path) -> list[Step]:
+    """The tokens of steps that the file lacks are timed at the speed of the next step that it has."""
+    steps = [Step(0, 0, 0.0, 0.0, 0.0, {})]
+    for where, line in _read_lines(path):
+        held_out = {key: loss for key, loss in line.items() if key.split("/")[0] == "eval_loss" and loss is not None}
+        for key in (*_COUNTS, "loss", *held_out):
+            if key not in line:
+                raise ValueError(f"{where} has no {key}, which the trainer logs at every step")
+            if type(value := line[key]) not in (int, float) or not math.isfinite(value):
+                raise ValueError(f"{where}: {key} is {json.dumps(value)}, not a finite number")
+            if key in _COUNTS and value <= 0:
+                raise ValueError(f"{where}: {key} is {value}, and must be positive")
+        last, number, tokens, speed = steps[-1], int(line["step"]), int(line["tokens"]), line["tokens_per_second"]
+        if number <= last.number or tokens <= last.tokens:
+            raise ValueError(
+                f"{where}: step {number} at {tokens:,} tokens follows step {last.number} at {last.tokens:,}; "
+                "a log holds one run, with each step once and in order"
+            )
+        steps.append(Step(number, tokens, last.seconds + (tokens - last.tokens) / speed, speed, line["loss"], held_out))
+    if len(steps) == 1:
+        raise ValueError(f"{path} has no finished step")
+    return steps[1:]
+
+
+def _read_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            for number, text in enumerate(file, 1):
+                where = f"{path}, line {number}"
+                try:
+                    line = json.loads(text)
+                except json.JSONDecodeError as error:
+                    # A run that is under way, or was killed, can leave the last line unfinished.
+                    if text.isspace() or not text.endswith("\n"):
+                        continue
+                    raise ValueError(f"{where} is not one step's metrics as JSON: {error.msg}") from None
+                if not isinstance(line, dict):
+                    raise ValueError(f"{where} is not one step's metrics: it is no JSON object")
+                yield where, line
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text, as the trainer writes it") from None
