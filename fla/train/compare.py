@@ -114,20 +114,21 @@ def caveats(runs: Runs, logs: Mapping[str, Path]) -> Iterator[str]:
     lengths = [steps[-1].tokens for steps in runs.values()]
     if max(lengths) - min(lengths) >= max(steps[-1].tokens / steps[-1].number for steps in runs.values()):
         yield f"the runs differ in length; --max-tokens {min(lengths)} compares them where the shortest ends"
-    groups: dict[str, list[str]] = {}
+    groups: dict[tuple[str, int], list[str]] = {}
     for name, log in logs.items():
-        if log.name == LOG and (digest := _data_digest(log.parent)):
-            groups.setdefault(digest, []).append(name)
+        if log.name == LOG and (data := _data_of(log.parent)):
+            groups.setdefault(data, []).append(name)
     if len(groups) > 1:
         names = " against ".join(", ".join(group) for group in groups.values())
-        yield f"the runs differ in their data or tokenizer, so their losses may not compare: {names}"
+        yield f"the runs differ in data, held-out part or tokenizer, so their losses may not compare: {names}"
 
 
-def _data_digest(folder: Path) -> str | None:
+def _data_of(folder: Path) -> tuple[str, int] | None:
     """None for a run that has saved nothing yet, or whose log alone was copied."""
     for saved in (folder / "final", *sorted(folder.glob("checkpoints/step-*"), reverse=True)):
         with contextlib.suppress(ValueError):
-            return read_progress(saved).data_digest
+            progress = read_progress(saved)
+            return progress.data_digest, progress.held_out_tokens
     return None
 
 

@@ -88,12 +88,14 @@ def test_released_and_resumed_runs_are_read(compare):
     assert read_history(RELEASED / "metrics.jsonl")[-1].seconds == pytest.approx(0.09994, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_runs_on_other_tokens_are_pointed_out(compare):
     write_documents("other.jsonl", ["another text\n" * 9] * 20)
-    for name, keys in {"a": {}, "b": {"seed": 1}, "c": {"data": "other.jsonl"}}.items():
+    runs = {"a": {}, "b": {"seed": 1}, "c": {"data": "other.jsonl"}, "d": {"eval_tokens": 8}}
+    for name, keys in runs.items():
         run(small_config(output=name, steps=1, **keys))
-    (note,) = compare("a", "b", "c")[1]
-    assert note.endswith("may not compare: a, b against c")
+    (note,) = compare(*runs)[1]
+    assert note.endswith("may not compare: a, b against c against d")
 
 
 def test_names_are_kept_apart_and_drawn_as_they_are(compare):
