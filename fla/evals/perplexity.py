@@ -171,7 +171,8 @@ def _print_one(result: dict[str, Any]) -> None:
 
 
 def _print_several(results: list[dict[str, Any]]) -> None:
-    totals, by_position = [], {}
+    totals = []
+    by_position: dict[int, dict[str, str]] = {}
     for result in results:
         totals.append({"model": result["model"]} | {key: format(result[key], spec) for key, spec in _TOTALS.items()})
         for row in result["by_position"]:

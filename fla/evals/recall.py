@@ -146,7 +146,8 @@ def build_config(name: str, task: Task, recipe: Recipe) -> PreTrainedConfig:
 def build_model(name: str, task: Task, recipe: Recipe) -> Any:
     torch.manual_seed(recipe.seed)
     model = AutoModelForCausalLM.from_config(build_config(name, task, recipe))
-    for layer in (module for module in model.modules() if isinstance(module, DeltaLayer)):
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, DeltaLayer)]
+    for layer in layers:
         # The usual rates, up to 16, make most heads forget a pair long before its query.
         torch.nn.init.constant_(layer.A_log, math.log(0.01))
         if name == "control":
