@@ -1,9 +1,10 @@
-"""Pretrain a KDA or Gated DeltaNet language model. With no arguments: a tiny KDA on Python's standard library.
+"""Pretrain KDA, Gated DeltaNet or any other causal LM. With no arguments: a tiny KDA on Python's standard library.
 
 Running the same command again resumes.
 """
 
 import argparse
+import contextlib
 import os
 import re
 import signal
@@ -17,13 +18,15 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from fla.train import TrainConfig, Trainer, load_config
+from fla.train.build import with_fused_mixers
 from fla.train.config import parse_override
 from fla.train.config_file import shipped_configs
 from fla.train.data.sources import FLAGS
 from fla.train.flags import Parser
+from fla.train.model import position_limit
 from fla.train.origin import Origin
 
-_SAMPLE_TOKENS = 160
+_PROMPT_TOKENS, _SAMPLE_TOKENS = 32, 160
 _FLAGS = FLAGS | {
     "tokenizer": ("NAME", "a tokenizer's folder or hub name (default: bytes)"),
     "max_tokens": ("N", "tokenize no more than this"),
@@ -63,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
         status: int | str = _train(trainer, launcher)
     except FloatingPointError as error:
         status = f"error: {error}; no checkpoint was touched. A new run with a lower learning_rate may help"
-    except OSError as error:
+    except (OSError, torch.OutOfMemoryError) as error:
         sys.exit(f"error: {error}")
     trainer.processes.leave()  # Not after an error that may be this process's alone: it would wait for the others.
     if status:
@@ -96,7 +99,8 @@ def _train(trainer: Trainer, launcher: int) -> int:
     lines, stopped_by = _show_progress(trainer, launcher)
     if trainer.step < steps:
         if is_main:
-            print(f"stopped after step {trainer.step} and saved it; the same command resumes", flush=True)
+            with contextlib.suppress(OSError):  # After a hang-up, nothing may be left to write to.
+                print(f"stopped after step {trainer.step} and saved it; the same command resumes", flush=True)
         return 128 + stopped_by
     if is_main:
         if lines:
@@ -117,13 +121,19 @@ def _show_progress(trainer: Trainer, launcher: int) -> tuple[list[dict[str, Any]
         nonlocal stopped_by
         stopped_by = signal.Signals(number)
         trainer.stop()
+        if stopped_by.name == "SIGHUP":
+            bar.disable = True  # The terminal or the pipe may be gone, and a failed write would end the run unsaved.
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A second Ctrl-C does not wait.
 
-    handlers = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGINT)}
     # A log file gets a line now and then, not ten a second.
     options: Any = {"mininterval": 0.1 if sys.stderr.isatty() else 5, "disable": not trainer.processes.is_main}
+    bar = tqdm(total=trainer.config.steps, initial=trainer.step, unit="step", **options)
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to go on.
+        numbers.append(signal.SIGHUP)
+    handlers = {number: signal.signal(number, stop) for number in numbers}
     try:
-        with tqdm(total=trainer.config.steps, initial=trainer.step, unit="step", **options) as bar:
+        with bar:
             for metrics in trainer.run():
                 lines.append(metrics)
                 bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {_speed([metrics])}", refresh=False)
@@ -149,11 +159,12 @@ def _describe(trainer: Trainer) -> str:
     name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     kind = " (FSDP2)" if processes.sharded else " (DDP)" if processes.count > 1 else ""
     kind += f", {processes.team_size} to a sequence" if processes.team_size > 1 else ""
+    attention = f", attention: {trainer.attention}" if trainer.attention else ""
     epochs = config.steps * config.batch_size / sequences.train_count
     return (
         f"device: {name}, impl: {trainer.impl.value}, precision: {processes.precision}, "
         f"processes: {processes.count}{kind}\n"
-        f"model: {trainer.model.config.model_type}, {trainer.model.num_parameters():,} parameters\n"
+        f"model: {trainer.model.config.model_type}, {trainer.model.num_parameters():,} parameters{attention}\n"
         f"data: {config.source}, {len(sequences.corpus.starts):,} documents, {sequences.corpus.size:,} tokens, "
         f"{sequences.held_out_tokens:,} of them held out; {epochs:.2f} epochs\n"
         f"output: {trainer.folder}" + (f", which has {trainer.step} of {config.steps} steps" if trainer.step else "")
@@ -164,11 +175,15 @@ def _sample(trainer: Trainer) -> str:
     """The start of a held-out sequence and the saved model's continuation, less what would control a terminal."""
     model: Any = AutoModelForCausalLM.from_pretrained(trainer.folder / "final")  # The one in hand may be sharded.
     sequences = trainer.sequences
-    prompt = torch.from_numpy(sequences.pack(sequences.held_out[:1]).input_ids[:, :32]).to(trainer.device)
-    ids = model.to(trainer.device).generate(
+    # One card need not have room for a model that was sharded.
+    device = torch.device("cpu") if trainer.processes.sharded and trainer.processes.count > 1 else trainer.device
+    length = min(_PROMPT_TOKENS + _SAMPLE_TOKENS, position_limit(model.config) or sys.maxsize)
+    start = sequences.pack(sequences.held_out[:1]).input_ids[:, : min(_PROMPT_TOKENS, length // 2)]
+    prompt = torch.from_numpy(start).to(device)
+    ids = with_fused_mixers(model.to(device)).generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        max_new_tokens=_SAMPLE_TOKENS,
+        max_new_tokens=min(_SAMPLE_TOKENS, length - start.size),
         do_sample=True,
         temperature=0.7,
         use_cache=True,

@@ -13,19 +13,30 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
 
+from fla.models.config import DeltaConfig
+from fla.models.patching.families import is_stock
 from fla.train.atomic import atomic_folder
-from fla.train.parallel import Processes, whole
+from fla.train.build import load_on_host
+from fla.train.optim import Optimizers
+from fla.train.parallel import Processes
+from fla.train.sharding import fill, whole
+from fla.train.tokenizer import document_marks
 
 FORMAT = 2
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_ADVICE = "move it away, and the run resumes from the checkpoint before"
+
+
+class Damaged(ValueError):
+    def __init__(self, folder: Path, cause: object) -> None:
+        super().__init__(folder, str(cause))
+
+    def __str__(self) -> str:
+        return "{} is damaged ({})".format(*self.args)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,20 +64,27 @@ def _read_record(folder: Path) -> tuple[Progress, dict[str, str]]:
         if (version := fields.pop("format_version")) in range(1, FORMAT + 1):
             checksums = fields.pop("sha256") if version > 1 else {}
             return Progress(**fields), checksums
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(folder, error) from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(folder, error) from None
     raise ValueError(f"{folder} has format version {version}, and this release reads up to {FORMAT}; upgrade fla-delta")
 
 
-def verify(folder: Path, kinds: Collection[str] = ("model", *_MOMENTS), advice: str = _ADVICE) -> None:
-    """Compare the tensors' files with their checksums, which format 1 lacks. Damaged JSON shows by itself."""
-    expected = {name: checksum for name, checksum in _read_record(folder)[1].items() if Path(name).stem in kinds}
-    try:
-        found = _checksums(folder, expected)
-    except OSError as error:
-        raise _damaged(folder, error, advice) from None
+def verify(folder: Path, only: str | None = None) -> None:
+    """Raise `Damaged` unless the files, or `only` one, are whole. Format 1 has no checksums, so only a cut shows."""
+    expected = {name: checksum for name, checksum in _read_record(folder)[1].items() if only in (None, name)}
+    needed = ["config.json", "tokenizer_config.json", "model.safetensors"]
+    needed += [] if folder.name == "final" else ["exp_avg.safetensors", "exp_avg_sq.safetensors"]
+    for name in [only] if only else sorted({*needed, *expected, *(path.name for path in folder.glob("*.json"))}):
+        try:
+            if name.endswith(".json"):
+                json.loads((folder / name).read_bytes())
+            else:
+                safe_open(folder / name, "pt")
+        except (OSError, ValueError, SafetensorError) as error:
+            raise Damaged(folder, f"{name}: {error}") from None
+    found = _checksums(folder, expected)
     if changed := [name for name in expected if found[name] != expected[name]]:
-        raise _damaged(folder, f"{changed[0]} does not match its checksum", advice)
+        raise Damaged(folder, f"{changed[0]} does not match its checksum")
 
 
 def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
@@ -84,23 +102,28 @@ def save(
     model: Any,
     tokenizer: PreTrainedTokenizerBase,
     processes: Processes,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizers: Optimizers | None = None,
 ) -> None:
-    """Every process must call this; the first one writes. With no optimizer the result is just a model folder."""
+    """Every process must call this; the first one writes. With no optimizers the result is just a model folder."""
     # Gathered first: an error halfway through the writing must not leave the others in a collective call.
-    files = {kind: _on_host(tensors, processes) for kind, tensors in _files(model, optimizer).items()}
+    kinds = {"model": _weights(model)} | (optimizers.moments() if optimizers else {})
+    files = {kind: _on_host(tensors, processes) for kind, tensors in kinds.items()}
 
     def write() -> None:
-        for name, tensor in files["model"].items():
-            if not tensor.isfinite().all():
+        for name, _ in model.named_parameters():  # A buffer may be a mask of -inf.
+            if not files["model"][name].isfinite().all():
                 raise FloatingPointError(f"{name} is not finite after step {progress.step}")
+        if is_stock(_class_of(model)):  # As `save_pretrained` lays them out, and other programs read them
+            stored = revert_weight_conversion(model, files["model"])
+            files["model"] = {name: tensor.contiguous() for name, tensor in stored.items()}
         with atomic_folder(folder) as partial:
             try:
                 for kind, tensors in files.items():
                     save_file(tensors, partial / f"{kind}.safetensors", metadata={"format": "pt"})
                 _save_configs(partial, model, tokenizer)
             except Exception as error:  # safetensors has a class of its own for a full disk, and tokenizers none.
-                raise OSError(f"{folder} could not be written: {error}") from error
+                advice = "if the disk is full, make room or lower keep_checkpoints, and the run resumes"
+                raise OSError(f"{folder} could not be written: {error}; {advice}") from error
             fields: dict[str, Any] = {"format_version": FORMAT} | dataclasses.asdict(progress)
             fields["sha256"] = _checksums(partial, [f"{kind}.safetensors" for kind in files])
             (partial / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
@@ -110,50 +133,50 @@ def save(
     processes.on_main(write)
 
 
-def load(folder: Path, model: Any, optimizer: torch.optim.Optimizer | None = None) -> None:
-    """Fill the model and a new optimizer. Each process keeps its own shards."""
-    progress = read_progress(folder)
-    if optimizer is not None:
-        for parameter in model.parameters():
-            step = torch.tensor(progress.step, dtype=torch.float32, device=parameter.device)
-            optimizer.state[parameter] = {"step": step} | {kind: torch.zeros_like(parameter) for kind in _MOMENTS}
-    try:
-        for kind, tensors in _files(model, optimizer).items():
-            _fill(tensors, folder / f"{kind}.safetensors")
-    except (OSError, SafetensorError) as error:
-        raise _damaged(folder, error) from None
+def load(folder: Path, model: Any, optimizers: Optimizers | None = None) -> None:
+    """Fill the model and new optimizers. Each process keeps its own shards."""
+    files = optimizers.moments() if optimizers else {}
+    if is_stock(kind := _class_of(model)):
+        fill(_weights(model), load_on_host(folder, model.config, kind).state_dict().__getitem__)
+    else:
+        files["model"] = _weights(model)
+    for name, tensors in files.items():
+        try:
+            with safe_open(folder / f"{name}.safetensors", "pt") as file:
+                fill(tensors, file.get_tensor)
+        except (OSError, SafetensorError) as error:
+            raise ValueError(f"{folder} does not fit this run: {name}.safetensors: {error}") from None
+    if optimizers:
+        optimizers.set_steps_done(read_progress(folder).step)
 
 
-def _files(model: Any, optimizer: torch.optim.Optimizer | None) -> dict[str, dict[str, Tensor]]:
-    files = {"model": dict(model.named_parameters())}
-    if optimizer is not None:
-        files |= {kind: {name: optimizer.state[p][kind] for name, p in files["model"].items()} for kind in _MOMENTS}
-    return files
+def _class_of(model: Any) -> type:
+    """FSDP2 gives a model a subclass."""
+    return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+
+
+def _weights(model: Any) -> dict[str, Tensor]:
+    """The parameters, a tied one once, and the buffers that the model does not derive from its config."""
+    kept = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in kept}
+    return dict(model.named_parameters()) | buffers
 
 
 def _on_host(tensors: Mapping[str, Tensor], processes: Processes) -> dict[str, Tensor]:
     gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.cpu().contiguous() for name, tensor in gathered if processes.is_main}
+    # Copied even on a CPU, since safetensors refuses tensors that share memory.
+    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in gathered if processes.is_main}
 
 
 def _save_configs(folder: Path, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
-    config, generation = copy.deepcopy(model.config), copy.deepcopy(model.generation_config)
-    config.impl = None  # The impl belongs to the run: a model trained on the kernels must also load on a CPU.
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    generation.pad_token_id = config.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    for part in (config, generation, tokenizer):
+    config = copy.deepcopy(model.config)
+    if isinstance(config, DeltaConfig):
+        config.impl = None  # The impl belongs to the run: a model trained on the kernels must also load on a CPU.
+    config.architectures, config.dtype = [_class_of(model).__name__], model.dtype
+    for part in (config, tokenizer):
         part.save_pretrained(folder)
-
-
-@torch.no_grad()
-def _fill(tensors: Mapping[str, Tensor], path: Path) -> None:
-    with safe_open(path, "pt") as file:
-        for name, tensor in tensors.items():
-            saved = file.get_tensor(name)
-            if isinstance(tensor, DTensor):
-                saved = distribute_tensor(saved, tensor.device_mesh, tensor.placements, src_data_rank=None)
-            tensor.copy_(saved)
-
-
-def _damaged(folder: Path, cause: object, advice: str = _ADVICE) -> ValueError:
-    return ValueError(f"{folder} is damaged ({cause}); {advice}")
+    if model.can_generate():
+        generation, pad = copy.deepcopy(model.generation_config), tokenizer.pad_token_id
+        generation.pad_token_id = document_marks(tokenizer)[1] if pad is None else pad
+        # `save_pretrained` refuses settings that many published models have, such as a temperature without sampling.
+        generation.to_json_file(folder / "generation_config.json")

@@ -46,6 +46,7 @@ class TrainConfig:
     context_parallel: int = 1
     seed: int = 0
 
+    optimizer: str = "adamw"
     learning_rate: float = 5e-3
     schedule: str = "cosine"
     warmup_steps: int | None = None
@@ -66,6 +67,7 @@ class TrainConfig:
     eval_every: int | None = None
     trackers: list[str] = dataclasses.field(default_factory=list)
     peak_tflops: float | None = None
+    timeout_minutes: float | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -96,10 +98,12 @@ _LIMITS = {
     ("warmup_steps", "decay_steps"): ("at least 0", lambda x: x >= 0),
     ("seq_len",): ("at least 2", lambda x: x >= 2),
     ("learning_rate", "max_grad_norm", "peak_tflops"): ("above 0 and finite", lambda x: 0 < x < math.inf),
+    ("timeout_minutes",): ("above 0 and at most 10000", lambda x: 0 < x <= 10000),
     ("weight_decay",): ("at least 0 and finite", lambda x: 0 <= x < math.inf),
     ("final_lr_fraction",): ("from 0 to 1", lambda x: 0 <= x <= 1),
     ("adam_beta1", "adam_beta2"): ("at least 0 and below 1", lambda x: 0 <= x < 1),
     ("seed",): ("from 0 to 4294967295", lambda x: 0 <= x < 2**32),
+    ("optimizer",): ("adamw or muon", lambda x: x in ("adamw", "muon")),
     ("schedule",): ("cosine or wsd", lambda x: x in ("cosine", "wsd")),
     ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
     ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
@@ -132,10 +136,10 @@ def check_type(key: str, value: object, annotation: Any) -> None:
 def check_keys(keys: Iterable[object], valid: Collection[str], prefix: str = "") -> None:
     for key in keys:
         if key not in valid:
-            raise ValueError(f"unknown key '{prefix}{key}'; the nearest valid one is '{prefix}{_nearest(key, valid)}'")
+            raise ValueError(f"unknown key '{prefix}{key}'; the nearest valid one is '{prefix}{nearest(key, valid)}'")
 
 
-def _nearest(key: object, valid: Collection[str]) -> str:
+def nearest(key: object, valid: Collection[str]) -> str:
     meant = {name: name for name in valid} | {other: name for other, name in _OTHER_NAMES.items() if name in valid}
     if "model" in valid:
         meant |= {name: f"model.{name}" for name in (*_TINY_KDA, "vocab_size", "impl")}
@@ -149,7 +153,8 @@ def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainCon
     """
     settings = {} if path is None else read_settings(find_config(path))
     settings |= {key: value for key, value in overrides.items() if "." not in key}
-    if settings.get("init_from") is None:
+    # Other models name their sizes otherwise.
+    if settings.get("init_from") is None and overrides.get("model.model_type", "kda") in ("kda", "gated_deltanet"):
         settings.setdefault("model", dict(_TINY_KDA))
     for key in sorted(overrides, key=lambda key: key.count(".")):  # A section first, or it would undo its entries.
         if "." in key:

@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 
 from fla.train import atomic
-from fla.train.checkpoints import read_progress
+from fla.train.checkpoints import Damaged, Progress, read_progress, verify
 from fla.train.config import TrainConfig, load_config
 from fla.train.config_file import format_settings
 
@@ -23,6 +23,13 @@ logger = logging.getLogger(__name__)
 
 _LOCK = ".lock"
 _PATH_KEYS = ("data", "tokenizer", "init_from")
+# These leave the result alone.
+_FREE_KEYS = {
+    *("output", "micro_batch_size", "context_parallel", "gradient_checkpointing", "compile", "timeout_minutes"),
+    *("save_every", "keep_checkpoints", "eval_every", "trackers", "peak_tflops"),
+}
+# These say where the text is. A checkpoint's digest proves that it is the same.
+_SOURCE_KEYS = {"data", "column", "subset", "split", "encoding", "revision"}
 _HEADING = "# The config of this folder's run of fla.train."
 
 
@@ -31,6 +38,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.final, self.metrics = path, path / "final", path / "metrics.jsonl"
+        self.seconds = 0.0  # Those that the steps so far took, once the folder is taken
         self._lock = filelock.FileLock(path / _LOCK, thread_local=False)
 
     def checkpoint(self, step: int) -> Path:
@@ -40,14 +48,25 @@ class RunFolder:
         matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("checkpoints/*"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def is_finished(self, steps: int) -> bool:
-        return self.final.exists() and read_progress(self.final).step == steps
+    def stored(self, steps: int) -> list[Path]:
+        """What a run of so many steps may resume from, the newest first."""
+        is_finished = self.final.exists() and ((record := _record(self.final)) is None or record.step == steps)
+        return [self.final] * is_finished + [self.checkpoint(step) for step in reversed(self.saved_steps())]
 
     def latest(self, steps: int) -> Path | None:
-        """What a run of so many steps resumes from."""
-        return self.final if self.is_finished(steps) else max(map(self.checkpoint, self.saved_steps()), default=None)
+        """The newest of those that is whole."""
+        damages = []
+        for path in self.stored(steps):
+            if (damage := _damage(path)) is None:
+                return path
+            damages.append(damage)
+        if damages:
+            raise ValueError(
+                f"{damages[0]}, and no whole checkpoint is left; copy it again, or move it away to restart"
+            )
+        return None
 
-    def check(self, config: TrainConfig) -> None:
+    def check(self, config: TrainConfig, compares_tokens: bool = True) -> None:
         """Raise an error unless the folder is free, or holds a run that `config` may go on with."""
         leftovers = {_LOCK, "config.yaml" + atomic.PARTIAL, "lost+found"}
         if not self.path.is_file() and {path.name for path in self.path.glob("*")} <= leftovers:
@@ -57,16 +76,19 @@ class RunFolder:
         if not (self.saved_steps() or self.final.exists() or any(self.read_metrics())):
             return  # That run never finished a step.
         old, new = _comparable(before), _comparable(config)
-        free = {"output", "context_parallel"} | ({"steps"} if config.steps >= before.steps else set())
-        # The digest proves the tokens. With no output, though, to replace a value is to ask for another run.
+        free = _FREE_KEYS | ({"steps"} if config.steps >= before.steps else set())
         free |= {key for key in ("encoding", "revision") if config.output or old[key] is None}
+        if compares_tokens and self.stored(config.steps):
+            free |= _SOURCE_KEYS
+        if "model.built" in old.keys() & new.keys():  # Releases of transformers differ in the keys that a config has.
+            free |= old.keys() ^ new.keys()
         if changed := [key for key in old | new if key not in free and old.get(key, ...) != new.get(key, ...)]:
             changes = "; ".join(f"{key} was {_shown(old, key)} and is now {_shown(new, key)}" for key in changed)
             raise FileExistsError(
-                f"{self.path} holds another run: {changes}. To resume it, change nothing but raise steps; "
+                f"{self.path} holds another run: {changes}. To resume it, put that back; "
                 "for a new run, give another --output"
             )
-        if self.final.exists() and not self.saved_steps() and not self.is_finished(config.steps):
+        if self.final.exists() and not self.stored(config.steps):
             raise FileExistsError(
                 f"{self.path} has no checkpoint left; use --init-from {self.final} and a new --output"
             )
@@ -81,7 +103,9 @@ class RunFolder:
             raise FileExistsError(f"another run is using {self.path} now; give another --output") from None
         try:
             self.check(config)  # Another run may have had it in between.
-            if self.latest(config.steps) != saved:
+            stored = self.stored(config.steps)
+            newer = {path: _damage(path) for path in itertools.takewhile(lambda path: path != saved, stored)}
+            if not all(newer.values()) or (saved and saved not in stored):
                 raise FileExistsError(f"another run has just written to {self.path}; start this one again")
             progress = read_progress(saved) if saved else None
             if progress and progress.data_digest != data_digest:
@@ -89,6 +113,10 @@ class RunFolder:
                     f"data or tokenizer: {config.source} gives other tokens than when {self.path} was trained on it; "
                     f"put it back, name its --encoding or its --revision, or use --init-from {saved} and a new --output"
                 )
+            for path, damage in newer.items():
+                names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
+                aside = path.rename(next(name for name in names if not name.exists()))
+                logger.warning("%s; it is set aside as %s, and the run resumes from %s", damage, aside.name, saved)
             self._rewind(config, progress.step if progress else 0)
         except BaseException:
             self.release()
@@ -103,17 +131,21 @@ class RunFolder:
         self._lock.release()
 
     def _rewind(self, config: TrainConfig, step: int) -> None:
-        settings = dataclasses.asdict(config) | {"output": None}
-        atomic.write_file(self.path / "config.yaml", f"{_HEADING}\n{format_settings(settings)}")
         for pattern in ("checkpoints/step-*", "final*"):
             for path in self.path.glob(pattern + atomic.PARTIAL):
                 shutil.rmtree(path)
-        kept = [json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] <= step]
+        self.prune(config.keep_checkpoints)  # Before any write, since the disk may be full.
+        settings = dataclasses.asdict(config) | {"output": None}
+        atomic.write_file(self.path / "config.yaml", f"{_HEADING}\n{format_settings(settings)}")
+        kept = [line for line in self.read_metrics() if line["step"] <= step]
+        for line in kept:  # Version 0.7 logged only the speed.
+            took = config.batch_size * config.seq_len / line["tokens_per_second"]
+            self.seconds = line.get("seconds", self.seconds + took)
         if len(kept) < step:
             logger.warning(
                 "%s has lost %d of its %d steps, which the plot will lack", self.metrics, step - len(kept), step
             )
-        atomic.write_file(self.metrics, "".join(kept))
+        atomic.write_file(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
         if self.metrics.exists():
@@ -158,24 +190,41 @@ def take_folder(config: TrainConfig, model_type: str, data_digest: str, saved: P
     return folder
 
 
-def resume_point(config: TrainConfig) -> Path | None:
+def resume_point(config: TrainConfig, data_digest: str | None = None) -> Path | None:
     """What a run of this config would resume from, for a look before it takes its folder."""
-    folders = (folder for folder in _resumable(config) if config.output or not folder.is_in_use())
+    folders = (folder for folder in _resumable(config, data_digest) if config.output or not folder.is_in_use())
     return next(filter(None, (folder.latest(config.steps) for folder in folders)), None)
 
 
-def _resumable(config: TrainConfig) -> Iterator[RunFolder]:
+def _resumable(config: TrainConfig, data_digest: str | None = None) -> Iterator[RunFolder]:
     """Only folders with a checkpoint or with this very config, so that no other run's is taken unasked."""
     if config.output is None:
-        paths = sorted(path for path in Path("runs").glob("*") if re.fullmatch(r"(kda|gated_deltanet)-\d+", path.name))
+        paths = sorted(path for path in Path("runs").glob("*") if re.fullmatch(r".+-\d+", path.name))
         folders = [RunFolder(path) for path in paths if not (path / "final").exists()]
     else:
         folders = [RunFolder(Path(config.output).expanduser())]
     for folder in folders:
-        if folder.latest(config.steps) or _recorded_config(folder.path) == config:
+        if (stored := folder.stored(config.steps)) or _recorded_config(folder.path) == config:
             with contextlib.suppress(FileExistsError):
-                folder.check(config)
+                # With no output, to name other text is to ask for another run.
+                has_tokens = any(record and record.data_digest == data_digest for record in map(_record, stored))
+                folder.check(config, compares_tokens=config.output is not None or has_tokens)
                 yield folder
+
+
+def _damage(path: Path) -> Damaged | None:
+    try:
+        verify(path)
+    except Damaged as damage:
+        return damage
+    return None
+
+
+def _record(path: Path) -> Progress | None:
+    """None if it is damaged."""
+    with contextlib.suppress(Damaged):
+        return read_progress(path)
+    return None
 
 
 def _recorded_config(path: Path) -> TrainConfig | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -9,76 +10,94 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
 
+from fla.models.config import DeltaConfig
 from fla.ops.backend import resolve_impl
-from fla.train import atomic, checkpoints, usage
+from fla.train import atomic, checkpoints, memory, usage
+from fla.train.build import build_model, compile_blocks
 from fla.train.config import TrainConfig
-from fla.train.data.batches import Batch, Sequences
+from fla.train.data.batches import Sequences
 from fla.train.folder import RunFolder, check_output, take_folder
-from fla.train.inputs import ModelInputs
-from fla.train.model import build_model, build_model_config, compile_blocks
-from fla.train.optim import build_optimizer, learning_rate_at
+from fla.train.losses import ForeignLoss, OwnLoss
+from fla.train.model import build_model_config, check_positions, fit_built_model, section_of
+from fla.train.optim import Optimizers, learning_rate_at
 from fla.train.origin import Origin
-from fla.train.parallel import Processes, reshard, whole
+from fla.train.parallel import Processes
 from fla.train.plot import save_plot
+from fla.train.sharding import reshard, whole
 from fla.train.trackers import check_trackers, log, start_trackers
+
+logger = logging.getLogger(__name__)
 
 
 class Trainer:
     """One run. Building it checks the config, the device and the data, and only then takes its folder.
 
-    If the folder holds this run, it resumes: `step` is the number of steps done.
+    If the folder holds this run, it resumes: `step` is the number of steps done. A built `model` takes the place of
+    the config's, and is trained in place.
     """
 
-    def __init__(self, config: TrainConfig) -> None:
-        self.config = config
+    def __init__(self, config: TrainConfig, model: PreTrainedModel | None = None) -> None:
+        self.config = config = config if model is None else _with_built_model(config, model)
         check_trackers(config)
         self.processes = processes = Processes(config)
         self.device = processes.device
         origin = processes.on_main(lambda: Origin(config))
         if origin.saved:
-            processes.check_all(origin.saved.exists(), f"every node must see {origin.saved}; share it")
+            processes.check_shared(origin.saved)
         self.tokenizer = origin.load_tokenizer()
-        model_config = build_model_config(config.model, self.tokenizer, origin.init_from)
-        self.impl = resolve_impl(model_config.impl, self.device)
-        self._inputs = ModelInputs(config, model_config, processes)
+        if model is None:
+            model_config = build_model_config(config.model, self.tokenizer, origin.init_from)
+        else:
+            model_config = fit_built_model(model, self.tokenizer)
+        check_positions(model_config, config.seq_len)
+        is_own = isinstance(model_config, DeltaConfig)
+        self.impl = resolve_impl(model_config.impl if is_own else config.model.get("impl"), self.device)
+        self._loss = (OwnLoss if is_own else ForeignLoss)(config, model_config, processes)
         processes.on_main(lambda: check_output(config))
 
         corpus = origin.load_corpus(self.tokenizer)
         digest = processes.on_main(lambda: corpus.digest)
         processes.check_all(corpus.digest == digest, f"{config.source} does not hold the same text on every node")
+        if config.output is None and origin.saved is None:
+            origin = processes.on_main(lambda: Origin(config, digest))
         self.sequences = Sequences(corpus, config.seq_len, config.eval_tokens, origin.rules)
         self._first = origin.first_progress(self.sequences)
-        processes.on_main(lambda: origin.check_stored(self._first))
+        processes.on_main(lambda: origin.check_parent(self._first))
 
-        self.model = build_model(model_config, dataclasses.replace(config, init_from=origin.init_from), self.device)
+        with memory.advising("before the first step", memory.FOR_WEIGHTS):
+            start = dataclasses.replace(config, init_from=origin.init_from)
+            self.model = build_model(model_config, start, processes, model)
+            self._loss.prepare(self.model)
+            self._replica = processes.wrap(self.model, self._loss.has_unused)
+            self._optimizers = Optimizers(self.model, config)
+        self.optimizer, self.attention = self._optimizers.adamw, self._loss.attention
         self._count_flops = usage.FlopCounter(self.model)
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
-        self._replica = processes.wrap(self.model)
         if config.compile:
             compile_blocks(self.model)
-        self.optimizer = build_optimizer(self.model, config)
-        self._micro_batch_size = config.micro_batch_size or math.ceil(config.batch_size / processes.teams)
 
         self.step = self._first.step
         self._started = self._stop_asked = self._stopping = False
         self._resume(model_config.model_type, origin.saved)
 
     def _resume(self, model_type: str, saved: Path | None) -> None:
-        def take() -> Path:
+        def take() -> tuple[Path, float]:
             self._folder = take_folder(self.config, model_type, self._first.data_digest, saved)
-            return self._folder.path
+            return self._folder.path, self._folder.seconds
 
-        self.folder = self.processes.on_main(take)
+        self.folder, self._seconds = self.processes.on_main(take)
         if not self.processes.is_main:
             self._folder = RunFolder(self.folder)
         self._finished = saved == self._folder.final
         try:
-            self.processes.check_all(self._folder.metrics.exists(), f"every node must see {self.folder}; share it")
+            self.processes.check_shared(self._folder.metrics)
             if saved is not None:
-                checkpoints.load(saved, self.model, None if self._finished else self.optimizer)
+                self.processes.check_shared(saved)
+                checkpoints.load(saved, self.model, None if self._finished else self._optimizers)
         except ValueError:
             self._folder.release()
             raise
@@ -102,15 +121,18 @@ class Trainer:
             trackers = start_trackers(config, self.folder, self.step) if is_main else []
             for tracker in trackers:
                 stack.callback(tracker.finish)
+            advice = memory.advice_for_a_step(config, self.processes)
             while self.step < config.steps and not self._stopping:
-                metrics = self._train_step(self.step + 1)
-                if self._is_due(config.eval_every, self.step + 1):
-                    metrics["eval_loss"] = self._evaluate()
+                step = self.step + 1
+                with memory.advising(f"in step {step}", advice), self._loss.during(step):
+                    metrics = self._train_step(step)
+                    if self._is_due(config.eval_every, step):
+                        metrics["eval_loss"] = self._evaluate()
                 for name, value in metrics.items():
                     if value is not None and not math.isfinite(value):
                         self._plot()
-                        raise FloatingPointError(f"{name} is {value} at step {self.step + 1}")
-                self.step += 1
+                        raise FloatingPointError(f"{name} is {value} at step {step}")
+                self.step = step
                 if is_main:
                     folder.append_metrics(metrics)
                     with atomic.writing(self.folder):
@@ -128,7 +150,7 @@ class Trainer:
     def _train_step(self, step: int) -> dict[str, Any]:
         config, processes, replica = self.config, self.processes, self._replica
         start = time.perf_counter()
-        dealt = processes.deal(self.sequences.of_step(step, config.batch_size, config.seed), self._micro_batch_size)
+        dealt = processes.deal(self.sequences.of_step(step, config.batch_size, config.seed))
         replica.train()
         loss, flops = torch.zeros((), device=self.device), 0.0
         for index, (numbers, share) in enumerate(dealt, 1):
@@ -136,24 +158,22 @@ class Trainer:
             # FSDP does reduce after each: holding back would keep whole gradients on every process.
             holds_back = isinstance(replica, DistributedDataParallel) and index < len(dealt)
             with replica.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
-                part = self._loss(replica, batch) * share
-                (part * processes.count).backward()  # The processes' gradients are averaged.
-            loss += part.detach()
+                part, objective = self._loss(replica, batch)
+                (objective * share * processes.count).backward()  # The processes' gradients are averaged.
+            loss += part.detach() * share
             flops += self._count_flops(batch.offsets) / processes.team_size if share else 0
         grad_norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf))
 
         learning_rate = learning_rate_at(step, self._first.warmup_steps, config)
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self._optimizers.step(learning_rate)
 
         own = [loss.item(), flops, usage.peak_memory(self.device), self._stop_asked]  # This waits for the device.
-        losses, all_flops, memory, stops = processes.gather(
+        losses, all_flops, peaks, stops = processes.gather(
             torch.tensor(own, dtype=torch.float64, device=self.device)
         ).T.cpu()
         self._stopping = bool(stops.any())
         seconds, tokens = time.perf_counter() - start, config.batch_size * config.seq_len
+        self._seconds += seconds
         tflops = all_flops.mean().item() / seconds / 1e12
         return {
             "step": step,
@@ -161,28 +181,22 @@ class Trainer:
             "learning_rate": learning_rate,
             "grad_norm": grad_norm.item(),
             "tokens": step * tokens,
+            "seconds": self._seconds,
             "tokens_per_second": tokens / seconds,
             "tflops": tflops,
             "mfu": None if self._peak is None else tflops / self._peak,
-            "peak_memory_gb": memory.max().item() / 1e9,
+            "peak_memory_gb": peaks.max().item() / 1e9,
         }
-
-    def _loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The batch's mean loss or, in a team, this process's part of it."""
-        with self.processes.autocast():
-            # Outside training the model would return every logit.
-            options = {"use_cache": False, "logits_to_keep": int(not model.training)}
-            return model(**self._inputs(batch), **options).loss
 
     @torch.no_grad()
     def _evaluate(self) -> float:
         self.model.eval()
         total = torch.zeros((), device=self.device)
         with torch.compiler.set_stance("force_eager"):  # A few batches do not repay a second graph.
-            for numbers, share in self.processes.deal(self.sequences.held_out, self._micro_batch_size):
+            for numbers, share in self.processes.deal(self.sequences.held_out):
                 batch = self.sequences.pack(numbers)
                 tokens = batch.targets.size if share else 0  # The last sequence may be short.
-                total += self._loss(self.model, batch) * (tokens / self.sequences.held_out_tokens)
+                total += self._loss(self.model, batch)[0] * (tokens / self.sequences.held_out_tokens)
         reshard(self.model)
         return self.processes.gather(total[None]).sum().item()
 
@@ -194,7 +208,7 @@ class Trainer:
         if processes.is_main:
             atomic.flush(folder.metrics)  # No checkpoint is to be ahead of the metrics.
         path = folder.checkpoint(self.step)
-        checkpoints.save(path, self._progress(), self.model, self.tokenizer, processes, self.optimizer)
+        checkpoints.save(path, self._progress(), self.model, self.tokenizer, processes, self._optimizers)
         processes.on_main(lambda: folder.prune(self.config.keep_checkpoints))
         self._plot()
 
@@ -204,3 +218,12 @@ class Trainer:
             keys = {"training": "loss", "held out": "eval_loss"}
             curves = {label: {line["step"]: line[key] for line in lines if key in line} for label, key in keys.items()}
             save_plot(self.folder / "loss.png", curves, "step", "loss (nats a token)")
+
+
+def _with_built_model(config: TrainConfig, model: PreTrainedModel) -> TrainConfig:
+    if config.init_from is not None:
+        raise ValueError("init_from and a built model both say where to start; leave one out")
+    section = section_of(model)
+    if config.model != TrainConfig().model and "built" not in config.model:
+        logger.warning("the config's model section is not used, since a built %s is given", section["built"])
+    return dataclasses.replace(config, model=section)

@@ -1,27 +1,33 @@
-"""The model that a run starts from: new, from its config's `model` section, or loaded from a folder."""
+"""A run's model config and tokenizer: from its `model` section, from a saved model, or from a built one."""
 
 import contextlib
+import copy
 import dataclasses
+import inspect
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import patch_environment
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerBase
+from huggingface_hub.errors import StrictDataclassError
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
-from fla.layers.attention import Attention
-from fla.models import GatedDeltaNetConfig, KDAConfig
-from fla.train.config import TrainConfig, check_keys, check_type
+from fla.models.config import DeltaConfig
+from fla.modules.backend import IMPLS
+from fla.train.config import check_keys, check_type, nearest
 from fla.train.tokenizer import document_marks, load_tokenizer
+from fla.utils import check_choice
 
-_CLASSES: dict[str, type[PreTrainedConfig]] = {cls.model_type: cls for cls in (KDAConfig, GatedDeltaNetConfig)}
 _TOKEN_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}
-# These leave alone what given weights compute.
-_FREE_KEYS = {
-    *("impl", "attn_mode", "max_position_embeddings", "use_cache", "use_l2warp", "initializer_range"),
-    *("fuse_norm", "fuse_swiglu", "fuse_cross_entropy", "fuse_linear_cross_entropy"),
-}
 
 
 @contextlib.contextmanager
@@ -65,72 +71,177 @@ def build_model_config(
     section: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, init_from: str | None = None
 ) -> PreTrainedConfig:
     """Unlike the config classes, which keep any key they are given, this refuses those that they do not use."""
+    settings = copy.deepcopy(dict(section))
+    if "built" in settings:
+        raise ValueError(
+            f"this run was given a built {settings['built']}; give it again, as Trainer(config, model=...)"
+        )
+    if taken := sorted(settings.keys() & _TOKEN_KEYS):
+        raise ValueError(f"model.{taken[0]} follows from the tokenizer; leave it out")
     saved = None if init_from is None else saved_config(init_from)
-    settings = dict(section)
-    model_type = settings.pop("model_type", saved and saved.model_type)
-    if not isinstance(model_type, str) or model_type not in _CLASSES:
-        raise ValueError(f"model.model_type must be {' or '.join(_CLASSES)}, not {model_type!r}")
-    inherited = _field_types(PreTrainedConfig)
-    types = {key: annotation for key, annotation in _field_types(_CLASSES[model_type]).items() if key not in inherited}
+    kind = _config_class(settings.pop("model_type", saved and saved.model_type))
+    if saved is not None:
+        if _config_class(saved.model_type) is not kind:
+            raise ValueError(f"model.model_type is {section['model_type']}, but {init_from} has {saved.model_type}")
+        if getattr(saved, "quantization_config", None):
+            raise ValueError(f"{init_from} is quantized, and training needs the weights in floating point")
+        saved = saved if type(saved) is kind else saved.get_text_config()
+
+    build = _own_config if issubclass(kind, DeltaConfig) else _foreign_config
+    config = build(kind, settings, saved)
+    if saved is None:
+        # No pad token: its embedding would never train, and it is often the end token as well.
+        text = config.get_text_config()
+        with contextlib.suppress(StrictDataclassError):  # A few models cannot do without.
+            text.pad_token_id = None
+        text.bos_token_id, text.eos_token_id = document_marks(tokenizer)
+        if "vocab_size" not in settings.get("text_config", settings):
+            text.vocab_size = _vocabulary_size(tokenizer)
+    elif settings and _shapes(config) != (shapes := _shapes(saved)):
+        changed = [key for key, value in settings.items() if value != getattr(saved, key, value)] or list(settings)
+        key = next((key for key in changed if _alone_reshapes(saved, key, settings[key], shapes)), changed[0])
+        raise ValueError(
+            f"model.{key} is {settings[key]!r}, but {init_from} has {getattr(saved, key, None)!r}, and the shapes of "
+            "its weights follow from that; leave it out"
+        )
+    if isinstance(config, DeltaConfig):
+        config.pad_token_id, (config.bos_token_id, config.eos_token_id) = None, document_marks(tokenizer)
+    _fit_tokenizer(config, tokenizer)
+    return config
+
+
+def _config_class(model_type: object) -> Any:
+    """That of the causal LM. Of a model that also sees images, that is often the text's part alone."""
+    if not isinstance(model_type, str):
+        raise ValueError(f"model.model_type must be a name such as kda, gated_deltanet or llama, not {model_type!r}")
+    if model_type not in CONFIG_MAPPING:
+        hint = "gated_deltanet" if model_type == "gdn" else nearest(model_type, list(CONFIG_MAPPING.keys()))
+        raise ValueError(f"model.model_type {model_type!r} is not known to transformers; the nearest one is {hint!r}")
+    if (kind := CONFIG_MAPPING[model_type]) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"model.model_type {model_type!r} has no causal language model")
+    text = kind.sub_configs.get("text_config")
+    return text if text and getattr(MODEL_FOR_CAUSAL_LM_MAPPING[kind], "config_class", None) is text else kind
+
+
+def _own_config(kind: Any, settings: dict[str, Any], saved: Any) -> Any:
+    types = _own_fields(kind)
     check_keys(settings, types, prefix="model.")
     for key, value in settings.items():
         check_type(f"model.{key}", value, types[key])
-    if taken := sorted(settings.keys() & _TOKEN_KEYS):
-        raise ValueError(f"model.{taken[0]} follows from the tokenizer; leave it out")
     if settings.get("hidden_ratio") is not None and settings.get("intermediate_size") is not None:
         raise ValueError("model.hidden_ratio has no effect beside model.intermediate_size; set one of them to null")
+    base = {} if saved is None else {key: getattr(saved, key) for key in types}
+    return kind(**_merged(base | {"fuse_linear_cross_entropy": True}, settings))
 
-    settings.setdefault("fuse_linear_cross_entropy", True)
+
+def _foreign_config(kind: Any, section: dict[str, Any], saved: Any) -> Any:
+    check_choice("model.impl", section.get("impl"), IMPLS)  # The trainer's own key, for `fla.patch` and the loss
+    types = dict.fromkeys(inspect.signature(kind).parameters.keys() - {"kwargs"} - _fields(PreTrainedConfig).keys())
+    types |= _own_fields(kind) | dict.fromkeys(["attn_implementation", "tie_word_embeddings"])
+    settings = {kind.attribute_map.get(key, key): value for key, value in section.items() if key != "impl"}
+    settings |= {key: float(x) for key, x in settings.items() if type(x) is int and types.get(key) is float}
     if saved is not None:
-        for key, value in section.items():
-            if key not in _FREE_KEYS and value != (own := getattr(saved, key, None)):
-                raise ValueError(f"model.{key} is {value!r}, but {init_from} has {own!r}; leave it out")
-        if saved.model_type != model_type:
-            raise ValueError(f"model.model_type is {model_type}, but {init_from} has {saved.model_type}")
-        settings = {key: getattr(saved, key) for key in types} | settings
-    # No pad token: its embedding would never train, and it is often the end token as well.
-    start, end = document_marks(tokenizer)
-    size = max(tokenizer.get_vocab().values()) + 1
-    settings = {"vocab_size": size} | settings | {"bos_token_id": start, "eos_token_id": end, "pad_token_id": None}
-    if settings["vocab_size"] < size:
-        raise ValueError(f"model.vocab_size is {settings['vocab_size']}, and the tokenizer has {size} tokens")
-    return _CLASSES[model_type](**settings)
+        # Beside the saved rope_parameters, the class would drop the short form of one of its entries.
+        for key in settings.keys() & (getattr(saved, "rope_parameters", None) or {}).keys():
+            settings["rope_parameters"] = settings.get("rope_parameters", {}) | {key: settings.pop(key)}
+        check_keys(settings, types, prefix="model.")
+    try:
+        config = kind(**copy.deepcopy(_merged({} if saved is None else saved.to_dict(), settings)))
+    except (StrictDataclassError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"model: {kind.__name__} refuses these keys: {' '.join(str(error).split())}") from error
+    # A key that the class has taken in, as it does rope_theta, is no attribute of the result.
+    rope = getattr(config, "rope_parameters", None) or {}
+    check_keys([key for key in settings if key in vars(config) and key not in rope], types, prefix="model.")
+    for name in kind.sub_configs.keys() & settings.keys():
+        part = getattr(config, name)
+        check_keys(settings[name].keys() & vars(part).keys(), _fields(type(part)), prefix=f"model.{name}.")
+    return config
 
 
-def build_model(model_config: PreTrainedConfig, config: TrainConfig, device: torch.device) -> Any:
-    """Whole and in float32. The weights depend on the seed and the kind of device, not on the processes."""
-    torch.manual_seed(config.seed)
-    model: Any
-    if config.init_from is None:
-        with device:
-            model = AutoModelForCausalLM.from_config(model_config, dtype=torch.float32)
-    else:
-        name = str(Path(config.init_from).expanduser())
-        # accelerate's launcher turns this on, and transformers then loads on only the first process of a node.
-        with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                name, config=model_config, dtype=torch.float32, output_loading_info=True
-            )
-        model, report = loaded
-        if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-            raise ValueError(f"the weights in {name} do not fit its config: {wrong[0]} is missing or has no place")
-        model.to(device)
-    if config.gradient_checkpointing:
-        # Newer releases of transformers warn of the older name.
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    return model
+def _merged(base: Any, changes: Any) -> Any:
+    """A mapping changes only the entries that it names: in a mapping, or in each of a list of them."""
+    if isinstance(changes, dict) and isinstance(base, list):
+        return [_merged(entry, changes) for entry in base]
+    if isinstance(changes, dict) and isinstance(base, dict):
+        return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    return changes
 
 
-def compile_blocks(model: Any) -> None:
-    """One graph serves them all, names stay as they are, and FSDP's hooks stay outside it.
-
-    This comes after sharding, which gives each block a new class: only that class's `forward` does the checkpointing.
-    """
-    for block in model.model.layers:
-        # Softmax attention runs each document alone, which a graph cannot: it would do every pair of tokens.
-        part = block.mlp if isinstance(block.attn, Attention) else block
-        part.forward = torch.compile(part.forward, fullgraph=True)
+def new_model(config: PreTrainedConfig) -> Any:
+    try:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    except (TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, ImportError) as error:
+        raise ValueError(f"model: these keys give no {config.model_type}: {type(error).__name__}: {error}") from error
 
 
-def _field_types(config_class: Any) -> dict[str, Any]:
-    return {field.name: field.type for field in dataclasses.fields(config_class)}
+def _shapes(config: PreTrainedConfig) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        model = new_model(copy.deepcopy(config))
+    return {name: parameter.shape for name, parameter in model.named_parameters()}
+
+
+def _alone_reshapes(saved: PreTrainedConfig, key: str, value: Any, shapes: dict[str, torch.Size]) -> bool:
+    config = copy.deepcopy(saved)
+    try:
+        setattr(config, key, _merged(getattr(saved, key, None), value))
+        return _shapes(config) != shapes
+    except Exception:  # Alone, it gives no model at all.
+        return True
+
+
+def _vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
+    return max(tokenizer.get_vocab().values()) + 1
+
+
+def _fit_tokenizer(config: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+    """A model that already stops at the tokenizer's end token keeps its special tokens."""
+    text, size = config.get_text_config(), _vocabulary_size(tokenizer)
+    if text.vocab_size < size:
+        raise ValueError(f"model.vocab_size is {text.vocab_size}, and the tokenizer has {size} tokens")
+    _mark_documents(text, tokenizer)
+
+
+def _mark_documents(settings: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+    (start, end), ends = document_marks(tokenizer), getattr(settings, "eos_token_id", None)
+    if end not in (ends if isinstance(ends, list) else [ends]):
+        settings.bos_token_id, settings.eos_token_id = start, end
+
+
+def fit_built_model(model: Any, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
+    _fit_tokenizer(model.config, tokenizer)
+    if model.can_generate():
+        _mark_documents(model.generation_config, tokenizer)
+    return model.config
+
+
+def section_of(model: object) -> dict[str, Any]:
+    """The `model` section that stands for a built model in its run's config, so that no other resumes the run."""
+    if not isinstance(model, PreTrainedModel):
+        raise ValueError(f"model must be a causal LM of transformers' PreTrainedModel, not a {type(model).__name__}")
+    settings = json.loads(model.config.to_json_string(use_diff=False))
+    passing = {*_fields(PreTrainedConfig), *_TOKEN_KEYS, "use_cache", "_name_or_path", "output_attentions"}
+    impls = [module.fla_patch.impl for module in model.modules() if hasattr(module, "fla_patch")]
+    section = {"model_type": model.config.model_type, "built": type(model).__name__}
+    section |= {key: value for key, value in settings.items() if key not in passing}
+    return section | ({"impl": getattr(impls[0], "value", impls[0])} if impls else {})
+
+
+def check_positions(config: Any, seq_len: int) -> None:
+    if (limit := position_limit(config)) is not None and limit < seq_len:
+        raise ValueError(f"seq_len is {seq_len}, and the model has {limit} positions (model.max_position_embeddings)")
+
+
+def position_limit(config: Any) -> int | None:
+    """Rotary positions and recurrent layers have none."""
+    text = config.get_text_config()
+    is_free = isinstance(text, DeltaConfig) or getattr(text, "rope_parameters", None)
+    limit = getattr(text, "max_position_embeddings", None)
+    return None if is_free or limit is None or limit < 1 else limit
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    return {field.name: field.type for field in dataclasses.fields(kind)}
+
+
+def _own_fields(kind: Any) -> dict[str, Any]:
+    return {key: annotation for key, annotation in _fields(kind).items() if key not in _fields(PreTrainedConfig)}

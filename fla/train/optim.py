@@ -1,20 +1,66 @@
-"""The optimizer and its learning rate schedule."""
+"""The optimizers and their learning rate schedule."""
 
 import math
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from fla.train.config import TrainConfig
 
 
-def build_optimizer(model: torch.nn.Module, config: TrainConfig) -> torch.optim.AdamW:
-    """AdamW that decays weight matrices and filters only: A_log, dt_bias, norms and biases are all vectors."""
-    parameters = list(model.parameters())
-    groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=config.learning_rate, betas=(config.adam_beta1, config.adam_beta2), fused=True)
+class Optimizers:
+    """AdamW and, if the config says so, Muon for the matrices between the embeddings and the head.
+
+    Only matrices and filters decay: A_log, dt_bias, norms and biases are all vectors.
+    """
+
+    def __init__(self, model: Any, config: TrainConfig) -> None:
+        self._names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+        hidden: list[Tensor] = []
+        if config.optimizer == "muon":
+            ends = [model.get_output_embeddings(), *(x for x in model.modules() if isinstance(x, nn.Embedding))]
+            outer = {p for module in ends if module is not None for p in module.parameters()}
+            hidden = [p for p in self._names if p.ndim == 2 and p not in outer]
+        taken = set(hidden)
+        rest, rate, decay = [p for p in self._names if p not in taken], config.learning_rate, config.weight_decay
+        groups = [
+            {"params": [p for p in rest if p.ndim > 1], "weight_decay": decay},
+            {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self.adamw = torch.optim.AdamW(groups, lr=rate, betas=(config.adam_beta1, config.adam_beta2), fused=True)
+        self._all: list[torch.optim.Optimizer] = [self.adamw]
+        # The moments exist from the start, so that a checkpoint has those of a weight that no token has reached.
+        for p in rest:
+            count = torch.zeros((), dtype=torch.float32, device=p.device)
+            self.adamw.state[p] = {"step": count, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+        if hidden:
+            # Scaled to the size of AdamW's updates, so that one rate and one decay serve both.
+            self._all.append(muon := torch.optim.Muon(hidden, rate, decay, adjust_lr_fn="match_rms_adamw"))
+            muon.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in hidden})
+
+    def moments(self) -> dict[str, dict[str, Tensor]]:
+        """By their kind, and then by their parameter's name."""
+        found: dict[str, dict[str, Tensor]] = {}
+        for optimizer in self._all:
+            for parameter, state in optimizer.state.items():
+                for kind in sorted(state.keys() - {"step"}):
+                    found.setdefault(kind, {})[self._names[parameter]] = state[kind]
+        return found
+
+    def set_steps_done(self, count: int) -> None:
+        for state in self.adamw.state.values():
+            state["step"].fill_(count)
+
+    def step(self, learning_rate: float) -> None:
+        for parameter, state in self.adamw.state.items():
+            if parameter.grad is None:  # A checkpoint has one count for all.
+                state["step"] += 1
+        for optimizer in self._all:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def learning_rate_at(step: int, warmup: int, config: TrainConfig) -> float:

@@ -20,10 +20,13 @@ logger = logging.getLogger(__name__)
 
 
 class Origin:
-    """`saved` is the folder to resume from, and `progress` its record. A new run has neither."""
+    """`saved` is the folder to resume from, and `progress` its record. A new run has neither.
 
-    def __init__(self, config: TrainConfig) -> None:
-        self.config, self.saved = config, resume_point(config)
+    With no output, only `data_digest` can show that a run under runs/ had the same text by another path.
+    """
+
+    def __init__(self, config: TrainConfig, data_digest: str | None = None) -> None:
+        self.config, self.saved = config, resume_point(config, data_digest)
         self.progress = checkpoints.read_progress(self.saved) if self.saved else None
         self.rules = self.progress.data_rules if self.progress else RULES
         self.init_from = self._kept(config.init_from)
@@ -41,7 +44,8 @@ class Origin:
 
     def load_corpus(self, tokenizer: PreTrainedTokenizerBase) -> Corpus:
         revision, progress = self.config.revision, self.progress
-        if progress and progress.commit and revision in (None, progress.revision):
+        is_same = progress and progress.data == os.path.normpath(str(self.config.source))
+        if progress and progress.commit and is_same and revision in (None, progress.revision):
             revision = progress.commit
         source = dataclasses.replace(self.config.source, revision=revision, rules=self.rules)
         return load_corpus(source, tokenizer, self.config.max_tokens, progress.data_digest if progress else None)
@@ -60,11 +64,10 @@ class Origin:
             commit=corpus.commit,
         )
 
-    def check_stored(self, progress: checkpoints.Progress) -> None:
-        """Check what an earlier run wrote and this one reads: its own checkpoint, or else the model in `init_from`."""
-        if self.saved:
-            checkpoints.verify(self.saved)
-        elif self.init_from and (parent := Path(self.init_from).expanduser()).joinpath("training.json").is_file():
+    def check_parent(self, progress: checkpoints.Progress) -> None:
+        """Check the model in `init_from`, if an earlier run wrote it and this one reads it."""
+        parent = Path(self.init_from or "").expanduser()
+        if self.init_from and not self.saved and (parent / "training.json").is_file():
             _check_parent(parent, progress)
 
 
@@ -75,7 +78,12 @@ def _check_parent(folder: Path, progress: checkpoints.Progress) -> None:
         logger.warning("%s has a training.json that this release cannot read, so its weights are not checked", folder)
         return
     if (folder / "model.safetensors").exists():
-        checkpoints.verify(folder, ["model"], "copy it again; if you changed it on purpose, delete its training.json")
+        try:
+            checkpoints.verify(folder, only="model.safetensors")
+        except checkpoints.Damaged as damage:
+            raise ValueError(
+                f"{damage}; copy it again; if you changed it on purpose, delete its training.json"
+            ) from None
     if before.data_digest != progress.data_digest:
         cause = "the data or max_tokens has changed since" if before.data == progress.data else None
     elif before.data_rules != progress.data_rules:

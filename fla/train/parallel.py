@@ -1,22 +1,29 @@
-"""The processes of a run: what the launcher asked for, who takes which sequences, and DDP or FSDP2."""
+"""The processes of a run: what the launcher asked for, who takes which sequences, and DDP."""
 
 import contextlib
+import datetime
+import logging
+import math
 import os
+import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fla.train.config import TrainConfig
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+# NFS remembers for up to a minute that a name did not exist.
+SECONDS_TO_APPEAR = 75
 
 # What `accelerate launch` passes on that would not apply: the values that are harmless, and what to do instead.
 _LAUNCHER_SETTINGS = {
@@ -53,11 +60,15 @@ class Processes:
         if (launched := _launched("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", self.precision):
             raise ValueError(f"accelerate is set to {launched}, but the run to {self.precision}; set the key precision")
 
+        timeout = datetime.timedelta(minutes=config.timeout_minutes) if config.timeout_minutes else None
+        if timeout and dist.is_initialized():
+            logger.warning("timeout_minutes does not apply to the process group, which was started before this run")
         # Without cpu=True, processes launched on a CPU would each train alone.
-        state = PartialState(cpu=cpu)
+        state = PartialState(cpu=cpu, timeout=timeout)
         self.device = torch.device("cpu") if cpu else state.device
         self.index, self.count = state.process_index, state.num_processes
         self.sharded = _launched("ACCELERATE_USE_FSDP") in ("1", "true")
+        self.reshards = _launched("FSDP_RESHARD_AFTER_FORWARD") != "false"
         if self.sharded and not dist.is_initialized():
             dist.init_process_group("gloo" if cpu else "nccl", store=dist.HashStore(), rank=0, world_size=1)
 
@@ -66,42 +77,30 @@ class Processes:
         if rest:
             raise ValueError(f"context_parallel ({self.team_size}) must divide the number of processes ({self.count})")
         if self.team_size > 1:  # A team's processes are neighbours, and so on one node if they fit.
-            mesh = init_device_mesh(self.device.type, (self.teams, self.team_size), mesh_dim_names=("data", "context"))
-            self.team = mesh.get_group("context")
+            self.team = dist.new_subgroups(self.team_size, timeout=timeout)[0]
+        share = math.ceil(config.batch_size / self.teams)
+        self.micro_batch_size = min(config.micro_batch_size or share, share)
 
     @property
     def is_main(self) -> bool:
         return self.index == 0
 
-    def wrap(self, model: Any) -> nn.Module:
-        """The module to call in a training step. FSDP2 shards `model` in place, over all teams."""
-        if self.sharded:
-            # As DDP does. FSDP2 would join the shards of whichever models the processes hold.
-            for tensor in model.state_dict().values():
-                if not tensor.is_meta:
-                    dist.broadcast(tensor, 0)
-            # Not through accelerate, which skips FSDP on a CPU: this way a CPU tests what a GPU runs.
-            mesh = init_device_mesh(self.device.type, (self.count,))
-            # Autocast lowers the precision. Gathering in bf16 would also round A_log and dt_bias.
-            policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
-            reshard = _launched("FSDP_RESHARD_AFTER_FORWARD") != "false"
-            for block in model.model.layers:
-                fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
-            fully_shard(model, mesh=mesh, mp_policy=policy)
-        elif self.count > 1:
-            return DistributedDataParallel(model, gradient_as_bucket_view=True)
-        return model
+    def wrap(self, model: nn.Module, has_unused: bool = False) -> nn.Module:
+        """The module to call in a training step."""
+        if self.count == 1 or self.sharded:
+            return model
+        return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=has_unused)
 
     def autocast(self) -> contextlib.AbstractContextManager:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
-    def deal(self, numbers: Sequence[int], size: int) -> list[tuple[Sequence[int], float]]:
-        """This team's micro-batches of at most `size`, each with its share of the whole.
+    def deal(self, numbers: Sequence[int]) -> list[tuple[Sequence[int], float]]:
+        """This team's micro-batches of at most `micro_batch_size`, each with its share of the whole.
 
         Every team gets equally many, since their calls are collective. One that runs out repeats a sequence, with
         a share of zero.
         """
-        own = numbers[self.index // self.team_size :: self.teams]
+        own, size = numbers[self.index // self.team_size :: self.teams], self.micro_batch_size
         batches = [own[start : start + size] for start in range(0, len(numbers[:: self.teams]), size)]
         return [(batch or numbers[:1], len(batch) / len(numbers)) for batch in batches]
 
@@ -116,6 +115,16 @@ class Processes:
     def check_all(self, holds: bool, message: str) -> None:
         if not self.gather(torch.tensor([int(holds)], device=self.device)).all():
             raise ValueError(message)
+
+    def check_shared(self, path: Path) -> None:
+        """Every process must come to see what the first one does."""
+        deadline = time.monotonic() + SECONDS_TO_APPEAR
+        while not (seen := path.exists()) and time.monotonic() < deadline:
+            for folder in reversed(path.absolute().parents):
+                with contextlib.suppress(OSError), os.scandir(folder):  # Opening a folder makes NFS ask anew.
+                    pass
+            time.sleep(0.2)
+        self.check_all(seen, f"every node must see {path}; share the output folder")
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Run on the first process only. All wait for it, and get its result or its error."""
@@ -135,15 +144,3 @@ class Processes:
     def leave(self) -> None:
         if dist.is_initialized():
             dist.destroy_process_group()
-
-
-def reshard(model: nn.Module) -> None:
-    """Drop the weights that FSDP has gathered. Only a backward does that by itself."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """A tensor with all its shards. Every process must call this."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

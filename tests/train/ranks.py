@@ -2,23 +2,34 @@
 
 import dataclasses
 import gc
+import hashlib
+import itertools
 import json
 import math
 import os
+import weakref
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.utils.launch import prepare_multi_gpu_env
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fla.train import Trainer
+from fla.train.build import build_model
 from fla.train.data import shards
-from fla.train.parallel import Processes, whole
-from tests.train.common import HYBRID, MODEL_TYPES, ROOT, free_port, small_config
+from fla.train.model import build_model_config
+from fla.train.parallel import Processes
+from fla.train.sharding import Parked, shard, whole
+from fla.train.tokenizer import byte_tokenizer
+from tests.train.common import HYBRID, MODEL_TYPES, ROOT, foreign_config, free_port, small_config
 
 # Odd sizes: the processes get unequal shares of a batch and of the held-out part, and one of them runs out.
 UNEVEN = {"batch_size": 3, "micro_batch_size": 1, "eval_tokens": 96, "eval_every": 10}
@@ -31,6 +42,13 @@ RUNS = {
     ),
     # Unclipped: FSDP adds up the norm in another order, and bf16 would magnify that last bit in the weights.
     "bf16": small_config(HYBRID, steps=3, precision="bf16", max_grad_norm=None),
+    "qwen": foreign_config("qwen3_5_text", {"tie_word_embeddings": True}, steps=3, batch_size=3, eval_tokens=70),
+    "muon": small_config(steps=3, optimizer="muon"),
+}
+DEEP = {
+    "kda": small_config({"num_hidden_layers": 6}),
+    "llama": foreign_config("llama", {"num_hidden_layers": 6}),
+    "gpt2": foreign_config("gpt2", {"num_hidden_layers": 6}),
 }
 MOVED = small_config(steps=9, warmup_steps=2, output="moved")
 CONTINUED = dataclasses.replace(small_config(steps=2), model={}, init_from="parent/final")
@@ -70,7 +88,9 @@ def losses_cast_to_bf16():
     """Three steps of a model whose parameters are bf16."""
     trainer = Trainer(small_config(precision="bf16"))
     torch.manual_seed(0)
-    model = trainer.processes.wrap(AutoModelForCausalLM.from_config(trainer.model.config).bfloat16())
+    model = AutoModelForCausalLM.from_config(trainer.model.config).bfloat16()
+    if trainer.processes.sharded:
+        shard(model, list(model.model.layers), trainer.device, True, Parked())
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
     ids = torch.arange(32)[None] % 4
     for _ in range(3):
@@ -88,7 +108,9 @@ def initial_weights(model_type, meta):
     with torch.device("meta" if meta else "cpu"):
         model = AutoModelForCausalLM.from_config(config)
     if meta:
-        Processes(small_config()).wrap(model)
+        if dist.is_initialized():
+            for module in (*model.model.layers, model):
+                fully_shard(module)
         model.to_empty(device="cpu")
         for parameter in model.parameters():
             torch.nn.init.constant_(parameter, math.nan)
@@ -97,15 +119,57 @@ def initial_weights(model_type, meta):
     return {name: [tensor.mean().item(), tensor.std().item()] for name, tensor in tensors.items()}
 
 
+def most_whole_at_once(config):
+    """The largest share of the weights that this process holds whole while a Trainer is built, and their digest."""
+    parameters, sizes = [], [0]
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            storages = {storage for reference in parameters if (storage := reference()) is not None}
+            sizes.append(sum(storage.nbytes() for storage in storages if storage.device.type != "meta"))
+            return op(*args, **kwargs or {})
+
+    def note(module, name, parameter):
+        if not isinstance(parameter, DTensor):
+            parameters.append(weakref.ref(parameter.untyped_storage()))
+
+    with register_module_parameter_registration_hook(note), Watch():
+        processes = Processes(config)
+        model = build_model(build_model_config(config.model, byte_tokenizer()), config, processes)
+    digest = hashlib.sha256(
+        b"".join(whole(x).detach().numpy().tobytes() for x in [*model.parameters(), *model.buffers()])
+    )
+    return max(sizes) / (4 * model.num_parameters()), digest.hexdigest()
+
+
+def train_with_a_late_folder(tries):
+    """As on NFS, the second process is at first told that the output does not exist."""
+    exists, asked = Path.exists, itertools.count()
+
+    def stale(path):
+        return exists(path) and not (dist.get_rank() and "late" in str(path) and next(asked) < tries)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "exists", stale)
+        if tries == math.inf:
+            patch.setattr("fla.train.parallel.SECONDS_TO_APPEAR", 0.1)
+        try:
+            return train(small_config(steps=1, output=f"late-{tries}")).step
+        except ValueError as error:
+            return str(error)
+
+
 def main():
     shards.SHARD_TOKENS = 9 * 8
-    found = {"sharded": {}}
+    Processes(small_config(timeout_minutes=45))
+    found = {"sharded": {}, "timeout": dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.seconds}
     for mode in ("ddp", "fsdp"):
         os.environ.update(launcher_environment(mode))
         train(dataclasses.replace(CONTINUED, output=f"{mode}-continued"))
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("parent/final"))
         model.lm_head.weight.data.fill_(dist.get_rank() + 1)
-        Processes(small_config()).wrap(model)
+        processes = Processes(small_config())
+        processes.wrap(build_model(model.config, small_config(), processes, model))
         found[f"{mode} starts from"] = whole(model.lm_head.weight.detach()).unique().tolist()
         for name, config in RUNS.items():
             os.environ["FSDP_RESHARD_AFTER_FORWARD"] = str(name != "hybrid")
@@ -113,6 +177,11 @@ def main():
         found[f"{mode} wrappers left"] = sum(type(x) is DistributedDataParallel for x in gc.get_objects())
         found["sharded"][mode] = sorted({isinstance(parameter, DTensor) for parameter in trainer.model.parameters()})
         found[f"moved to {mode}"] = [Trainer(MOVED).step, train(MOVED, stop=4 if mode == "ddp" else 6).step]
+    found["whole at once"] = {name: most_whole_at_once(config) for name, config in DEEP.items()}
+    for name in ("qwen", "muon"):
+        train(config := dataclasses.replace(RUNS[name], output=f"resumed-{name}"), stop=2)
+        train(config)
+    found["late folder"] = [train_with_a_late_folder(tries) for tries in (3, math.inf)]
     found["cast"] = losses_cast_to_bf16()
     found["meta"] = {model_type: initial_weights(model_type, meta=True) for model_type in MODEL_TYPES}
     found["samples"] = {count: samples_seen(count) for count in (64, 15)}

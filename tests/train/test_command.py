@@ -1,13 +1,18 @@
+import contextlib
+import io
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from fla.train import Trainer
 from fla.train.__main__ import main
+from fla.train.folder import RunFolder
 from tests.train.common import column, file_size_limit, finish, read_metrics, small_config, start, write_config
 from tests.train.data.test_shards import learned_tokenizer
 
@@ -113,6 +118,44 @@ def test_a_failed_write_names_its_path(on_cpu, monkeypatch, capsys, size, steps,
         main(command)
     assert path in str(error.value)
     assert not list(Path().rglob("*.partial"))
+
+
+def test_running_out_of_memory_ends_the_command_with_advice(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(torch.Tensor, "backward", fail)
+    with pytest.raises(SystemExit, match="error: out of memory in step 1: lower micro_batch_size from 4"):
+        main([write_config(small_config())])
+    with pytest.raises(SystemExit, match=r"out of memory before the first step: .*FSDP2"):
+        main([write_config(small_config({"vocab_size": 2**50}))])
+
+
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_hang_up_saves_although_nothing_can_be_printed(monkeypatch, nohup):
+    class Gone(io.StringIO):
+        def write(self, text):
+            if hung_up and not nohup:
+                raise BrokenPipeError
+            return super().write(text)
+
+    def hang_up(folder, metrics, append=RunFolder.append_metrics):
+        append(folder, metrics)
+        if metrics["step"] == 1:
+            hung_up.append(True)
+            signal.raise_signal(signal.SIGHUP)
+
+    hung_up, command = [], [write_config(small_config(steps=3, output="out"))]
+    monkeypatch.setattr(RunFolder, "append_metrics", hang_up)
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, Gone())
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else lambda *_: None)
+    try:
+        with contextlib.nullcontext() if nohup else pytest.raises(SystemExit, match=str(128 + signal.SIGHUP)):
+            main(command)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert os.listdir("out/checkpoints") == [f"step-{3 if nohup else 2:08}"]
 
 
 def wait_for_steps(process, count):

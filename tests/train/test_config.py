@@ -53,7 +53,17 @@ def test_an_override_of_a_section_keeps_one_of_its_entries():
         ("hidden_size: 8", "valid one is 'model.hidden_size'"),
         ("model: {model_type: kda, hidden_ratio: 2, intermediate_size: 8}", "hidden_ratio has no effect"),
         ("model: {model_type: kda, use_gate: false}", "unknown key 'model.use_gate'"),
-        ("model: {model_type: gdn}", "model_type must be kda or gated_deltanet, not 'gdn'"),
+        ("model: {model_type: gdn}", "'gdn' is not known to transformers; the nearest one is 'gated_deltanet'"),
+        ("model: {model_type: lama}", "the nearest one is 'llama'"),
+        ("model: {model_type: t5}", "'t5' has no causal language model"),
+        ("model: {model_type: llama, hiden_size: 8}", "the nearest valid one is 'model.hidden_size'"),
+        ("model: {model_type: llama, dtype: float16}", "unknown key 'model.dtype'"),
+        ("model: {model_type: gpt2, rope_theta: 5}", "unknown key 'model.rope_theta'"),
+        ("model: {model_type: llama, hidden_size: big}", "LlamaConfig refuses .*hidden_size"),
+        ("model: {model_type: llama, impl: auto}", "model.impl"),
+        ("model: {model_type: llama, vocab_size: 100}", "vocab_size is 100"),
+        ("optimizer: sgd", "adamw or muon"),
+        ("timeout_minutes: 0", "timeout_minutes must be above 0"),
         ("model: {hidden_size: 8}", "model_type must be"),
         ("model: {model_type: kda, hidden_size: big}", "hidden_size"),
         ("model: {model_type: kda, use_short_conv: flase}", "model.use_short_conv must be true or false"),
@@ -104,11 +114,30 @@ def test_shipped_configs(name):
     assert f"`{name}`" in (ROOT / "docs/training.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize("size", ["tiny", "340m"])
+@pytest.mark.parametrize(("name", "model_type"), [("llama", "llama"), ("qwen3.5", "qwen3_5_text")])
+def test_the_shipped_baselines_differ_from_kda_only_in_the_model(name, model_type, size):
+    ours, other = load_config(f"kda-{size}"), load_config(f"{name}-{size}")
+    assert dataclasses.replace(other, model=ours.model) == ours
+    with torch.device("meta"):
+        kda, model = (
+            AutoModelForCausalLM.from_config(build_model_config(x.model, byte_tokenizer())) for x in (ours, other)
+        )
+    assert model.config.model_type == model_type
+    assert model.num_parameters() == pytest.approx(kda.num_parameters(), rel=0.015)
+    assert f"`{name}-{size}`" in (ROOT / "docs/training.md").read_text(encoding="utf-8")
+
+
+def test_another_model_type_takes_none_of_the_tiny_kdas_keys():
+    assert load_config(**{"model.model_type": "llama"}).model == {"model_type": "llama"}
+    assert load_config(**{"model.model_type": "gated_deltanet"}).model["num_heads"] == 2
+
+
 def test_the_distribution_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("fla/**/*.py")}
     assert set(listed) == found | {"fla.train.configs", "fla.train.configs.accelerate"}
-    assert len(shipped_configs()) == 7
+    assert len(shipped_configs()) == 11
 
 
 def test_every_key_is_documented():

@@ -141,6 +141,22 @@ def test_weight_decay_spares_the_decay_parameters_and_norms(model_type):
         torch.testing.assert_close(parameter, torch.full_like(parameter, 1 if spared else 0.95), msg=name)
 
 
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
+    trainer, grads = Trainer(small_config(steps=1, optimizer="muon", max_grad_norm=None, final_lr_fraction=0.5)), {}
+    before = {name: torch.nn.Parameter(p.detach().clone()) for name, p in trainer.model.named_parameters()}
+    for name, parameter in trainer.model.named_parameters():
+        parameter.register_hook(lambda grad, name=name: grads.update({name: grad.clone()}))
+    list(trainer.run())
+    for name, parameter in trainer.model.named_parameters():
+        expected, decay = before[name], 0.1 * (parameter.ndim > 1)
+        expected.grad = grads[name]
+        if "layers" in name and parameter.ndim == 2:
+            torch.optim.Muon([expected], 2.5e-3, decay, adjust_lr_fn="match_rms_adamw").step()
+        else:
+            torch.optim.AdamW([expected], 2.5e-3, (0.9, 0.95), weight_decay=decay).step()
+        torch.testing.assert_close(parameter, expected, msg=name)
+
+
 @pytest.mark.parametrize("limit", [0.01, None])
 def test_gradients_are_clipped(limit):
     trainer = Trainer(small_config(steps=1, max_grad_norm=limit))

@@ -61,6 +61,27 @@ def test_a_stored_run_opens_whole(version):
     finish_stored()
 
 
+def test_a_run_of_format_1_resumes_with_other_free_keys_and_counts_its_seconds():
+    copy_stored()
+    os.rename("corpus.jsonl", "moved.jsonl")
+    finish_stored(data="moved.jsonl", micro_batch_size=1, gradient_checkpointing=True, keep_checkpoints=1)
+    lines = list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()))
+    assert lines[-1]["seconds"] == pytest.approx(sum(lines[0]["tokens"] / x["tokens_per_second"] for x in lines))
+
+
+def test_a_cut_checkpoint_of_format_1_is_set_aside():
+    copy_stored()
+    shutil.copytree("run/checkpoints/step-00000003", "run/checkpoints/step-00000005")
+    os.truncate("run/checkpoints/step-00000005/exp_avg.safetensors", 5000)
+    finish_stored()
+
+
+def test_a_run_on_a_hub_dataset_resumes_on_a_copy_of_it(cache, monkeypatch):
+    hub.serve(monkeypatch, main=commit("first"))
+    run(small_config(data="lab/books", save_every=2, output="out"), until=3)
+    assert run(small_config(data="first", save_every=2, output="out")) == [3, 4]
+
+
 def test_a_run_of_format_1_keeps_the_files_of_every_split():
     copy_stored(data="books")
     lines = Path("corpus.jsonl").read_text().splitlines(keepends=True)

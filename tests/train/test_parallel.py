@@ -72,11 +72,33 @@ def test_two_processes_match_one(launched, on_cpu, name):
     one = ranks.train(ranks.RUNS[name])
     for mode in ("ddp", "fsdp"):
         folder = launched[0] / f"{mode}-{name}"
-        assert_close(folder, one.folder, 0.02 if name == "bf16" else 1e-4)
+        assert_close(folder, one.folder, {"bf16": 0.02, "muon": 2e-3}.get(name, 1e-4))  # Muon works in bf16.
         model = AutoModelForCausalLM.from_pretrained(folder / "final")
         assert model.config.architectures == [type(one.model).__name__]
         if name != "bf16":
             torch.testing.assert_close(model.state_dict(), one.model.state_dict(), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen", "muon"])
+def test_a_sharded_run_resumes_as_an_unbroken_one(launched, name):
+    assert_close(launched[0] / f"resumed-{name}", launched[0] / f"fsdp-{name}", 1e-6)
+
+
+@pytest.mark.parametrize("name", ranks.DEEP)
+def test_fsdp_draws_the_weights_of_one_process_and_never_holds_them_all(launched, on_cpu, name):
+    share, digest = ranks.most_whole_at_once(ranks.DEEP[name])
+    assert share >= 1
+    for share, found in (rank["whole at once"][name] for rank in launched[1]):
+        assert (share < 0.25, found) == (True, digest)
+
+
+def test_the_timeout_reaches_the_process_group(launched):
+    assert column(launched[1], "timeout") == [45 * 60] * 2
+
+
+def test_a_process_waits_for_the_folder_to_appear(launched):
+    refusal = "every node must see late-inf/metrics.jsonl; share the output folder"
+    assert column(launched[1], "late folder") == [[1, refusal]] * 2
 
 
 def test_every_process_starts_from_the_weights_of_init_from(launched, on_cpu):

@@ -1,10 +1,14 @@
 import dataclasses
+import importlib.util
+import itertools
+import json
 import math
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from fla.train import Trainer
 from tests.train.common import HYBRID, column, read_metrics, run, small_config, write_documents, zero_tail
@@ -109,6 +113,7 @@ def test_more_steps_extend_a_finished_run():
     ("keys", "message"),
     [
         ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"optimizer": "muon"}, 'optimizer was "adamw" and is now "muon"'),
         ({"steps": 3}, "steps was 4 and is now 3"),
         ({"steps": 9, "batch_size": 2}, "another run: batch_size was 4 and is now 2. "),
         ({"model": {"conv_size": 3}}, "model.conv_size was not set and is now 3"),
@@ -220,28 +225,117 @@ def test_a_non_finite_step_leaves_the_last_checkpoint_intact(when):
     assert run(config) == [2, 3, 4]
 
 
-def test_a_damaged_or_newer_checkpoint_is_named():
-    config = small_config(steps=5, save_every=2, output="out")
-    run(config, until=4)
-    latest = Path("out/checkpoints/step-00000004")
-    os.truncate(latest / "exp_avg.safetensors", 5000)
-    with pytest.raises(ValueError, match="step-00000004 is damaged"):
+def emptied(path):
+    os.truncate(path, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("exp_avg.safetensors", zero_tail),
+        ("model.safetensors", os.remove),
+        ("training.json", emptied),
+        ("tokenizer.json", zero_tail),
+    ],
+)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, damage, caplog):
+    run(config := small_config(steps=3, save_every=1, output="out"), until=2)
+    damage(f"out/checkpoints/step-00000002/{name}")
+    before = list(snapshot("out/checkpoints/step-00000002").values())
+    assert run(config) == [2, 3]
+    assert "step-00000002 is damaged" in caplog.text
+    assert list(snapshot("out/checkpoints/step-00000002.damaged-1").values()) == before
+    run(dataclasses.replace(config, output="unbroken"))
+    assert_same_run("out", "unbroken")
+
+
+def test_all_that_is_damaged_is_set_aside_and_final_is_written_again():
+    run(config := small_config(steps=3, save_every=1, output="out"))
+    shutil.copytree("out", "unbroken")
+    for turn in (1, 2):
+        for folder in ("final", "checkpoints/step-00000003"):
+            zero_tail(f"out/{folder}/model.safetensors")
+        assert run(config) == [3]
+        assert Path(f"out/final.damaged-{turn}").is_dir()
+    emptied("out/final/training.json")
+    assert run(config) == []
+    assert_same_run("out", "unbroken")
+
+
+def test_a_newer_format_is_no_damage():
+    run(config := small_config(save_every=1, output="out"), until=2)
+    Path("out/checkpoints/step-00000002/training.json").write_text('{"format_version": 99}')
+    with pytest.raises(ValueError, match="format version 99"):
         Trainer(config)
-    (latest / "training.json").write_text('{"format_version": 3}')
-    with pytest.raises(ValueError, match="format version 3"):
-        Trainer(config)
-    latest.rename("damaged")
-    assert run(config) == [3, 4, 5]
+    assert checkpoints("out") == ["step-00000001", "step-00000002"]
 
 
 @pytest.mark.parametrize("name", ["model", "exp_avg", "exp_avg_sq"])
-def test_a_checkpoint_file_that_ends_in_zeros_is_refused(name):
+def test_a_run_whose_only_checkpoint_is_damaged_is_refused(name):
     run(config := small_config(save_every=2, output="out"), until=3)
     zero_tail(f"out/checkpoints/step-00000002/{name}.safetensors")
     before = snapshot("out")
     with pytest.raises(ValueError, match=rf"step-00000002 is damaged \({name}.safetensors does not match"):
         Trainer(config)
     assert snapshot("out") == before
+
+
+@pytest.mark.parametrize("output", [None, "out"])
+def test_keys_that_leave_the_result_alone_may_change(output, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # test_loop.py shows that it changes no loss.
+    run(config := small_config(save_every=1, output=output), until=2)
+    run(dataclasses.replace(config, output="unbroken"))
+    os.rename("corpus.jsonl", "moved.jsonl")
+    keys = {"micro_batch_size": 3, "gradient_checkpointing": True, "compile": True, "data": "moved.jsonl"}
+    keys |= {"save_every": 9, "keep_checkpoints": 1, "eval_every": 4, "peak_tflops": 1, "timeout_minutes": 5}
+    keys |= {"trackers": ["tensorboard"] if importlib.util.find_spec("tensorboard") else []}
+    trainer = Trainer(dataclasses.replace(config, **keys))
+    assert checkpoints(trainer.folder) == ["step-00000002"]  # There is room before the next one is written.
+    assert column(trainer.run(), "step") == [3, 4]
+    for line, expected in zip(read_metrics(trainer.folder), read_metrics("unbroken"), strict=True):
+        assert line == pytest.approx(expected, rel=1e-5)
+
+
+def test_other_text_by_another_path_is_another_run():
+    write_documents("other.jsonl", ["other text " * 9] * 9)
+    run(small_config(save_every=2), until=3)
+    before = snapshot("runs/kda-1")
+    with pytest.raises(ValueError, match=r"other\.jsonl gives other tokens"):
+        Trainer(small_config(save_every=2, data="other.jsonl", output="runs/kda-1"))
+    assert Trainer(small_config(save_every=2, data="other.jsonl")).folder == Path("runs/kda-2")
+    assert snapshot("runs/kda-1") == before
+
+
+def test_the_seconds_go_on_from_the_checkpoint():
+    run(config := small_config(save_every=2, output="out"), until=3)
+    run(config)
+    lines = list(map(json.loads, Path("out/metrics.jsonl").read_text().splitlines()))
+    each = [4 * 32 / line["tokens_per_second"] for line in lines]
+    assert column(lines, "seconds") == pytest.approx(list(itertools.accumulate(each)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "advice"),
+    [
+        ({}, "lower micro_batch_size from 4"),
+        ({"micro_batch_size": 1}, "set gradient_checkpointing=true"),
+        ({"micro_batch_size": 1, "gradient_checkpointing": True}, "lower seq_len"),
+    ],
+)
+def test_running_out_of_memory_names_the_key_to_change(keys, advice):
+    trainer = Trainer(config := small_config(steps=2, save_every=1, output="out", **keys))
+    next(steps := trainer.run())
+    trainer.model.register_forward_pre_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(torch.OutOfMemoryError, match=f"out of memory in step 2: .*{advice}"):
+        next(steps)
+    assert run(dataclasses.replace(config, micro_batch_size=2)) == [2]
+
+
+def test_muon_resumes_as_an_unbroken_run():
+    run(config := small_config(optimizer="muon", save_every=2, output="out"), until=3)
+    assert run(config) == [3, 4]
+    run(dataclasses.replace(config, output="unbroken"))
+    assert_same_run("out", "unbroken")
 
 
 def test_metrics_that_were_lost_are_reported(caplog):
