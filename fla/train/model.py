@@ -120,7 +120,8 @@ def _config_class(model_type: object) -> Any:
     if (kind := CONFIG_MAPPING[model_type]) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"model.model_type {model_type!r} has no causal language model")
     text = kind.sub_configs.get("text_config")
-    return text if text and getattr(MODEL_FOR_CAUSAL_LM_MAPPING[kind], "config_class", None) is text else kind
+    takes_text = text and getattr(MODEL_FOR_CAUSAL_LM_MAPPING[kind], "config_class", None) is text
+    return text if takes_text and text in MODEL_FOR_CAUSAL_LM_MAPPING else kind
 
 
 def _own_config(kind: Any, settings: dict[str, Any], saved: Any) -> Any:
@@ -220,7 +221,7 @@ def section_of(model: object) -> dict[str, Any]:
         raise ValueError(f"model must be a causal LM of transformers' PreTrainedModel, not a {type(model).__name__}")
     settings = json.loads(model.config.to_json_string(use_diff=False))
     passing = {*_fields(PreTrainedConfig), *_TOKEN_KEYS, "use_cache", "_name_or_path", "output_attentions"}
-    impls = [module.fla_patch.impl for module in model.modules() if hasattr(module, "fla_patch")]
+    impls = [vars(module)["fla_patch"].impl for module in model.modules() if "fla_patch" in vars(module)]
     section = {"model_type": model.config.model_type, "built": type(model).__name__}
     section |= {key: value for key, value in settings.items() if key not in passing}
     return section | ({"impl": getattr(impls[0], "value", impls[0])} if impls else {})

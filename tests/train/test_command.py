@@ -131,7 +131,7 @@ def test_running_out_of_memory_ends_the_command_with_advice(monkeypatch):
         main([write_config(small_config({"vocab_size": 2**50}))])
 
 
-@pytest.mark.parametrize("nohup", [False, True])
+@pytest.mark.parametrize("nohup", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_hang_up_saves_although_nothing_can_be_printed(monkeypatch, nohup):
     class Gone(io.StringIO):
         def write(self, text):

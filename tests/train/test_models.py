@@ -1,6 +1,7 @@
 """Models other than our own two, and built ones."""
 
 import dataclasses
+import functools
 import json
 from pathlib import Path
 
@@ -9,7 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.modeling_outputs import CausalLMOutput
 
 from fla.train import TrainConfig, Trainer, load_config, usage
@@ -28,6 +35,10 @@ from tests.train.common import (
 from tests.train.test_resume import assert_same_run
 
 SHIPPED = ["llama", "qwen3_5_text"]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 class BigramConfig(PreTrainedConfig):
@@ -94,7 +105,8 @@ def test_the_losses_are_those_of_each_document_alone_in_the_saved_model(on_cpu, 
 
 @pytest.mark.parametrize("model_type", SHIPPED)
 def test_flash_attention_gives_the_losses_of_masks(on_cpu, model_type):
-    keys = {"steps": 2, "precision": "bf16", "eval_tokens": 80, "gradient_checkpointing": True}
+    # The weights stand still, or Adam would magnify the rounding in which any two attentions differ.
+    keys = {"steps": 2, "learning_rate": 1e-12, "precision": "bf16", "gradient_checkpointing": True}
     with flash_on_the_cpu() as calls:
         masked = Trainer(foreign_config(model_type, {"attn_implementation": "sdpa"}, **keys))
         run_masked = list(masked.run())
@@ -114,7 +126,7 @@ def test_a_window_dropout_or_an_odd_head_keeps_the_masks(on_cpu, model_type, key
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", [False, slow(True)])
 @pytest.mark.parametrize("model_type", SHIPPED)
 def test_flash_attention_on_a_gpu(model_type, compiled):
     torch.compiler.reset()
@@ -128,9 +140,9 @@ def test_flash_attention_on_a_gpu(model_type, compiled):
     ("model_type", "precision", "backend"),
     [
         ("llama", "bf16", "eager"),
-        pytest.param("llama", "bf16", "inductor", marks=pytest.mark.slow),
-        pytest.param("llama", "float32", "inductor", marks=pytest.mark.slow),
-        pytest.param("qwen3_5_text", "bf16", "aot_eager", marks=pytest.mark.slow),
+        slow("llama", "bf16", "inductor"),
+        slow("llama", "float32", "aot_eager"),
+        slow("qwen3_5_text", "bf16", "aot_eager"),
     ],
 )
 def test_one_whole_graph_serves_each_kind_of_block_whatever_the_documents(
@@ -175,7 +187,9 @@ def test_a_model_that_counts_positions_otherwise_is_refused():
         Trainer(small_config(), model=AutoModelForCausalLM.from_config(config))
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "mixtral"])  # With dropout, and with weights that are stored apart
+@pytest.mark.parametrize(
+    "model_type", ["gpt2", slow("mixtral")]
+)  # With dropout, and with weights that are stored apart
 def test_a_run_resumes_as_an_unbroken_one(on_cpu, model_type):
     run(config := foreign_config(model_type, save_every=2), until=3)
     assert run(config) == [3, 4]
@@ -196,7 +210,7 @@ def test_a_registered_model_trains_and_resumes_with_its_buffers(on_cpu, register
         Trainer(dataclasses.replace(config, compile=True))
 
 
-@pytest.mark.parametrize("config", [small_config(), foreign_config("llama")], ids=["kda", "llama"])
+@pytest.mark.parametrize("config", [slow(small_config()), foreign_config("llama")], ids=["kda", "llama"])
 def test_a_built_model_trains_in_place_and_resumes(on_cpu, config, caplog):
     def built(**keys):
         torch.manual_seed(config.seed)
@@ -218,6 +232,7 @@ def test_a_built_model_trains_in_place_and_resumes(on_cpu, config, caplog):
         Trainer(TrainConfig(init_from="out/final"), model=model)
 
 
+@pytest.mark.slow
 def test_the_loss_that_balances_experts_is_minimised_and_not_reported(on_cpu):
     keys = {"output_router_logits": True, "router_aux_loss_coef": 50}
     plain, balanced = (next(Trainer(foreign_config("mixtral", model, steps=1)).run()) for model in ({}, keys))
@@ -229,8 +244,8 @@ def test_the_loss_that_balances_experts_is_minimised_and_not_reported(on_cpu):
     ("parent", "free", "saved", "fixed"),
     [
         (foreign_config("llama"), "rope_theta", "rope_parameters", "num_key_value_heads"),
-        (foreign_config("qwen3_5_text"), "rope_parameters.rope_theta", "rope_parameters", "linear_conv_kernel_dim"),
-        (small_config(HYBRID), "attn.rope_theta", "attn", "conv_size"),
+        slow(foreign_config("qwen3_5_text"), "rope_parameters.rope_theta", "rope_parameters", "linear_conv_kernel_dim"),
+        slow(small_config(HYBRID), "attn.rope_theta", "attn", "conv_size"),
     ],
     ids=["llama", "qwen", "kda"],
 )
@@ -243,6 +258,40 @@ def test_init_from_lets_keys_change_that_leave_the_shapes_alone(on_cpu, parent, 
     assert getattr(changed.model.config, saved) == getattr(same.model.config, saved) | {"rope_theta": 3}
     with pytest.raises(ValueError, match=rf"model\.{fixed} is 2, but parent/final has"):
         Trainer(load_config(**keys, **{f"model.{free}": 3, f"model.{fixed}": 2}))
+
+
+@pytest.mark.slow
+def test_init_from_takes_the_text_model_of_one_that_sees_images(on_cpu):
+    text = {key: value for key, value in FOREIGN["qwen3_5_text"].items() if key != "impl"} | {"vocab_size": 257}
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 32}
+    both = AutoModelForImageTextToText.from_config(
+        AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    )
+    both.save_pretrained("parent")
+    config = dataclasses.replace(small_config(save_every=2, tokenizer="bytes"), model={}, init_from="parent")
+    trainer = Trainer(dataclasses.replace(config, output="unbroken"))
+    torch.testing.assert_close(trainer.model.model.state_dict(), both.model.language_model.state_dict())
+    list(trainer.run())
+    run(config, until=3)
+    assert run(config) == [3, 4]
+    assert_same_run("runs/qwen3_5_text-1", "unbroken")
+    saved = AutoModelForCausalLM.from_pretrained("unbroken/final")
+    torch.testing.assert_close(saved.state_dict(), trainer.model.state_dict())
+
+
+@pytest.mark.slow
+def test_a_sharded_compiled_checkpointed_llama_trains_as_a_plain_one(on_cpu, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    config = foreign_config("llama", steps=3, precision="bf16", learning_rate=1e-3)
+    with flash_on_the_cpu():
+        expected = column(Trainer(config).run(), "loss")
+        monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+        trainer = Trainer(dataclasses.replace(config, compile=True, gradient_checkpointing=True))
+        try:
+            assert column(trainer.run(), "loss") == pytest.approx(expected, rel=3e-3)
+        finally:
+            trainer.processes.leave()
 
 
 def test_the_command_samples_within_a_models_positions(capsys):

@@ -76,6 +76,7 @@ def test_a_cut_checkpoint_of_format_1_is_set_aside():
     finish_stored()
 
 
+@pytest.mark.slow
 def test_a_run_on_a_hub_dataset_resumes_on_a_copy_of_it(cache, monkeypatch):
     hub.serve(monkeypatch, main=commit("first"))
     run(small_config(data="lab/books", save_every=2, output="out"), until=3)

@@ -233,9 +233,9 @@ def emptied(path):
     ("name", "damage"),
     [
         ("exp_avg.safetensors", zero_tail),
-        ("model.safetensors", os.remove),
-        ("training.json", emptied),
-        ("tokenizer.json", zero_tail),
+        pytest.param("model.safetensors", os.remove, marks=pytest.mark.slow),
+        pytest.param("training.json", emptied, marks=pytest.mark.slow),
+        pytest.param("tokenizer.json", zero_tail, marks=pytest.mark.slow),
     ],
 )
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, damage, caplog):
@@ -280,7 +280,7 @@ def test_a_run_whose_only_checkpoint_is_damaged_is_refused(name):
     assert snapshot("out") == before
 
 
-@pytest.mark.parametrize("output", [None, "out"])
+@pytest.mark.parametrize("output", [None, pytest.param("out", marks=pytest.mark.slow)])
 def test_keys_that_leave_the_result_alone_may_change(output, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # test_loop.py shows that it changes no loss.
     run(config := small_config(save_every=1, output=output), until=2)
@@ -331,6 +331,7 @@ def test_running_out_of_memory_names_the_key_to_change(keys, advice):
     assert run(dataclasses.replace(config, micro_batch_size=2)) == [2]
 
 
+@pytest.mark.slow
 def test_muon_resumes_as_an_unbroken_run():
     run(config := small_config(optimizer="muon", save_every=2, output="out"), until=3)
     assert run(config) == [3, 4]
