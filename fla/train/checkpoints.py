@@ -106,14 +106,13 @@ def save(
 ) -> None:
     """Every process must call this; the first one writes. With no optimizers the result is just a model folder."""
     # Gathered first: an error halfway through the writing must not leave the others in a collective call.
-    kinds = {"model": _weights(model)} | (optimizers.moments() if optimizers else {})
-    files = {kind: _on_host(tensors, processes) for kind, tensors in kinds.items()}
+    files = {kind: _on_host(tensors, processes) for kind, tensors in _files(model, optimizers).items()}
 
     def write() -> None:
         for name, _ in model.named_parameters():  # A buffer may be a mask of -inf.
             if not files["model"][name].isfinite().all():
                 raise FloatingPointError(f"{name} is not finite after step {progress.step}")
-        if is_stock(_class_of(model)):  # As `save_pretrained` lays them out, and other programs read them
+        if optimizers is None and is_stock(_class_of(model)):  # As other programs read them: each expert apart, say
             stored = revert_weight_conversion(model, files["model"])
             files["model"] = {name: tensor.contiguous() for name, tensor in stored.items()}
         with atomic_folder(folder) as partial:
@@ -135,15 +134,13 @@ def save(
 
 def load(folder: Path, model: Any, optimizers: Optimizers | None = None) -> None:
     """Fill the model and new optimizers. Each process keeps its own shards."""
-    files = optimizers.moments() if optimizers else {}
-    if is_stock(kind := _class_of(model)):
-        fill(_weights(model), load_on_host(folder, model.config, kind).state_dict().__getitem__)
-    else:
-        files["model"] = _weights(model)
-    for name, tensors in files.items():
+    for name, tensors in _files(model, optimizers).items():
         try:
             with safe_open(folder / f"{name}.safetensors", "pt") as file:
-                fill(tensors, file.get_tensor)
+                if optimizers is None and tensors.keys() - file.keys():  # final/ has the layout of `save_pretrained`.
+                    fill(tensors, load_on_host(folder, model.config, _class_of(model)).state_dict().__getitem__)
+                else:
+                    fill(tensors, file.get_tensor)
         except (OSError, SafetensorError) as error:
             raise ValueError(f"{folder} does not fit this run: {name}.safetensors: {error}") from None
     if optimizers:
@@ -155,11 +152,11 @@ def _class_of(model: Any) -> type:
     return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
-def _weights(model: Any) -> dict[str, Tensor]:
-    """The parameters, a tied one once, and the buffers that the model does not derive from its config."""
+def _files(model: Any, optimizers: Optimizers | None) -> dict[str, dict[str, Tensor]]:
+    """The model's has the parameters, a tied one once, and the buffers that do not follow from the config."""
     kept = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in kept}
-    return dict(model.named_parameters()) | buffers
+    return {"model": dict(model.named_parameters()) | buffers} | (optimizers.moments() if optimizers else {})
 
 
 def _on_host(tensors: Mapping[str, Tensor], processes: Processes) -> dict[str, Tensor]:

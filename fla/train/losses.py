@@ -130,12 +130,12 @@ class ForeignLoss:
             raise ValueError(f"{refusal}: its step fails with {type(error).__name__}: {error}") from error
         if not reached.isfinite().all():
             raise ValueError(f"{refusal}: its gradients are not finite")
+        if is_shifted:
+            raise ValueError(f"{refusal}: by itself it does not count positions from 0, as packed documents do")
         if reached[stop:].any():
             raise ValueError(f"{refusal}: a token sees later ones")
         if reached[:start].any():
             raise ValueError(f"{refusal}: a document sees the one before it, although position_ids restart")
-        if is_shifted:
-            raise ValueError(f"{refusal}: by itself it does not count positions from 0, as packed documents do")
 
     @torch.no_grad()
     def _counts_otherwise(self, model: Any, ids: np.ndarray) -> bool:

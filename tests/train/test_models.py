@@ -195,6 +195,29 @@ def test_a_run_resumes_as_an_unbroken_one(on_cpu, model_type):
     assert run(config) == [3, 4]
     run(dataclasses.replace(config, output="unbroken"))
     assert_same_run(f"runs/{model_type}-1", "unbroken")
+    finished = Trainer(dataclasses.replace(config, output="unbroken")).model
+    checkpoint = AutoModelForCausalLM.from_pretrained("unbroken/checkpoints/step-00000004")
+    torch.testing.assert_close(checkpoint.state_dict(), finished.state_dict(), rtol=0, atol=0)
+
+
+def test_a_stock_model_that_was_changed_resumes_with_what_it_was_given(on_cpu):
+    def count(model, *_):
+        model.calls += 1
+
+    def changed():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("mixtral", **FOREIGN["mixtral"], vocab_size=257))
+        model.model.norm = torch.nn.Sequential(model.model.norm, torch.nn.Linear(32, 32))
+        model.register_buffer("calls", torch.zeros(()))
+        model.register_forward_hook(count)
+        return model
+
+    config = with_model({}, steps=2, save_every=1, output="out")
+    next(Trainer(config, model=changed()).run())
+    list(Trainer(config, model=(model := changed())).run())
+    assert model.calls > 2
+    list(Trainer(dataclasses.replace(config, output="unbroken"), model=changed()).run())
+    assert_same_run("out", "unbroken")
 
 
 def test_a_registered_model_trains_and_resumes_with_its_buffers(on_cpu, registered):
