@@ -1,15 +1,16 @@
 """Tokenizes a stream of documents, on all cores and in bounded memory."""
 
+import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from fla.train.data.sources import Document
+from fla.train.data.sources import Document, TokenIds
 from fla.train.tokenizer import document_marks, is_bytes
 
 logger = logging.getLogger(__name__)
@@ -27,9 +28,40 @@ class Piece(NamedTuple):
     before: str  # the character before it; none at the document's start
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) -> Iterator[tuple[Piece, np.ndarray]]:
-    """Each piece of each document, and its ids. No special token is added."""
-    pieces = (piece for document in documents for piece in _cut(document))
+Encoded = Iterator[tuple[Piece, np.ndarray]]
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document], spell: bool = True) -> Encoded:
+    """Each piece of each document, and its ids. No special token is added.
+
+    Documents that come as ids are decoded for their text only if `spell` is true.
+    """
+    parts = (part for document in documents for part in _cut(document))
+    for kind, run in itertools.groupby(parts, type):
+        if kind is TokenIds:
+            yield from _checked_ids(tokenizer, run, spell)
+        else:
+            yield from _tokenized(tokenizer, run)
+
+
+def _checked_ids(tokenizer: PreTrainedTokenizerBase, records: Iterator[Any], spell: bool) -> Encoded:
+    """A record may be packed or padded, so each stretch between start, end and padding tokens is a document."""
+    largest, (start, end) = max(tokenizer.get_vocab().values()), document_marks(tokenizer)
+    padding = end if tokenizer.pad_token_id in (None, tokenizer.unk_token_id) else tokenizer.pad_token_id
+    for ids, where in records:
+        if len(outside := ids[(ids < 0) | (ids > largest)]):
+            raise ValueError(
+                f"{where}: the token id {outside[0]} is not among the tokenizer's, 0 to {largest}; "
+                "name the one that made the ids with --tokenizer"
+            )
+        is_text = (ids != start) & (ids != end) & (ids != padding)
+        for first, last in np.flatnonzero(np.diff(is_text, prepend=False, append=False)).reshape(-1, 2):
+            part = ids[first:last].astype(np.uint32)
+            text = tokenizer.decode(part.tolist(), clean_up_tokenization_spaces=False) if spell else ""
+            yield Piece(str(text), ""), part
+
+
+def _tokenized(tokenizer: PreTrainedTokenizerBase, pieces: Iterator[Any]) -> Encoded:
     if is_bytes(tokenizer):
         yield from ((piece, np.frombuffer(piece.text.encode(), np.uint8)) for piece in pieces)
         return
@@ -61,10 +93,13 @@ def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document]) ->
             )
 
 
-def _cut(document: Document) -> Iterator[Piece]:
+def _cut(document: Document) -> Iterator[Piece | TokenIds]:
     """The cuts depend on the text alone, not on its blocks."""
     text = before = ""
     for block in document:
+        if isinstance(block, TokenIds):
+            yield block
+            return
         text, start = text + block, 0
         while len(text) - start > PIECE:
             matches = (pattern.match(text, start, start + PIECE) for pattern in _CUTS)

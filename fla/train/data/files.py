@@ -1,12 +1,14 @@
 """Which local files `--data` names, and which of them belong to a split."""
 
 import glob
+import json
 import logging
 import os
 import re
 import sysconfig
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from fla.train.data.text import COMPRESSED
 
@@ -26,7 +28,37 @@ def suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def find_files(data: str) -> list[Path]:
+def choose_files(data: str, split: str | None, records: Collection[str]) -> list[Path]:
+    """`records` are the suffixes of the formats that only datasets come in."""
+    if split != "all" and (index := Path(data, "dataset_dict.json").expanduser()).is_file():
+        splits, wanted = _listed(index, lambda saved: saved["splits"]), split or "train"
+        if wanted not in splits:
+            raise ValueError(f"{data} has no split {wanted!r}; it has {', '.join(['all', *splits])}")
+        return _as_saved(_find_files(str(index.parent / wanted)))
+    return _choose_split(_as_saved(_find_files(data)), split, records, data)
+
+
+def _as_saved(files: list[Path]) -> list[Path]:
+    """Of a folder from `save_to_disk`, the shards that it lists: not its metadata, nor what `map` has cached there."""
+    folders = {path.parent for path in files if path.name == "state.json" and any(path.parent.glob("*.arrow"))}
+    indexes = {folder.parent / "dataset_dict.json" for folder in folders}
+    files = [path for path in files if path.parent not in folders and path not in indexes]
+    for folder in folders:
+        names = _listed(folder / "state.json", lambda saved: [shard["filename"] for shard in saved["_data_files"]])
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise FileNotFoundError(f"{folder} lacks {missing[0]}, which its state.json lists; copy it again")
+        files += [folder / name for name in names]
+    return sorted(files)
+
+
+def _listed(path: Path, names: Callable[[Any], list[str]]) -> list[str]:
+    try:
+        return names(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not as save_to_disk writes it ({error}); give the files by a glob") from None
+
+
+def _find_files(data: str) -> list[Path]:
     path = Path(data).expanduser()
     if path.is_file():
         return [path]
@@ -55,11 +87,8 @@ def standard_library() -> list[Path]:
     return paths
 
 
-def choose_split(files: list[Path], split: str | None, records: Collection[str], where: str) -> list[Path]:
-    """The files of `split`. With none: those of train if the files are a dataset in splits, and otherwise all.
-
-    `records` are the suffixes of the formats that only datasets come in.
-    """
+def _choose_split(files: list[Path], split: str | None, records: Collection[str], where: str) -> list[Path]:
+    """The files of `split`. With none: those of train if the files are a dataset in splits, and otherwise all."""
     if split == "all":
         return files
     depth = len(Path(os.path.commonpath([path.parent for path in files])).parts)

@@ -1,5 +1,6 @@
-"""Streams the text column of JSON and CSV files. Each reader yields a record's first line and its value."""
+"""Reads one column of text, JSON and CSV files. Each reader yields where a record is, and its value."""
 
+import contextlib
 import csv
 import functools
 import itertools
@@ -10,181 +11,140 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fla.train.data.text import decode
+from fla.train.data import text
 
 logger = logging.getLogger(__name__)
 
-_USUAL_COLUMNS = ("text", "content")
+Records = Iterator[tuple[str, Any]]
+
 _DELIMITERS = ",;\t|"
 # Objects become tuples of pairs: a dict would drop the first of two equal keys.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple)
-_NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")  # Files that were joined have a byte order mark each.
+_VALUE = re.compile(r"[^ \t\n\ufeff]")  # Files that were joined have a byte order mark each.
+_ELEMENT = re.compile(r"[^ \t\n,]")
 
 
 @functools.lru_cache(maxsize=64)
 def _matches(names: tuple[str, ...], column: str | None) -> list[int]:
-    wanted = _USUAL_COLUMNS if column is None else [column.strip().casefold()]
-    exact = [index for index, name in enumerate(names) if name == column]
-    return exact or [index for index, name in enumerate(names) if name.strip().casefold() in wanted]
+    def named(*wanted: str) -> list[int]:
+        return [index for index, name in enumerate(names) if name.strip().casefold() in wanted]
+
+    if column is None:
+        return named("text", "content") or named("input_ids")
+    return [index for index, name in enumerate(names) if name == column] or named(column.strip().casefold())
 
 
-def find_column(names: tuple[str, ...], column: str | None, where: str) -> int:
+def find_column(names: tuple[str, ...], column: str | None, where: str = "") -> int:
     """The index of `column` or, if that is None, of the one column with a usual name. Case does not matter."""
-    matches = _matches(names, column)
-    if len(matches) == 1:
+    if len(matches := _matches(names, column)) == 1:
         return matches[0]
+    wanted = "'text', 'content' or 'input_ids'" if column is None else repr(column)
+    cause = f"no column is named {wanted} among {[name[:40] for name in names[:20]]}"
     if matches:
         cause = f"{' and '.join(repr(names[index]) for index in matches)} could each be the text"
-    else:
-        wanted = " or ".join(map(repr, _USUAL_COLUMNS if column is None else [column]))
-        cause = f"no column is named {wanted} among {[name[:40] for name in names[:20]]}"
-    raise ValueError(f"{where}: {cause}; name the right one with --column")
+    raise ValueError(f"{where}{where and ': '}{cause}; name the right one with --column")
 
 
-def is_json_record(line: str, column: str | None) -> bool:
-    try:
-        value = _DECODER.decode(line)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(value, tuple) and bool(_matches(tuple(name for name, _ in value), column))
+def read_plain(path: Path, column: str | None, encoding: str | None) -> Iterator[str]:
+    blocks, record = text.plain_document(path, encoding), None
+    first = next(blocks, "")
+    with contextlib.suppress(ValueError, RecursionError):
+        record = _DECODER.decode(first.partition("\n")[0])
+    if isinstance(record, tuple) and _matches(tuple(name for name, _ in record), column):
+        raise ValueError(f"{path}, line 1: this looks like JSON Lines; if it is, end the file's name in .jsonl")
+    return itertools.chain([first], blocks)
 
 
-def read_json(path: Path, column: str | None, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
+def read_json(path: Path, column: str | None, encoding: str | None) -> Records:
     """JSON Lines and JSON alike: a run of records or of arrays of records. A record is an object or a string."""
-    for line, record in _JsonStream(path, encoding).records():
-        if isinstance(record, tuple):
-            record = record[find_column(tuple(name for name, _ in record), column, f"{path}, line {line}")][1]
-        elif column is not None:
-            raise ValueError(f"{path}, line {line}: the record is not an object, so it has no column {column!r}")
-        yield line, record
+    strings = False  # Whether an array has held one.
+    for start, written, value in _json_values(path, encoding):
+        if (is_array := isinstance(value, list)) and strings:
+            raise ValueError(f'{path}, line {start}: a second array of strings; write each document as {{"text": ...}}')
+        for line, _, record in _scan(path, start, written[1:-1], _ELEMENT) if is_array else [(start, written, value)]:
+            where, strings = f"{path}, line {line}", strings or (is_array and isinstance(record, str))
+            if isinstance(record, tuple):
+                record = record[find_column(tuple(name for name, _ in record), column, where)][1]
+            elif column is not None:
+                raise ValueError(f"{where}: the record is not an object, so it has no column {column!r}")
+            yield where, record
 
 
-class _JsonStream:
-    """Holds one record of the file at a time, where `json.load` would hold them all."""
-
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self.blocks = path, decode(path, encoding=encoding)
-        self.text, self.position, self.line = "", 0, 1
-
-    def records(self) -> Iterator[tuple[int, Any]]:
-        strings = False  # Whether an array has held one.
-        while character := self._peek():
-            if character != "[":
-                yield self._value()
-                continue
-            if strings:
+def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[int, str, Any]]:
+    """Line by line, for as long as the lines are whole values. The rest is loaded at once."""
+    lines = text.decode(path, by_line=True, encoding=encoding)
+    for number, line in enumerate(lines, 1):
+        try:
+            yield from list(_scan(path, number, line))
+        except ValueError:
+            rest, size = [line], len(line)
+            while size < text.MOST and (line := next(lines, "")):
+                rest.append(line)
+                size += len(line)
+            if size >= text.MOST:
                 raise ValueError(
-                    f"{self.path}, line {self.line}: a second array of strings, which could be documents or the "
-                    'fields of one; write each document as {"text": ...}'
-                )
-            self.position += 1
-            first, opened = True, self.line
-            while (character := self._peek()) != "]":
-                if not character:
-                    raise ValueError(f"{self.path}, line {self.line}: the array from line {opened} is never closed")
-                if not first and character != ",":
-                    raise ValueError(f"{self.path}, line {self.line}: not valid JSON: expecting ',' or ']'")
-                self.position += not first
-                first, strings = False, strings or self._peek() == '"'
-                yield self._value()
-            self.position += 1
-
-    def _peek(self) -> str:
-        """Move to the next character that is not white space, and return it; nothing at the end."""
-        while not (found := _NOT_SPACE.search(self.text, self.position)):
-            self._advance(len(self.text))
-            if not self._read_more():
-                return ""
-        self._advance(found.start())
-        return found[0]
-
-    def _value(self) -> tuple[int, Any]:
-        self._peek()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self.text, self.position)
-            except json.JSONDecodeError as error:
-                # What is cut off by the end of a block fails within a literal's length of it, or is a string.
-                cut_off = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated string")
-                line = self.line + self.text.count("\n", self.position, error.pos)
-                if not (cut_off and self._read_more()):
-                    cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
-                    found = "" if line == self.line else f" (found on line {line})"
-                    raise ValueError(f"{self.path}, line {self.line}: not valid JSON: {cause}{found}") from None
-            else:
-                line = self.line
-                self._advance(end)
-                return line, value
-
-    def _advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
-        self.position = position
-
-    def _read_more(self) -> bool:
-        """At least double what is left, so that a long record is parsed only a few times."""
-        parts, size = [self.text[self.position :]], 0
-        for block in self.blocks:
-            parts.append(block)
-            if (size := size + len(block)) > len(parts[0]):
-                break
-        self.text, self.position = "".join(parts), 0
-        return size > 0
+                    f"{path}, line {number}: not a whole JSON record. If the records span lines, write one to a line: "
+                    f"such a file is loaded whole, and must be under {text.MOST:,} characters"
+                ) from None
+            yield from _scan(path, number, "".join(rest))
 
 
-def read_csv(path: Path, column: str | None, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
+def _scan(path: Path, line: int, written: str, starts: re.Pattern[str] = _VALUE) -> Iterator[tuple[int, str, Any]]:
+    """The line, the text and the value of each JSON value in a text that begins on `line`."""
+    start = end = 0
+    while found := starts.search(written, end):
+        line, start = line + written.count("\n", start, found.start()), found.start()
+        try:
+            value, end = _DECODER.raw_decode(written, start)
+        except json.JSONDecodeError as error:
+            cause, last = re.sub("( starting)? at$", "", error.msg), line + written.count("\n", start, error.pos)
+            cause = cause.lower() + ("" if last == line else f" (found on line {last})")
+            raise ValueError(f"{path}, line {line}: not valid JSON: {cause}") from None
+        yield line, written[start:end], value
+
+
+def read_csv(path: Path, column: str | None, encoding: str | None) -> Records:
     """A header and rows. The delimiter is the one under which the header names the text column."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**30))
-    lines = decode(path, by_line=True, encoding=encoding)
+    lines = text.decode(path, by_line=True, encoding=encoding)
     # Excel's own first line, "sep=;", says no more than the header does.
     filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " \n") and line[:4] != "sep=")
-    offset, first = next(filled, (0, ""))
-    if not first:
-        return
+    offset, first = next(filled, (0, "text"))
     header, dialect = _read_header(first, column)
-    index = find_column(header, column, f"{path}, line {offset}, taken as the header")
+    index = find_column(header, column, where := f"{path}, line {offset}, taken as the header")
+    if header[index].strip().casefold() == "input_ids":
+        raise ValueError(f"{where}: CSV holds only text; save token ids as JSON Lines, Parquet or Arrow")
     rows, warned = csv.reader(lines, strict=True, **dialect), dialect["delimiter"] != "\t"
-    while True:
-        line = offset + rows.line_num + 1
-        try:
-            row = next(rows, None)
-        except csv.Error as error:
-            cause = "a quote is never closed" if "end of data" in str(error) else "text follows a closing quote"
-            raise ValueError(f'{path}, line {line}: {cause}; within a quoted field, write " as ""') from None
-        if row is None:
-            return
-        if not "".join(row).strip():
-            continue
-        # Files that were joined repeat their header. With one column, only a byte order mark tells it from a text.
-        names = (row[0].lstrip("\ufeff"), *row[1:])
-        if (len(row) > 1 or names[0] != row[0]) and sorted(names) == sorted(header):
-            if names != header:
-                raise ValueError(f"{path}, line {line}: a second header with the columns in another order")
-            continue
-        if len(row) != len(header):
-            raise ValueError(
-                f"{path}, line {line}: {len(row)} fields where the header has {len(header)}; "
-                f"a field that holds {dialect['delimiter']!r} or a line break needs quotes"
-            )
-        # Many TSV files do not quote. In those, a text that opens with a quote would swallow the rows after it.
-        if (
-            not warned
-            and "\n" in row[index]
-            and all(part.count("\t") == len(row) - 1 for part in "\t".join(row).split("\n"))
-        ):
-            warned = True
-            logger.warning(
-                "%s, line %d: a quote joins lines that look like rows; if they are, quote each text", path, line
-            )
-        yield line, row[index]
+    try:
+        while (where := f"{path}, line {offset + rows.line_num + 1}") and (row := next(rows, None)) is not None:
+            if not "".join(row).strip():
+                continue
+            # Files that were joined repeat their header. With one column, only a byte order mark tells it from a text.
+            names = (row[0].lstrip("\ufeff"), *row[1:])
+            if (len(row) > 1 or names[0] != row[0]) and sorted(names) == sorted(header):
+                if names != header:
+                    raise ValueError(f"{where}: a second header with the columns in another order")
+                continue
+            if len(row) != len(header):
+                advice = f"a field that holds {dialect['delimiter']!r} or a line break needs quotes"
+                raise ValueError(f"{where}: {len(row)} fields where the header has {len(header)}; {advice}")
+            # Many TSV files do not quote. In those, a text that opens with a quote would swallow the rows after it.
+            parts = "\t".join(row).split("\n") if not warned and "\n" in row[index] else []
+            if {part.count("\t") for part in parts} == {len(row) - 1}:
+                warned = True
+                logger.warning("%s: a quote joins lines that look like rows; if they are, quote each text", where)
+            yield where, row[index]
+    except csv.Error as error:
+        cause = "a quote is never closed" if "end of data" in str(error) else "text follows a closing quote"
+        raise ValueError(f'{where}: {cause}; within a quoted field, write " as ""') from None
 
 
 def _read_header(line: str, column: str | None) -> tuple[tuple[str, ...], dict[str, Any]]:
-    candidates: list[tuple[Any, tuple[str, ...], dict[str, Any]]] = []
     # With one column there is no telling the delimiter. NUL, which no file holds, keeps its lines whole.
-    for delimiter, spaced in itertools.product("\0" + _DELIMITERS, (False, True)):
-        if not spaced or delimiter + " " in line:
-            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-            header = tuple(next(csv.reader([line], **dialect)))
-            if not spaced or header != candidates[-1][1]:  # The space may be inside a quoted name.
-                candidates.append(((bool(_matches(header, column)), len(header), spaced), header, dialect))
-    return max(candidates, key=lambda candidate: candidate[0])[1:]
+    candidates = []
+    for delimiter in "\0" + _DELIMITERS:
+        plain, header = (tuple(*csv.reader([line], delimiter=delimiter, skipinitialspace=s)) for s in (False, True))
+        candidates.append((plain, {"delimiter": delimiter, "skipinitialspace": False}))
+        if header != plain and delimiter + " " in line:
+            candidates.append((header, {"delimiter": delimiter, "skipinitialspace": True}))
+    return max(candidates, key=lambda c: (bool(_matches(c[0], column)), len(c[0]), c[1]["skipinitialspace"]))

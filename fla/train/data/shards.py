@@ -33,6 +33,7 @@ class Corpus:
         manifest = json.loads((folder / "manifest.json").read_text())
         self.folder, self.version, self.digest = folder, manifest["version"], manifest["digest"]
         self.size, self.end_id, self._shard_size = manifest["tokens"], manifest["end_id"], manifest["shard_tokens"]
+        self.origins: set[Path | str] = set()  # what it was read from, as `load_corpus` last found it
         self.commit: str | None = manifest.get("commit")
         for name, digest in manifest.get("tails", {}).items():
             if _tail_digest(folder / name) != digest:
@@ -60,21 +61,30 @@ class Corpus:
 def load_corpus(
     source: Source, tokenizer: PreTrainedTokenizerBase, max_tokens: int | None = None, known_digest: str | None = None
 ) -> Corpus:
-    """From the cache, if it is current. `known_digest` is that of the run to resume.
-
-    Each commit of a hub dataset has a folder of its own: the user could not put back one that the hub has dropped.
-    """
+    """From the cache, if it is current. `known_digest` is that of the run to resume."""
     source = dataclasses.replace(source)  # A copy lists its files anew.
+    corpus = _load(source, tokenizer, max_tokens, known_digest)
+    if source.on_hub:
+        corpus.origins = {"/".join(filter(None, [source.data, source.subset, source.split or "train"]))}
+    else:
+        corpus.origins = {path.resolve() for path in source.files}
+    return corpus
+
+
+def _load(
+    source: Source, tokenizer: PreTrainedTokenizerBase, max_tokens: int | None, known_digest: str | None
+) -> Corpus:
+    """Each commit of a hub dataset has its own folder: the user could not put back one that the hub has dropped."""
     named = source if source.data is None or source.on_hub else dataclasses.replace(source, data=_absolute(source.data))
     root, options = _cache_root(), [fingerprint(tokenizer), max_tokens]
 
     def folder_of(revision: str | None) -> Path:
-        return root / _digest([_FORMAT, dataclasses.astuple(dataclasses.replace(named, revision=revision)), *options])
+        return root / digest_of([_FORMAT, dataclasses.astuple(dataclasses.replace(named, revision=revision)), *options])
 
     # Version 0.7 recorded no commit, so a run that it began may have no other way to its tokens.
-    first_format = root / _digest([1, [named.data, named.column, named.subset, named.split], *options])
+    first_format = root / digest_of([1, [named.data, named.column, named.subset, named.split], *options])
     old = _open(first_format) if source.revision is None and source.encoding is None else None
-    if old and old.digest == known_digest and (source.on_hub or old.version == _digest(source.version())):
+    if old and old.digest == known_digest and (source.on_hub or old.version == digest_of(source.version())):
         return old
     folder = folder_of(source.revision)
     if not source.on_hub:
@@ -110,11 +120,11 @@ def _current(
 ) -> Corpus:
     """Of several processes the first tokenizes, and the others wait. Old tokens stay until the new ones are whole."""
     with filelock.FileLock(folder.with_suffix(".lock")):
-        if (corpus := _open(folder)) and corpus.version == _digest(version):
+        if (corpus := _open(folder)) and corpus.version == digest_of(version):
             return corpus
         with atomic_folder(folder) as partial:
             manifest = _write(partial, source, tokenizer, max_tokens)
-            manifest |= {"data": str(source), "version": _digest(version), "commit": source.revision}
+            manifest |= {"data": str(source), "version": digest_of(version), "commit": source.revision}
             manifest["tails"] = {path.name: _tail_digest(path) for path in sorted(partial.iterdir())}
             (partial / "manifest.json").write_text(json.dumps(manifest, indent=2))
         return Corpus(folder)
@@ -146,14 +156,16 @@ def _write(folder: Path, source: Source, tokenizer: PreTrainedTokenizerBase, lim
                 part, ids = ids[: SHARD_TOKENS - offset], ids[SHARD_TOKENS - offset :]
                 shard.write(part.tobytes())
                 size += len(part)
-    digest = _digest([token_digest.hexdigest(), start_digest.hexdigest(), end_id])
+    if not size:
+        raise ValueError(f"{source} holds no tokens but those that start, end or pad a document")
+    digest = digest_of([token_digest.hexdigest(), start_digest.hexdigest(), end_id])
     counts = {"tokens": size, "documents": documents, "shard_tokens": SHARD_TOKENS}
     return counts | {"dtype": dtype, "end_id": end_id, "digest": digest}
 
 
 def _with_starts(source: Source, tokenizer: PreTrainedTokenizerBase, mark: int) -> Iterator[tuple[bool, np.ndarray]]:
     marks = np.array([mark], np.uint32)
-    for piece, ids in encode(tokenizer, source.documents()):
+    for piece, ids in encode(tokenizer, source.documents(), spell=False):
         yield (False, ids) if piece.before else (True, np.concatenate([marks, ids]))
 
 
@@ -178,5 +190,5 @@ def _tail_digest(path: Path) -> str:
         return hashlib.sha256(file.read()).hexdigest()
 
 
-def _digest(value: Any) -> str:
+def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]

@@ -8,14 +8,24 @@ import re
 import tokenize
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fla.train.data import records, tables, text
-from fla.train.data.files import check_downloaded, choose_split, find_files, standard_library, suffix
+from fla.train.data.files import check_downloaded, choose_files, standard_library, suffix
 
 logger = logging.getLogger(__name__)
 
-Document = Iterable[str]  # Its text in blocks, at least one: a document may be larger than memory.
+
+class TokenIds(NamedTuple):
+    """A record that is already tokenized."""
+
+    ids: np.ndarray
+    where: str
+
+
+Document = Iterable[str | TokenIds]  # Its ids, or its text in blocks: a document may be larger than memory.
 
 # A run keeps the rules that it began under. Under 1, it reads every file and holds out whole sequences.
 RULES = 2
@@ -23,20 +33,20 @@ RULES = 2
 # The command-line flags that make a Source.
 FLAGS = {
     "data": ("PATH", "a file, a folder, a glob in quotes, or a hub dataset's owner/name"),
-    "column": ("NAME", "the column that holds the text (default: text or content)"),
+    "column": ("NAME", "the column that holds the text or token ids (default: text, content or input_ids)"),
     "subset": ("NAME", "a hub dataset's subset"),
     "split": ("NAME", "the split of a hub dataset or of a folder in splits, or all (default: train)"),
     "revision": ("NAME", "a hub dataset's branch, tag or commit (default: the newest)"),
     "encoding": ("NAME", "that of files with no byte order mark, such as cp1252 or utf-16-le (default: UTF-8)"),
 }
 
-_READERS: dict[str, Any] = {
+_TABLES = {".parquet": tables.read_parquet, ".pq": tables.read_parquet, ".arrow": tables.read_arrow}
+_READERS = _TABLES | {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), records.read_json),
     **dict.fromkeys((".csv", ".tsv"), records.read_csv),
-    **dict.fromkeys((".parquet", ".pq"), tables.read_parquet),
 }
-_UNREADABLE = (".7z", ".arrow", ".doc", ".docx", ".pdf", ".rtf", ".tar", ".tgz", ".xls", ".xlsx", ".zip", ".zst")
-_KIND_NAMES = {tuple: "an object", dict: "an object", list: "a list", int: "a number", float: "a number"}
+_UNREADABLE = (".7z", ".doc", ".docx", ".pdf", ".rtf", ".tar", ".tgz", ".xls", ".xlsx", ".zip")
+_KIND_NAMES = {tuple: "an object", dict: "an object", int: "a number", float: "a number"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +81,7 @@ class Source:
         return has_form and not path.exists() and path.suffix.lower() not in (".txt", *_READERS, *text.COMPRESSED)
 
     @functools.cached_property
-    def _files(self) -> list[Path]:
+    def files(self) -> list[Path]:
         """The local files, in the order of their paths."""
         if self.subset is not None or self.revision is not None or (self.split is not None and self.data is None):
             key = next(key for key in ("subset", "revision", "split") if getattr(self, key) is not None)
@@ -79,14 +89,14 @@ class Source:
         if self.data is None:
             files = standard_library()
         else:
-            files = choose_split(find_files(self.data), "all" if self.rules == 1 else self.split, _READERS, self.data)
+            files = choose_files(self.data, "all" if self.rules == 1 else self.split, _READERS)
         for path in files:
             if suffix(path) in _UNREADABLE:
-                raise ValueError(f"{path}: {suffix(path)} files cannot be read; give text, JSON, CSV or Parquet")
+                raise ValueError(f"{path}: {suffix(path)} files cannot be read; give text, JSON, CSV, Parquet or Arrow")
         if self.column is not None and not any(suffix(path) in _READERS for path in files):
             raise ValueError(f"the column {self.column!r} was asked for, but {self} is plain text")
-        if self.encoding is not None and all(_READERS.get(suffix(path)) is tables.read_parquet for path in files):
-            raise ValueError(f"encoding does not apply to {self}: Parquet is always UTF-8")
+        if self.encoding is not None and all(suffix(path) in _TABLES for path in files):
+            raise ValueError(f"encoding does not apply to {self}: text in Arrow or Parquet is always UTF-8")
         return files
 
     def version(self) -> Any:
@@ -94,7 +104,7 @@ class Source:
         if self.on_hub:
             return tables.hub_revision(str(self), self.revision)
         # ctime, because copying can put back an old mtime.
-        stats = ((path, path.stat()) for path in self._files)
+        stats = ((path, path.stat()) for path in self.files)
         return [(str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
 
     def documents(self) -> Iterator[Document]:
@@ -113,42 +123,34 @@ class Source:
         if not found:
             raise ValueError(f"{self} holds no text")
 
-    def _read(self) -> Iterator[tuple[str, Iterator[str]]]:
+    def _read(self) -> Iterator[tuple[str, Iterator[str | TokenIds]]]:
         if self.on_hub:
             rows = tables.read_hub(str(self), self.revision or self.version(), self.subset, self.split, self.column)
-            yield from _checked(rows, f"{self}, row")
+            yield from _checked(rows)
             return
-        files = self._files
-        if 0 < len(plain := [path for path in files if suffix(path) not in _READERS]) < len(files):
+        if 0 < len(plain := [path for path in self.files if suffix(path) not in _READERS]) < len(self.files):
             logger.warning("%d file(s) beside the records are read as plain text, such as %s", len(plain), plain[0])
-        for path in files:
+        for path in self.files:
             if self.rules > 1:
                 check_downloaded(path)
             if self.data is None:
                 with tokenize.open(path) as file:  # Python source may name its own encoding.
                     yield str(path), iter([file.read()])
-            elif (reader := _READERS.get(suffix(path))) is tables.read_parquet:
-                yield from _checked(reader(path, self.column), f"{path}, row")
-            elif reader:
-                yield from _checked(reader(path, self.column, self.encoding), f"{path}, line")
+            elif reader := _READERS.get(suffix(path)):
+                yield from _checked(reader(path, self.column, self.encoding))
             else:
-                yield str(path), _plain_text(path, self.column, self.encoding)
+                yield str(path), records.read_plain(path, self.column, self.encoding)
 
 
-def _checked(values: Iterable[tuple[int, Any]], unit: str) -> Iterator[tuple[str, Iterator[str]]]:
-    for number, value in values:
-        if not isinstance(value, str | None):
+def _checked(values: records.Records) -> Iterator[tuple[str, Iterator[str | TokenIds]]]:
+    for where, value in values:
+        if isinstance(value, list | np.ndarray):
+            if not (value.dtype.kind in "iu" if isinstance(value, np.ndarray) else set(map(type, value)) <= {int}):
+                raise ValueError(f"{where}: the text is a list, and not one of token ids")
+            value = TokenIds(np.asarray(value), where) if len(value) else ""
+        elif not isinstance(value, str | None):
             kind = _KIND_NAMES.get(type(value), f"of type {type(value).__name__}")
-            raise ValueError(f"{unit} {number}: the text is {kind}, not a string")
-        try:
-            (value or "").encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{unit} {number}: {error.object[error.start]!a} is half of a character") from None
-        yield f"{unit} {number}", iter([value or ""])
-
-
-def _plain_text(path: Path, column: str | None, encoding: str | None) -> Iterator[str]:
-    for index, block in enumerate(text.plain_document(path, encoding)):
-        if index == 0 and records.is_json_record(block.partition("\n")[0], column):
-            raise ValueError(f"{path}, line 1: this looks like JSON Lines; if it is, end the file's name in .jsonl")
-        yield block
+            raise ValueError(f"{where}: the text is {kind}, not a string or a list of token ids")
+        elif value and not value.isascii() and (half := re.search("[\ud800-\udfff]", value)):
+            raise ValueError(f"{where}: {half[0]!a} is half of a character")
+        yield where, iter([value or ""])

@@ -1,28 +1,33 @@
-"""Streams the text column of Parquet files and hub datasets. Nothing else imports `datasets`, and this only to read."""
+"""Streams one column of Parquet files, Arrow files and hub datasets. Only the last need `datasets`."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import huggingface_hub
+import pyarrow as pa
+from pyarrow.parquet import ParquetFile
 
-from fla.train.data.records import find_column
+from fla.train.data.records import Records, find_column
+from fla.train.data.text import decompressed
 
 _ROWS_AT_ONCE = 256
 
 
-def read_parquet(path: Path, column: str | None) -> Iterator[tuple[int, Any]]:
-    """Each row's number and value."""
-    with open(path, "rb") as file:
-        yield from enumerate(_parquet_column(file, str(path), column), 1)
+def read_parquet(path: Path, column: str | None, encoding: str | None) -> Records:
+    with open(path, "rb") as file, decompressed(path) as unpacked:
+        # In pandas' name .parquet.gzip, the ending tells how the pages inside are compressed.
+        yield from _rows(str(path), _parquet_column(file if file.peek(4)[:4] == b"PAR1" else unpacked, column))
 
 
-def read_hub(
-    name: str, revision: str | None, subset: str | None, split: str | None, column: str | None
-) -> Iterator[tuple[int, Any]]:
-    return enumerate(_hub_column(name, split or "train", column, name=subset, revision=revision), 1)
+def read_arrow(path: Path, column: str | None, encoding: str | None) -> Records:
+    with decompressed(path) as file:
+        yield from _rows(str(path), _arrow_column(file, column))
+
+
+def read_hub(name: str, revision: str | None, subset: str | None, split: str | None, column: str | None) -> Records:
+    return _rows(name, _hub_column(name, split or "train", column, name=subset, revision=revision))
 
 
 def hub_revision(name: str, revision: str | None = None) -> str | None:
@@ -39,58 +44,46 @@ def hub_revision(name: str, revision: str | None = None) -> str | None:
         raise ConnectionError(f"no file found at {name!r}, and the hub did not answer: {error}") from error
 
 
-def _parquet_column(file: Any, where: str, column: str | None) -> Iterator[Any]:
-    from pyarrow.parquet import ParquetFile
+def _rows(where: str, batches: Iterator[Iterable[Any]]) -> Records:
+    row = 0
+    try:
+        for batch in batches:
+            if isinstance(batch, pa.Array):  # Token ids come as arrays, which is far faster than as lists.
+                batch = batch.to_numpy(zero_copy_only=False) if batch.type.num_fields else batch.to_pylist()
+            for value in batch:
+                yield f"{where}, row {(row := row + 1)}", value
+    except Exception as error:  # Each format and file system has its own.
+        raise ValueError(f"{where}{f', from row {row + 1} on,' if row else ''} could not be read: {error}") from error
 
-    with _reading(where):
-        table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)  # By default it reads a whole row group at once.
-        names = tuple(table.schema_arrow.names)
-    name = names[find_column(names, column, where)]
-    yield from _values((batch.to_pydict() for batch in table.iter_batches(_ROWS_AT_ONCE, columns=[name])), name, where)
+
+def _parquet_column(file: Any, column: str | None) -> Iterator[pa.Array]:
+    table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)  # By default it reads a whole row group at once.
+    name = (names := tuple(table.schema_arrow.names))[find_column(names, column)]
+    yield from (batch[name] for batch in table.iter_batches(_ROWS_AT_ONCE, columns=[name]))
 
 
-def _hub_column(dataset: str, split: str, column: str | None, **options: Any) -> Iterator[Any]:
+def _arrow_column(file: Any, column: str | None) -> Iterator[pa.Array]:
+    reader = batches = (pa.ipc.open_file if file.peek(6)[:6] == b"ARROW1" else pa.ipc.open_stream)(file)
+    if isinstance(reader, pa.ipc.RecordBatchFileReader):
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    index = find_column(tuple(reader.schema.names), column)
+    yield from (batch[index] for batch in batches)
+
+
+def _hub_column(dataset: str, split: str, column: str | None, **options: Any) -> Iterator[Iterable[Any]]:
     import datasets
 
-    urls = []
-    with _reading(dataset):
-        try:
-            rows = datasets.load_dataset(dataset, split=split, streaming=True, **options)
-            names = tuple(rows.column_names or next(iter(rows), ()))
-        except ValueError as error:
-            # datasets wants a type of its own for every column, and has none for Parquet's map and uuid.
-            if "datasets dtype equivalent" not in str(error):
-                raise
-            builder = datasets.load_dataset_builder(dataset, **options)
-            if (
-                builder.name != "parquet"
-                or builder.config.filters
-                or not (urls := builder.config.data_files.get(split))
-            ):
-                raise
-    for url in urls:
-        with _reading(url):
-            file = fsspec.open(url).open()
-        with file:
-            yield from _parquet_column(file, url, column)
-    if not urls:
-        name = names[find_column(names, column, dataset)]
-        yield from _values(rows.select_columns(name).iter(_ROWS_AT_ONCE), name, dataset)
-
-
-def _values(batches: Iterator[Any], name: str, where: str) -> Iterator[Any]:
-    done = 0
-    while True:
-        with _reading(f"{where}, from row {done + 1} on,"):
-            if (batch := next(batches, None)) is None:
-                return
-        yield from batch[name]
-        done += len(batch[name])
-
-
-@contextlib.contextmanager
-def _reading(where: str) -> Iterator[None]:
     try:
-        yield
-    except Exception as error:  # Each format and file system has its own.
-        raise ValueError(f"{where} could not be read: {error}") from error
+        rows = datasets.load_dataset(dataset, split=split, streaming=True, **options)
+        names = tuple(rows.column_names or next(iter(rows), ()))
+    except ValueError as error:
+        # datasets wants a type of its own for every column, and has none for Parquet's map and uuid.
+        builder = "datasets dtype equivalent" in str(error) and datasets.load_dataset_builder(dataset, **options)
+        if not builder or builder.name != "parquet" or builder.config.filters or split not in builder.config.data_files:
+            raise
+        for url in builder.config.data_files[split]:
+            with fsspec.open(url) as file:
+                yield from _parquet_column(file, column)
+    else:
+        name = names[find_column(names, column)]
+        yield from (batch[name] for batch in rows.select_columns(name).iter(_ROWS_AT_ONCE))

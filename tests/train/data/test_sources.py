@@ -8,6 +8,8 @@ import sysconfig
 import tracemalloc
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from fla.train.data import text
@@ -23,6 +25,10 @@ RECORDS = [{"id": index, "text": value} for index, value in enumerate(TEXTS)]
 
 def read(data, **options):
     return ["".join(document) for document in Source(str(data), **options).documents()]
+
+
+def zstd(raw):
+    return pa.compress(raw, "zstd", asbytes=True)
 
 
 def json_lines(records, **options):
@@ -53,13 +59,17 @@ SAVED_AS = {
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: zstd(text.encode("utf-8-sig")),
+    "zstd, joined": lambda text: zstd(text.encode()[:9]) + zstd(text.encode()[9:]),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_how_a_file_was_saved_does_not_matter(name, form, monkeypatch):
-    path = Path(name + {"gzip": ".gz", "bzip2": ".bz2", "xz": ".xz"}.get(form, ""))
+    path = Path(
+        name + {"gzip": ".gz", "bzip2": ".bz2", "xz": ".xz", "zstd": ".zst", "zstd, joined": ".ZSTD"}.get(form, "")
+    )
     path.write_bytes(SAVED_AS[form](FILES[name]))
     for block in (1, 2, 7, 2**18):
         monkeypatch.setattr(text, "BLOCK", block)
@@ -106,6 +116,9 @@ LAYOUTS = {
     "joined.jsonl": "".join("\ufeff" + json_lines([record]) for record in RECORDS),
     "lines.json": json_lines(RECORDS),
     "array.jsonl": json.dumps(RECORDS),
+    "indented.jsonl": json_lines(RECORDS[:1]) + json_lines(RECORDS[1:], indent=2),
+    "unparted.jsonl": "".join(map(json.dumps, RECORDS)),
+    "arrays.json": json_lines([RECORDS[:2], [], RECORDS[2:]]),
     "strings.json": json.dumps(TEXTS),
     "semicolons.csv": table(delimiter=";"),
     "excel.csv": "sep=;\n" + table(delimiter=";"),
@@ -135,7 +148,6 @@ def test_a_lone_column_keeps_its_commas_and_a_field_may_be_long():
 
 
 def test_parquet():
-    pa, pq = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
     Path("cut.parquet").write_bytes(b"PAR1")
     with pytest.raises(ValueError, match=r"cut\.parquet could not be read"):
         read("cut.parquet")
@@ -150,7 +162,6 @@ def test_parquet():
 @pytest.mark.parametrize("kind", ["map", "uuid"])
 @pytest.mark.parametrize("data", ["books", "lab/books"])
 def test_a_parquet_column_that_is_not_read_may_have_any_type(data, kind, monkeypatch):
-    pa, pq = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
     value, arrow_type = ([("a", 1)], pa.map_(pa.string(), pa.int8())) if kind == "map" else (b"0" * 16, pa.uuid())
     Path("books").mkdir()
     for index, texts in enumerate([TEXTS[:2], TEXTS[2:]]):
@@ -169,7 +180,10 @@ BROKEN = [
     ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line (1|101) on: the file is cut short"),
     ("a.txt", b"\n\n", "a.txt holds no text"),
     ("a.csv", b"id,text\n", "a.csv holds no text"),
-    ("a.txt.gz", b"version 1\n", "a.txt.gz is not compressed"),
+    ("a.txt.gz", b"version 1\n", "a.txt.gz, from line 1 on: .* not compressed as its name says"),
+    ("a.txt.zst", b"version 1\n", "a.txt.zst, from line 1 on: .* not compressed as its name says"),
+    ("a.jsonl.zst", zstd(b'"one"\n' * 100)[:-3], r"a.jsonl.zst, from line \d+ on: the file is cut short"),
+    ("a.txt", gzip.compress(b"one"), r"a.txt, line 1: .* a compressed file must end in \.gz"),
     ("a.jsonl", b'["1", "a"]\n["2", "b"]', "a.jsonl, line 2: a second array of strings"),
     ("a.csv", b"id,text\n1,a\ntext,id\nb,2\n", "a.csv, line 3: a second header"),
     ("a.zip", b"PK", r"a.zip: \.zip files cannot be read"),
@@ -183,8 +197,10 @@ BROKEN = [
     ("a.jsonl", b'{"text": "a"}\n{"text": 7}', "a.jsonl, line 2: the text is a number"),
     ("a.jsonl", b'{"text": ["a"]}', "line 1: the text is a list"),
     ("a.jsonl", b'{"text": "\\ud83d"}', r"line 1: '\\ud83d' is half of a character"),
-    ("a.json", b'[\n"a",\n"b"\n', "a.json, line 4: the array from line 1 is never closed"),
-    ("a.json", b'[\n"a"\n"b"]', "a.json, line 3: not valid JSON: expecting ','"),
+    ("a.json", b'[\n"a",\n"b"\n', r"a.json, line 1: not valid JSON.*found on line 4"),
+    ("a.json", b'[\n"a"\n"b"]', "a.json, line 1: not valid JSON: expecting ','.*found on line 3"),
+    ("a.json", b'\n[{"text":\n"a"},\n\n{"text": 1}]', "a.json, line 5: the text is a number"),
+    ("a.csv", b'input_ids\n"[1, 2]"\n', "a.csv, line 1.*CSV holds only text"),
     ("a.csv", b"id,body\n1,a\n", r"a.csv, line 1, taken as the header: no column .* \['id', 'body'\]"),
     ("a.csv", b"Once upon a time\nThe end\n", "a.csv, line 1, taken as the header: no column"),
     ("a.csv", b'\nid,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 5: 3 fields where the header has 2"),
@@ -244,20 +260,26 @@ def test_file_folder_and_glob(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
-def test_a_file_is_never_held_whole(name):
-    records = [{"text": "word " * 400}] * 10_000
-    Path(name).write_text(
-        json.dumps(records)
-        if name == "a.json"
-        else json_lines(records)
-        if name == "a.jsonl"
-        else "text\n" + ("word " * 400 + "\n") * 10_000
-    )
+def test_a_file_of_lines_is_never_held_whole(name):
+    line = "word " * 400
+    Path(name).write_text(json_lines([{"text": line}]) * 10_000 if "json" in name else "text\n" + f"{line}\n" * 10_000)
     tracemalloc.start()
     size = sum(len(block) for document in Source(name).documents() for block in document)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size >= 20e6 > 5 * peak
+
+
+@pytest.mark.parametrize(("indent", "cause"), [(None, "a line must be under"), (1, "loaded whole, and must be under")])
+def test_json_that_is_loaded_whole_has_a_limit(indent, cause, monkeypatch):
+    size = Path("a.json").write_text(json.dumps(RECORDS, indent=indent))
+    Path("lines.json").write_text(json_lines(RECORDS * 9))
+    monkeypatch.setattr(text, "MOST", size + 1)
+    assert read("a.json") == TEXTS
+    monkeypatch.setattr(text, "MOST", size)
+    assert read("lines.json") == TEXTS * 9
+    with pytest.raises(ValueError, match=f"a.json, line 1: .*{cause} {size} characters"):
+        read("a.json")
 
 
 def test_a_hub_dataset_streams_and_follows_its_revision(monkeypatch, caplog):

@@ -1,0 +1,132 @@
+"""Arrow, compressed Parquet, and columns of token ids."""
+
+import gzip
+import os
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from fla.train.data.encoding import encode
+from fla.train.data.shards import load_corpus
+from fla.train.data.sources import Source
+from fla.train.tokenizer import byte_tokenizer
+from tests.train import hub
+from tests.train.common import write_documents
+from tests.train.data.test_shards import documents_of, learned_tokenizer
+from tests.train.data.test_sources import TEXTS, json_lines, read
+
+
+def write_table(name, table):
+    if ".parquet" in name:
+        pq.write_table(table, name, compression="gzip", row_group_size=4)
+    elif ".jsonl" in name:
+        Path(name).write_text(json_lines(table.to_pylist()))
+    else:
+        with (pa.ipc.new_file if "feather" in name else pa.ipc.new_stream)(name, table.schema) as writer:
+            writer.write_table(table, 4)
+    if "wrapped" in name:
+        Path(name).write_bytes(gzip.compress(Path(name).read_bytes()))
+    return name
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int8(), pa.string())], ids=str)
+@pytest.mark.parametrize(
+    "name", ["a.parquet.gzip", "a.parquet.zst", "wrapped.parquet.gzip", "a.arrow", "feather.arrow", "wrapped.arrow.gz"]
+)
+def test_a_table_is_read_without_datasets(name, kind, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert read(write_table(name, pa.table({"id": range(7), "text": pa.array([None, *TEXTS], kind)}))) == TEXTS
+
+
+def test_an_arrow_file_that_is_cut_short_is_refused():
+    write_table("a.arrow", pa.table({"text": TEXTS}))
+    os.truncate("a.arrow", os.path.getsize("a.arrow") - 20)
+    with pytest.raises(ValueError, match=r"a\.arrow, from row 5 on, could not be read"):
+        read("a.arrow")
+
+
+def test_a_folder_from_save_to_disk(monkeypatch, caplog):
+    datasets = pytest.importorskip("datasets")
+    splits = {"train": TEXTS, "extra": ["other"]}
+    saved = datasets.DatasetDict({name: datasets.Dataset.from_dict({"text": texts}) for name, texts in splits.items()})
+    saved.save_to_disk("books", num_shards={"train": 3, "extra": 1})
+    datasets.load_from_disk("books").map(lambda row: {"text": "cached"})
+    assert list(Path("books/train").glob("cache-*.arrow"))
+
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert read("books") == read("books/train") == read("books/train/*") == TEXTS
+    assert read("books", split="extra") == ["other"]
+    assert read("books", split="all") == ["other", *TEXTS]
+    assert not caplog.messages
+    with pytest.raises(ValueError, match="books has no split 'test'; it has all, train, extra"):
+        read("books", split="test")
+    os.remove("books/train/data-00001-of-00003.arrow")
+    with pytest.raises(FileNotFoundError, match="books/train lacks data-00001-of-00003"):
+        read("books")
+    Path("books/train/state.json").write_text("{")
+    with pytest.raises(ValueError, match=r"state\.json is not as save_to_disk writes it"):
+        read("books")
+
+
+LAYOUTS = {
+    "bare": lambda rows: rows,
+    "marked": lambda rows: [[1, *row, 2] for row in rows],
+    "padded": lambda rows: [[600, *row, 2, 600, 600] for row in rows],
+    "packed": lambda rows: [[token for row in part for token in (*row, 2)] for part in (rows[:4], [], rows[4:])],
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    tokenizer = learned_tokenizer("gpt", pad_token="<pad>")
+    assert (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id) == (1, 2, 600)
+    return tokenizer
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["ids.jsonl", "ids.parquet", "ids.arrow"])
+def test_token_ids_give_the_corpus_of_their_text(name, layout, tokenizer):
+    rows = LAYOUTS[layout](tokenizer(TEXTS, add_special_tokens=False).input_ids)
+    write_table(name, pa.table({"input_ids": pa.array(rows, pa.list_(pa.uint16()))}))
+    expected = load_corpus(Source(write_documents("a.jsonl", TEXTS)), tokenizer)
+    assert load_corpus(Source(name), tokenizer).digest == expected.digest
+
+
+def test_token_ids_of_a_hub_dataset(monkeypatch):
+    Path("books").mkdir()
+    write_table("books/train.parquet", pa.table({"input_ids": pa.array([[5, 6], [7, 8]], pa.list_(pa.int32(), 2))}))
+    hub.serve(monkeypatch, main="books")
+    for data in ("books", "lab/books"):
+        assert documents_of(load_corpus(Source(data), byte_tokenizer())) == [[256, 5, 6], [256, 7, 8]]
+
+
+def test_text_goes_before_ids_and_ids_are_spelled_for_scoring():
+    write_table("a.jsonl", pa.table({"input_ids": [[*"é .".encode()]], "text": ["b"]}))
+    for column, text in [(None, "b"), ("input_ids", "é .")]:
+        ((piece, ids),) = encode(byte_tokenizer(), Source("a.jsonl", column).documents())
+        assert (piece.text, bytes(ids.tolist())) == (text, text.encode())
+
+
+@pytest.mark.parametrize(("name", "unit"), [("a.jsonl", "line"), ("a.parquet", "row")])
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([[1], [257]], "2: the token id 257 is not among the tokenizer's, 0 to 256; .* --tokenizer"),
+        ([[1], [1, -100]], "2: the token id -100"),
+        ([[1, None]], "1: the text is a list, and not one of token ids"),
+        ([[1.5]], "1: the text is a list"),
+        ([[True]], "1: the text is a list"),
+        ([[[1], [2]]], "1: the text is a list"),
+    ],
+)
+def test_what_is_no_token_id_is_refused(name, unit, rows, message):
+    with pytest.raises(ValueError, match=f"{name}, {unit} {message}"):
+        load_corpus(Source(write_table(name, pa.table({"input_ids": rows}))), byte_tokenizer())
+
+
+def test_marks_alone_are_no_corpus():
+    with pytest.raises(ValueError, match=r"a\.jsonl holds no tokens but"):
+        load_corpus(Source(write_table("a.jsonl", pa.table({"input_ids": [[256, 256]]}))), byte_tokenizer())
