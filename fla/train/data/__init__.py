@@ -1,1 +1,1 @@
-"""From files or a hub dataset to batches: sources, then text or records, encoding, shards and batches."""
+"""From files or a hub dataset to batches: entries, sources, their readers, encoding, shards, batches and the mix."""

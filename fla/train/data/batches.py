@@ -27,7 +27,7 @@ class _Row:
     def __init__(self, spans: Iterable[Span]) -> None:
         self._spans = [(start, end) for start, end in spans if start < end]
         self._ends = list(itertools.accumulate(end - start for start, end in self._spans))
-        self.size = self._ends[-1]
+        self.size = self._ends[-1] if self._ends else 0
 
     def locate(self, position: int, count: int) -> Iterator[tuple[int, int]]:
         """Where `count` tokens are in the corpus, as starts and counts. After the last comes the first again."""
@@ -42,19 +42,23 @@ class _Row:
 class Sequences:
     """The corpus as numbered sequences of one length: those to train on, and then those held out.
 
-    The last to train on is filled up from the first. The last held out may be short.
+    The last to train on is filled up from the first. The last held out may be short. With no `eval_tokens`, all
+    are held out.
     """
 
-    def __init__(self, corpus: Corpus, length: int, eval_tokens: int, rules: int = RULES) -> None:
+    def __init__(self, corpus: Corpus, length: int, eval_tokens: int | None, rules: int = RULES) -> None:
         self.corpus, self.length = corpus, length
-        if corpus.size < 2 * length:
+        if eval_tokens is None:
+            spans = [(0, corpus.size)]
+        elif corpus.size < 2 * length:
             raise ValueError(
                 f"the data has {corpus.size} tokens, and one training and one held-out sequence need {2 * length}; "
                 "give more text or a smaller seq_len"
             )
-        spans = (
-            evenly_spaced_sequences(corpus, eval_tokens, length) if rules == 1 else held_out_spans(corpus, eval_tokens)
-        )
+        elif rules == 1:
+            spans = evenly_spaced_sequences(corpus, eval_tokens, length)
+        else:
+            spans = held_out_spans(corpus, eval_tokens)
         edges = [0, *itertools.chain(*spans), corpus.size]
         self._trained, self._held = _Row(zip(edges[::2], edges[1::2], strict=True)), _Row(spans)
         self.train_count, self.held_out_tokens = -(-self._trained.size // length), self._held.size
@@ -65,13 +69,15 @@ class Sequences:
 
         Each epoch is a new shuffle, and a batch may span epochs. Nothing depends on earlier calls or on the processes.
         """
-        places = (divmod(position, self.train_count) for position in range((step - 1) * batch_size, step * batch_size))
-        return [_shuffled(index, self.train_count, f"{seed} {epoch}") for epoch, index in places]
+        return [self.drawn(turn, seed) for turn in range((step - 1) * batch_size, step * batch_size)]
+
+    def drawn(self, turn: int, seed: int) -> int:
+        """The sequence that is trained on after `turn` others."""
+        epoch, index = divmod(turn, self.train_count)
+        return _shuffled(index, self.train_count, f"{seed} {epoch}")
 
     def pack(self, numbers: Sequence[int]) -> Batch:
-        parts = (self._read(*place) for number in numbers for place in self._locate(number))
-        ids, targets, is_start = map(np.concatenate, zip(*parts, strict=True))
-        return Batch(ids[None], targets[None], np.append(np.flatnonzero(is_start), len(ids)).astype(np.int32))
+        return pack((self, number) for number in numbers)
 
     def _locate(self, number: int) -> Iterator[tuple[int, int]]:
         if number < self.train_count:
@@ -84,6 +90,13 @@ class Sequences:
         ids, is_start = self.corpus.read(start, count + 1)
         is_start[0] = True
         return ids[:-1], np.where(is_start[1:], self.corpus.end_id, ids[1:]), is_start[:-1]
+
+
+def pack(chosen: Iterable[tuple[Sequences, int]]) -> Batch:
+    """Sequences in one row, each given by its corpus and its number there."""
+    parts = (own._read(*place) for own, number in chosen for place in own._locate(number))
+    ids, targets, is_start = map(np.concatenate, zip(*parts, strict=True))
+    return Batch(ids[None], targets[None], np.append(np.flatnonzero(is_start), len(ids)).astype(np.int32))
 
 
 def _shuffled(index: int, count: int, key: str) -> int:
