@@ -142,6 +142,20 @@ class Mix:
         return "\n".join(lines)
 
 
+def seen_before(before: Sequence[Record], now: Sequence[Record], same_rules: bool) -> str | None:
+    """Why a run with the records `before` may have trained on text that is now held out, if it may."""
+    digests = [{record["digest"] for record in records} for records in (before, now)]
+    for old, new in itertools.product(before, now):
+        if old["digest"] != new["digest"]:
+            if old["path"] == new["path"] and old["digest"] not in digests[1] and new["digest"] not in digests[0]:
+                return f"{new['path']} or its max_tokens has changed since"
+        elif not same_rules:
+            return "version 0.7 held out other text"
+        elif (count := old["held_out_tokens"]) < new["held_out_tokens"]:
+            return f"it held out only {count} tokens of {new['path']}; lower eval_tokens to that"
+    return None
+
+
 def whose_turn(turn: int, weights: Sequence[int]) -> tuple[int, int]:
     """The source of the run's sequence number `turn`, and how many that source has given before.
 

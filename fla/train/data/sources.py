@@ -146,7 +146,7 @@ def _checked(values: records.Records) -> Iterator[tuple[str, Iterator[str | Toke
     for where, value in values:
         if isinstance(value, list | np.ndarray):
             if not (value.dtype.kind in "iu" if isinstance(value, np.ndarray) else set(map(type, value)) <= {int}):
-                raise ValueError(f"{where}: the text is a list, and not one of token ids")
+                raise ValueError(f"{where}: the text is a list, and not of whole numbers, as token ids are")
             value = TokenIds(np.asarray(value), where) if len(value) else ""
         elif not isinstance(value, str | None):
             kind = _KIND_NAMES.get(type(value), f"of type {type(value).__name__}")

@@ -8,7 +8,7 @@ import pytest
 
 from fla.train.data.batches import Sequences
 from fla.train.data.entries import parse_entries
-from fla.train.data.mix import Data, Mix, whose_turn
+from fla.train.data.mix import Data, Mix, seen_before, whose_turn
 from fla.train.data.shards import load_corpus
 from fla.train.data.sources import Source
 from fla.train.tokenizer import byte_tokenizer
@@ -134,6 +134,15 @@ def test_text_that_is_trained_on_is_not_taken_as_held_out(caplog):
     assert not caplog.messages
     mix_of(["?.jsonl", "b.jsonl"])
     assert "the held-out loss of b.jsonl may be too low" in caplog.text
+
+
+def test_what_an_earlier_run_may_have_trained_on():
+    before = mix_of(["a.jsonl", "b.jsonl"], "c.jsonl").records()
+    assert seen_before(before, mix_of(["c.jsonl", "b.jsonl"]).records(), True) is None
+    assert "version 0.7" in seen_before(before, before, False)
+    assert "only 8 tokens of b.jsonl" in seen_before(before, mix_of("c.jsonl", "b.jsonl").records(), True)
+    shorter = mix_of({"path": "b.jsonl", "max_tokens": 99})
+    assert seen_before(before, shorter.records(), True) == "b.jsonl or its max_tokens has changed since"
 
 
 def test_the_advice_for_a_source_to_score_is_one_that_works():

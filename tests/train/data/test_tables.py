@@ -116,7 +116,7 @@ def test_text_goes_before_ids_and_ids_are_spelled_for_scoring():
     [
         ([[1], [257]], "2: the token id 257 is not among the tokenizer's, 0 to 256; .* --tokenizer"),
         ([[1], [1, -100]], "2: the token id -100"),
-        ([[1, None]], "1: the text is a list, and not one of token ids"),
+        ([[1, None]], "1: the text is a list, and not of whole numbers"),
         ([[1.5]], "1: the text is a list"),
         ([[True]], "1: the text is a list"),
         ([[[1], [2]]], "1: the text is a list"),
