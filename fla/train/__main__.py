@@ -21,13 +21,17 @@ from fla.train import TrainConfig, Trainer, load_config
 from fla.train.build import with_fused_mixers
 from fla.train.config import parse_override
 from fla.train.config_file import shipped_configs
+from fla.train.data.entries import from_command
 from fla.train.data.sources import FLAGS
 from fla.train.flags import Parser
 from fla.train.model import position_limit
 from fla.train.origin import Origin
 
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 32, 160
+_REPEATED = ("data", "eval_data")
 _FLAGS = FLAGS | {
+    "data": ("PATH", FLAGS["data"][1] + ", or '{path: PATH, weight: 2}'; repeat it for a mix"),
+    "eval_data": ("PATH", "a source that is only scored; may be repeated"),
     "tokenizer": ("NAME", "a tokenizer's folder or hub name (default: bytes)"),
     "max_tokens": ("N", "tokenize no more than this"),
     "init_from": ("DIR", "start from this model's weights"),
@@ -46,7 +50,8 @@ def main(argv: list[str] | None = None) -> None:
         help=f"a YAML file or one of {', '.join(shipped_configs())}; then keys to override, as model.hidden_size=64",
     )
     for key, (metavar, meaning) in _FLAGS.items():
-        parser.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=meaning)
+        options: Any = {"action": "append"} if key in _REPEATED else {}
+        parser.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=meaning, **options)
     parser.add_argument("--tokenize-only", action="store_true", help="fill the token cache and stop; needs no GPU")
     args = parser.parse_intermixed_args(argv)
 
@@ -56,8 +61,8 @@ def main(argv: list[str] | None = None) -> None:
         config = _config_of(args)
         if args.tokenize_only:
             origin = Origin(config)
-            corpus = origin.load_corpus(origin.load_tokenizer())
-            print(f"{corpus.size:,} tokens of {len(corpus.starts):,} documents in {corpus.folder}")
+            for corpus in origin.load_data(origin.load_tokenizer()).corpora:
+                print(f"{corpus.size:,} tokens of {len(corpus.starts):,} documents in {corpus.folder}")
             return
         trainer = Trainer(config)
     except (ValueError, OSError, RuntimeError) as error:
@@ -87,7 +92,10 @@ def _config_of(args: argparse.Namespace) -> TrainConfig:
     for key, text in pairs:
         if key in overrides:
             raise ValueError(f"{key} is given twice")
-        overrides[key] = parse_override(key, text)
+        if key in _REPEATED:
+            overrides[key] = from_command(key, text if isinstance(text, list) else [text])
+        else:
+            overrides[key] = parse_override(key, text)
     return load_config(*files, **overrides)
 
 
@@ -105,6 +113,8 @@ def _train(trainer: Trainer, launcher: int) -> int:
     if is_main:
         if lines:
             print(f"held-out loss: {lines[-1]['eval_loss']:.3f} nats a token")
+            for key in (key for key in lines[-1] if key.startswith("eval_loss/")):
+                print(f"  {key.removeprefix('eval_loss/')}: {lines[-1][key]:.3f}")
             print("median step:", _speed(lines))
         print(f"saved: {trainer.folder / 'final'}")
         # A sample can hold any character, and the terminal's encoding may not.
@@ -155,18 +165,16 @@ def _speed(lines: list[dict[str, Any]]) -> str:
 
 
 def _describe(trainer: Trainer) -> str:
-    config, processes, device, sequences = trainer.config, trainer.processes, trainer.device, trainer.sequences
+    config, processes, device = trainer.config, trainer.processes, trainer.device
     name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     kind = " (FSDP2)" if processes.sharded else " (DDP)" if processes.count > 1 else ""
     kind += f", {processes.team_size} to a sequence" if processes.team_size > 1 else ""
     attention = f", attention: {trainer.attention}" if trainer.attention else ""
-    epochs = config.steps * config.batch_size / sequences.train_count
     return (
         f"device: {name}, impl: {trainer.impl.value}, precision: {processes.precision}, "
         f"processes: {processes.count}{kind}\n"
         f"model: {trainer.model.config.model_type}, {trainer.model.num_parameters():,} parameters{attention}\n"
-        f"data: {config.source}, {len(sequences.corpus.starts):,} documents, {sequences.corpus.size:,} tokens, "
-        f"{sequences.held_out_tokens:,} of them held out; {epochs:.2f} epochs\n"
+        f"{trainer.mix.describe(config.steps * config.batch_size)}\n"
         f"output: {trainer.folder}" + (f", which has {trainer.step} of {config.steps} steps" if trainer.step else "")
     )
 

@@ -28,7 +28,7 @@ from fla.train.parallel import Processes
 from fla.train.sharding import fill, whole
 from fla.train.tokenizer import document_marks
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Damaged(ValueError):
@@ -46,12 +46,8 @@ class Progress:
     step: int
     warmup_steps: int  # Recorded, since its default would grow with more steps.
     data_digest: str
-    # Format 1 lacks the rest.
-    data_rules: int = 1
-    data: str | None = None
-    held_out_tokens: int = 0
-    revision: str | None = None  # of a hub dataset, as the config named it,
-    commit: str | None = None  # and what that was when the run began
+    data_rules: int
+    sources: list[dict[str, Any]]  # `Mix.records`
 
 
 def read_progress(folder: Path) -> Progress:
@@ -63,10 +59,19 @@ def _read_record(folder: Path) -> tuple[Progress, dict[str, str]]:
         fields = json.loads((folder / "training.json").read_text(encoding="utf-8"))
         if (version := fields.pop("format_version")) in range(1, FORMAT + 1):
             checksums = fields.pop("sha256") if version > 1 else {}
-            return Progress(**fields), checksums
+            return Progress(**(fields if version > 2 else _with_sources(fields))), checksums
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(folder, error) from None
     raise ValueError(f"{folder} has format version {version}, and this release reads up to {FORMAT}; upgrade fla-delta")
+
+
+def _with_sources(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 describes its one source among the other fields, and format 1 has only its digest."""
+    path = fields.pop("data", None)
+    source = {"name": path, "path": path, "digest": fields["data_digest"], "share": 1.0}
+    source |= {key: fields.pop(key, None) for key in ("revision", "commit")}
+    source["held_out_tokens"] = fields.pop("held_out_tokens", 0)
+    return {"data_rules": 1, "sources": [source]} | fields
 
 
 def verify(folder: Path, only: str | None = None) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fla.train.config_file import find_config, read_settings, read_value
-from fla.train.data.sources import Source
+from fla.train.data.entries import Entry, parse_entries
 
 _TINY_KDA = {
     "model_type": "kda",
@@ -29,7 +29,8 @@ class TrainConfig:
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     init_from: str | None = None
 
-    data: str | None = None
+    data: str | list[Any] | dict[str, Any] | None = None
+    eval_data: str | list[Any] | dict[str, Any] | None = None
     column: str | None = None
     subset: str | None = None
     split: str | None = None
@@ -84,12 +85,14 @@ class TrainConfig:
         if (self.warmup_steps or 0) + (self.decay_steps or 0) > self.steps:
             phases = " and ".join(f"{k} ({v})" for k in ("warmup_steps", "decay_steps") if (v := getattr(self, k)))
             raise ValueError(f"{phases} must fit in steps ({self.steps})")
+        parse_entries(vars(self))
         if not self.model and self.init_from is None:
             object.__setattr__(self, "model", dict(_TINY_KDA))
 
     @property
-    def source(self) -> Source:
-        return Source(self.data, self.column, self.subset, self.split, self.encoding, self.revision)
+    def entries(self) -> tuple[list[Entry], list[Entry]]:
+        """The sources of `data`, and those of `eval_data`."""
+        return parse_entries(vars(self))
 
 
 _LIMITS = {
@@ -107,7 +110,7 @@ _LIMITS = {
     ("schedule",): ("cosine or wsd", lambda x: x in ("cosine", "wsd")),
     ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
     ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
-    ("data", "output", "init_from", "tokenizer", "subset", "split", "revision", "encoding"): ("a name or a path", bool),
+    ("output", "init_from", "tokenizer", "subset", "split", "revision", "encoding"): ("a name or a path", bool),
 }
 
 # As other trainers spell them. These only guide the hint for an unknown key.

@@ -18,6 +18,7 @@ from fla.train import atomic
 from fla.train.checkpoints import Damaged, Progress, read_progress, verify
 from fla.train.config import TrainConfig, load_config
 from fla.train.config_file import format_settings
+from fla.train.data.entries import OPTIONS
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +27,10 @@ _PATH_KEYS = ("data", "tokenizer", "init_from")
 # These leave the result alone.
 _FREE_KEYS = {
     *("output", "micro_batch_size", "context_parallel", "gradient_checkpointing", "compile", "timeout_minutes"),
-    *("save_every", "keep_checkpoints", "eval_every", "trackers", "peak_tflops"),
+    *("save_every", "keep_checkpoints", "eval_every", "eval_data", "trackers", "peak_tflops"),
 }
-# These say where the text is. A checkpoint's digest proves that it is the same.
-_SOURCE_KEYS = {"data", "column", "subset", "split", "encoding", "revision"}
+# These say where the text is, and how it is mixed. A checkpoint's digest proves that it is the same.
+_SOURCE_KEYS = {"data", *OPTIONS}
 _HEADING = "# The config of this folder's run of fla.train."
 
 
@@ -109,8 +110,10 @@ class RunFolder:
                 raise FileExistsError(f"another run has just written to {self.path}; start this one again")
             progress = read_progress(saved) if saved else None
             if progress and progress.data_digest != data_digest:
+                first, *others = config.entries[0]
+                cause = "the mix has other tokens, shares or order" if others else f"{first.name} gives other tokens"
                 raise ValueError(
-                    f"data or tokenizer: {config.source} gives other tokens than when {self.path} was trained on it; "
+                    f"data or tokenizer: {cause} than {self.path} had; "
                     f"put it back, name its --encoding or its --revision, or use --init-from {saved} and a new --output"
                 )
             for path, damage in newer.items():
@@ -164,9 +167,10 @@ class RunFolder:
 
 def check_output(config: TrainConfig) -> None:
     """What can be known of the output before any work is done."""
-    output, data = (Path(path).expanduser() for path in (config.output or "runs", config.data or ""))
-    if config.data and data.is_dir() and output.resolve().is_relative_to(data.resolve()):
-        raise ValueError(f"the output {output} is inside the data folder {data}, and would be read as text")
+    output = Path(config.output or "runs").expanduser()
+    for data in (Path(entry.path).expanduser() for entry in itertools.chain(*config.entries) if entry.path):
+        if data.is_dir() and output.resolve().is_relative_to(data.resolve()):
+            raise ValueError(f"the output {output} is inside the data folder {data}, and would be read as text")
     if config.output is not None:
         RunFolder(output).check(config)
 
@@ -237,8 +241,9 @@ def _recorded_config(path: Path) -> TrainConfig | None:
 
 
 def _comparable(config: TrainConfig) -> dict[str, Any]:
-    settings = dict(_flattened(dataclasses.asdict(config)))
-    return settings | {key: os.path.normpath(settings[key]) for key in _PATH_KEYS if settings[key]}
+    settings = dataclasses.asdict(config)
+    settings = dict(_flattened(settings.pop("model"), "model.")) | settings
+    return settings | {key: os.path.normpath(settings[key]) for key in _PATH_KEYS if isinstance(settings[key], str)}
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

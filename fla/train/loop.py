@@ -19,7 +19,7 @@ from fla.ops.backend import resolve_impl
 from fla.train import atomic, checkpoints, memory, usage
 from fla.train.build import build_model, compile_blocks
 from fla.train.config import TrainConfig
-from fla.train.data.batches import Sequences
+from fla.train.data.mix import Mix
 from fla.train.folder import RunFolder, check_output, take_folder
 from fla.train.losses import ForeignLoss, OwnLoss
 from fla.train.model import build_model_config, check_positions, fit_built_model, section_of
@@ -59,13 +59,14 @@ class Trainer:
         self._loss = (OwnLoss if is_own else ForeignLoss)(config, model_config, processes)
         processes.on_main(lambda: check_output(config))
 
-        corpus = origin.load_corpus(self.tokenizer)
-        digest = processes.on_main(lambda: corpus.digest)
-        processes.check_all(corpus.digest == digest, f"{config.source} does not hold the same text on every node")
+        data = origin.load_data(self.tokenizer)
+        digest = processes.on_main(lambda: data.full_digest)
+        processes.check_all(data.full_digest == digest, "the data does not hold the same text on every node")
         if config.output is None and origin.saved is None:
-            origin = processes.on_main(lambda: Origin(config, digest))
-        self.sequences = Sequences(corpus, config.seq_len, config.eval_tokens, origin.rules)
-        self._first = origin.first_progress(self.sequences)
+            origin = processes.on_main(lambda: Origin(config, data.digest))
+        self.mix = Mix(data, config.seq_len, config.eval_tokens)
+        self.sequences = self.mix.parts[0]  # The first source's, under its own numbers.
+        self._first = origin.first_progress(self.mix)
         processes.on_main(lambda: origin.check_parent(self._first))
 
         with memory.advising("before the first step", memory.FOR_WEIGHTS):
@@ -127,7 +128,7 @@ class Trainer:
                 with memory.advising(f"in step {step}", advice), self._loss.during(step):
                     metrics = self._train_step(step)
                     if self._is_due(config.eval_every, step):
-                        metrics["eval_loss"] = self._evaluate()
+                        metrics |= self.mix.evaluate(self._evaluate)
                 for name, value in metrics.items():
                     if value is not None and not math.isfinite(value):
                         self._plot()
@@ -150,11 +151,11 @@ class Trainer:
     def _train_step(self, step: int) -> dict[str, Any]:
         config, processes, replica = self.config, self.processes, self._replica
         start = time.perf_counter()
-        dealt = processes.deal(self.sequences.of_step(step, config.batch_size, config.seed))
+        dealt = processes.deal(self.mix.of_step(step, config.batch_size, config.seed))
         replica.train()
         loss, flops = torch.zeros((), device=self.device), 0.0
         for index, (numbers, share) in enumerate(dealt, 1):
-            batch = self.sequences.pack(numbers)
+            batch = self.mix.pack(numbers)
             # FSDP does reduce after each: holding back would keep whole gradients on every process.
             holds_back = isinstance(replica, DistributedDataParallel) and index < len(dealt)
             with replica.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
@@ -189,14 +190,14 @@ class Trainer:
         }
 
     @torch.no_grad()
-    def _evaluate(self) -> float:
+    def _evaluate(self, held_out: list[int], all_tokens: int) -> float:
         self.model.eval()
         total = torch.zeros((), device=self.device)
         with torch.compiler.set_stance("force_eager"):  # A few batches do not repay a second graph.
-            for numbers, share in self.processes.deal(self.sequences.held_out):
-                batch = self.sequences.pack(numbers)
+            for numbers, share in self.processes.deal(held_out):
+                batch = self.mix.pack(numbers)
                 tokens = batch.targets.size if share else 0  # The last sequence may be short.
-                total += self._loss(self.model, batch)[0] * (tokens / self.sequences.held_out_tokens)
+                total += self._loss(self.model, batch)[0] * (tokens / all_tokens)
         reshard(self.model)
         return self.processes.gather(total[None]).sum().item()
 
@@ -216,6 +217,7 @@ class Trainer:
         if self.processes.is_main:
             lines = list(self._folder.read_metrics())
             keys = {"training": "loss", "held out": "eval_loss"}
+            keys |= {key.replace("eval_loss/", "held out: "): key for line in lines for key in line if "/" in key}
             curves = {label: {line["step"]: line[key] for line in lines if key in line} for label, key in keys.items()}
             save_plot(self.folder / "loss.png", curves, "step", "loss (nats a token)")
 

@@ -1,16 +1,13 @@
 """What a run starts from: its config and, if it resumes, what it recorded of things that may since have changed."""
 
-import dataclasses
 import logging
-import os
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from fla.train import checkpoints
 from fla.train.config import TrainConfig
-from fla.train.data.batches import Sequences
-from fla.train.data.shards import Corpus, load_corpus
+from fla.train.data.mix import Data, Mix, seen_before
 from fla.train.data.sources import RULES
 from fla.train.folder import resume_point
 from fla.train.model import choose_tokenizer
@@ -42,26 +39,18 @@ class Origin:
             name = self._kept(name)
         return choose_tokenizer(name, self.init_from)
 
-    def load_corpus(self, tokenizer: PreTrainedTokenizerBase) -> Corpus:
-        revision, progress = self.config.revision, self.progress
-        is_same = progress and progress.data == os.path.normpath(str(self.config.source))
-        if progress and progress.commit and is_same and revision in (None, progress.revision):
-            revision = progress.commit
-        source = dataclasses.replace(self.config.source, revision=revision, rules=self.rules)
-        return load_corpus(source, tokenizer, self.config.max_tokens, progress.data_digest if progress else None)
+    def load_data(self, tokenizer: PreTrainedTokenizerBase) -> Data:
+        return Data(*self.config.entries, tokenizer, self.rules, self.progress.sources if self.progress else ())
 
-    def first_progress(self, sequences: Sequences) -> checkpoints.Progress:
-        config, corpus = self.config, sequences.corpus
+    def first_progress(self, mix: Mix) -> checkpoints.Progress:
+        config = self.config
         warmup = config.steps // 10 if config.warmup_steps is None else config.warmup_steps
         return checkpoints.Progress(
             step=self.progress.step if self.progress else 0,
             warmup_steps=self.progress.warmup_steps if self.progress else warmup,
-            data_digest=corpus.digest,
+            data_digest=mix.data.digest,
             data_rules=self.rules,
-            data=os.path.normpath(str(config.source)),
-            held_out_tokens=sequences.held_out_tokens,
-            revision=config.revision,
-            commit=corpus.commit,
+            sources=mix.records(),
         )
 
     def check_parent(self, progress: checkpoints.Progress) -> None:
@@ -84,12 +73,5 @@ def _check_parent(folder: Path, progress: checkpoints.Progress) -> None:
             raise ValueError(
                 f"{damage}; copy it again; if you changed it on purpose, delete its training.json"
             ) from None
-    if before.data_digest != progress.data_digest:
-        cause = "the data or max_tokens has changed since" if before.data == progress.data else None
-    elif before.data_rules != progress.data_rules:
-        cause = "version 0.7 held out other text"
-    else:
-        fewer = before.held_out_tokens < progress.held_out_tokens
-        cause = f"it held out only {before.held_out_tokens} tokens; lower eval_tokens to that" if fewer else None
-    if cause:
+    if cause := seen_before(before.sources, progress.sources, before.data_rules == progress.data_rules):
         logger.warning("the held-out loss may be too low, since %s may have trained on that text: %s", folder, cause)

@@ -80,7 +80,7 @@ def test_bf16_trains_as_float32_does(capsys):
         (["--data", "corpus.jsonl", "--column", "body"], "corpus.jsonl, line 1: no column"),
         (["--steps", "0"], "at least 1"),
         (["--steps", "5", "steps=6"], "steps is given twice"),
-        (["--data", "a", "--data", "b"], "--data is given twice, as a and as b"),
+        (["--split", "a", "--split", "b"], "--split is given twice, as a and as b"),
         (["--steps=0", "kda-tiny", "--steps", "-1"], "--steps is given twice, as 0 and as -1"),
         (["--steps", "0", "--steps", "0"], "at least 1"),
         (["learning-rate=1"], "nearest valid one is 'learning_rate'"),

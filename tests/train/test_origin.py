@@ -132,7 +132,8 @@ def test_a_run_resumes_after_its_hub_dataset_has_changed(cache, monkeypatch, los
     main(["--data", "lab/books", "--tokenize-only"])
     shutil.rmtree("first" if lost == "the commit" else cache)
     assert run(config, until=3) == [3]
-    assert json.loads(Path("out/checkpoints/step-00000002/training.json").read_text())["commit"] == "first"
+    (source,) = json.loads(Path("out/checkpoints/step-00000002/training.json").read_text())["sources"]
+    assert source["commit"] == "first"
     with pytest.raises(ValueError, match="other tokens"):
         Trainer(dataclasses.replace(config, revision="second"))
 

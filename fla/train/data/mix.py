@@ -117,16 +117,18 @@ class Mix:
         return metrics | dict(named[1:] if len(self.data.shares) == 1 else named)
 
     def records(self) -> list[dict[str, Any]]:
-        """Plain data for a checkpoint, a source each."""
+        """Plain data for a checkpoint, a source each. One that is only scored has no share."""
         return [
             {
+                "name": entry.name,
                 "path": _path(entry),
                 "digest": part.corpus.digest,
+                "share": share,
                 "held_out_tokens": part.held_out_tokens,
                 "revision": entry.source.revision,
                 "commit": part.corpus.commit,
             }
-            for entry, part in zip(self.data.entries, self.parts, strict=True)
+            for entry, part, share in itertools.zip_longest(self.data.entries, self.parts, map(float, self.data.shares))
         ]
 
     def describe(self, sequences: int) -> str:
