@@ -25,6 +25,7 @@ from fla.train.atomic import writing
 from fla.train.data.encoding import encode
 from fla.train.data.sources import FLAGS, Document, Source
 from fla.train.flags import Parser
+from fla.train.imports import IMPORTS_FLAG, import_all
 from fla.train.model import choose_tokenizer, saved_config
 from fla.train.plot import save_plot
 from fla.train.table import format_table
@@ -205,6 +206,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--max-documents", type=int, metavar="N", help="score only the first N")
     parser.add_argument("--context", type=int, metavar="N", help="start afresh after each N tokens of a document")
     parser.add_argument("--tokenizer", metavar="NAME", help="for a model that has none: a folder, a hub name or bytes")
+    parser.add_argument("--imports", action="append", default=[], metavar=IMPORTS_FLAG[0], help=IMPORTS_FLAG[1])
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(default: as saved)")
     parser.add_argument("--piece-size", type=int, default=2048, metavar="N", help="most tokens a call (default: 2048)")
     parser.add_argument(
@@ -223,6 +225,7 @@ def main(argv: list[str] | None = None) -> None:
         check_sizes(**{key: size for key in _SIZES if (size := getattr(args, key)) is not None})
         if twice := [name for index, name in enumerate(args.models) if name in args.models[:index]]:
             raise ValueError(f"the model {twice[0]} is given twice")
+        import_all(args.imports)
         tokenizers = {name: _tokenizer_of(name, args.tokenizer) for name in args.models}
         args.output.parent.mkdir(parents=True, exist_ok=True)
         results: list[dict[str, Any]] = []

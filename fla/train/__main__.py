@@ -24,17 +24,19 @@ from fla.train.config_file import shipped_configs
 from fla.train.data.entries import from_command
 from fla.train.data.sources import FLAGS
 from fla.train.flags import Parser
+from fla.train.imports import IMPORTS_FLAG, import_all
 from fla.train.model import position_limit
 from fla.train.origin import Origin
 
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 32, 160
-_REPEATED = ("data", "eval_data")
+_REPEATED = ("data", "eval_data", "imports")
 _FLAGS = FLAGS | {
     "data": ("PATH", FLAGS["data"][1] + ", or '{path: PATH, weight: 2}'; repeat it for a mix"),
     "eval_data": ("PATH", "a source that is only scored; may be repeated"),
     "tokenizer": ("NAME", "a tokenizer's folder or hub name (default: bytes)"),
     "max_tokens": ("N", "tokenize no more than this"),
     "init_from": ("DIR", "start from this model's weights"),
+    "imports": IMPORTS_FLAG,
     "steps": ("N", "optimizer steps"),
     "save_every": ("N", "steps between checkpoints"),
     "output": ("DIR", "a new folder, or that of the run to resume (default: under runs/)"),
@@ -60,6 +62,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         config = _config_of(args)
         if args.tokenize_only:
+            import_all(config.imports)
             origin = Origin(config)
             for corpus in origin.load_data(origin.load_tokenizer()).corpora:
                 print(f"{corpus.size:,} tokens of {len(corpus.starts):,} documents in {corpus.folder}")
@@ -92,10 +95,10 @@ def _config_of(args: argparse.Namespace) -> TrainConfig:
     for key, text in pairs:
         if key in overrides:
             raise ValueError(f"{key} is given twice")
-        if key in _REPEATED:
+        if key in ("data", "eval_data"):
             overrides[key] = from_command(key, text if isinstance(text, list) else [text])
         else:
-            overrides[key] = parse_override(key, text)
+            overrides[key] = text if isinstance(text, list) else parse_override(key, text)
     return load_config(*files, **overrides)
 
 

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from fla.models.config import DeltaConfig
 from fla.models.patching.families import is_stock
@@ -175,6 +176,8 @@ def _save_configs(folder: Path, model: Any, tokenizer: PreTrainedTokenizerBase) 
     if isinstance(config, DeltaConfig):
         config.impl = None  # The impl belongs to the run: a model trained on the kernels must also load on a CPU.
     config.architectures, config.dtype = [_class_of(model).__name__], model.dtype
+    if model.is_remote_code():  # Its file is copied, as by `save_pretrained`. Only the object's class is looked at.
+        custom_object_save(object.__new__(_class_of(model)), folder, config)
     for part in (config, tokenizer):
         part.save_pretrained(folder)
     if model.can_generate():

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
 
-from fla.train.checkpoints import read_progress
+from fla.train.checkpoints import Progress, read_progress
 from fla.train.flags import Parser
 from fla.train.history import Step, read_history
 from fla.train.plot import Panel, save_panels
@@ -110,25 +111,37 @@ def caveats(runs: Runs, logs: Mapping[str, Path]) -> Iterator[str]:
     """What makes the table less than a fair comparison."""
     for name, steps in runs.items():
         if lost := steps[-1].number - len(steps):
-            yield f"the log of {name} lacks {lost:,} of its {steps[-1].number:,} steps, whose time is estimated"
+            yield f"the log of {name} lacks {lost:,} of its {steps[-1].number:,} steps, so its time may be off"
     lengths = [steps[-1].tokens for steps in runs.values()]
     if max(lengths) - min(lengths) >= max(steps[-1].tokens / steps[-1].number for steps in runs.values()):
         yield f"the runs differ in length; --max-tokens {min(lengths)} compares them where the shortest ends"
-    groups: dict[tuple[str, int], list[str]] = {}
-    for name, log in logs.items():
-        if log.name == LOG and (data := _data_of(log.parent)):
-            groups.setdefault(data, []).append(name)
-    if len(groups) > 1:
-        names = " against ".join(", ".join(group) for group in groups.values())
-        yield f"the runs differ in data, held-out part or tokenizer, so their losses may not compare: {names}"
+    saved = {name: found for name, log in logs.items() if log.name == LOG and (found := _progress_of(log.parent))}
+    trained, scored = {}, defaultdict[str, dict[str, str]](dict)
+    for name, progress in saved.items():
+        trained[name] = progress.data_digest, *(x["held_out_tokens"] for x in progress.sources if x["share"])
+        for source in progress.sources:
+            if not source["share"]:
+                scored[source["name"]][name] = source["digest"]
+    if sides := _sides(trained):
+        yield f"the runs differ in data, held-out part or tokenizer, so their losses may not compare: {sides}"
+    for label, digests in scored.items():
+        if sides := _sides(digests):
+            yield f"the runs differ in the tokens of {label}, so their losses on it may not compare: {sides}"
 
 
-def _data_of(folder: Path) -> tuple[str, int] | None:
+def _sides(marks: Mapping[str, Hashable]) -> str | None:
+    """The runs, grouped by their marks. None if all have the same."""
+    groups = defaultdict(list)
+    for name, mark in marks.items():
+        groups[mark].append(name)
+    return " against ".join(map(", ".join, groups.values())) if len(groups) > 1 else None
+
+
+def _progress_of(folder: Path) -> Progress | None:
     """None for a run that has saved nothing yet, or whose log alone was copied."""
     for saved in (folder / "final", *sorted(folder.glob("checkpoints/step-*"), reverse=True)):
         with contextlib.suppress(ValueError):
-            progress = read_progress(saved)
-            return progress.data_digest, progress.held_out_tokens
+            return read_progress(saved)
     return None
 
 

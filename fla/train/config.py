@@ -9,8 +9,12 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
+from fla.models.config import DeltaConfig
 from fla.train.config_file import find_config, read_settings, read_value
 from fla.train.data.entries import Entry, parse_entries
+from fla.train.imports import import_all
 
 _TINY_KDA = {
     "model_type": "kda",
@@ -28,6 +32,7 @@ class TrainConfig:
 
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     init_from: str | None = None
+    imports: str | list[str] = dataclasses.field(default_factory=list)  # One name becomes a list.
 
     data: str | list[Any] | dict[str, Any] | None = None
     eval_data: str | list[Any] | dict[str, Any] | None = None
@@ -73,6 +78,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             check_type(field.name, getattr(self, field.name), field.type)
+        if isinstance(self.imports, str):
+            object.__setattr__(self, "imports", [self.imports])
         for keys, (wanted, holds) in _LIMITS.items():
             for key in keys:
                 value = getattr(self, key)
@@ -110,6 +117,7 @@ _LIMITS = {
     ("schedule",): ("cosine or wsd", lambda x: x in ("cosine", "wsd")),
     ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
     ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
+    ("imports",): ("a list of files and modules", lambda x: all(isinstance(name, str) for name in x)),
     ("output", "init_from", "tokenizer", "subset", "split", "revision", "encoding"): ("a name or a path", bool),
 }
 
@@ -128,10 +136,14 @@ _TYPE_NAMES = {
 
 
 def check_type(key: str, value: object, annotation: Any) -> None:
-    """Refuse a value that is not of the annotated type. An int serves as a float; a bool is not a number."""
+    """Refuse a value that is not of the annotated type. An int serves as a float; a bool is not a number.
+
+    A type that YAML lacks, as a user's config class may have, is left to that class.
+    """
     members = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
     kinds = [typing.get_origin(member) or member for member in members]
-    if type(value) not in kinds and not (type(value) is int and float in kinds):
+    fits = type(value) in kinds or (type(value) is int and float in kinds)
+    if not fits and all(kind in _TYPE_NAMES for kind in kinds):
         wanted = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
         raise ValueError(f"{key} must be {wanted}, not {value!r}")
 
@@ -156,9 +168,8 @@ def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainCon
     """
     settings = {} if path is None else read_settings(find_config(path))
     settings |= {key: value for key, value in overrides.items() if "." not in key}
-    # Other models name their sizes otherwise.
-    if settings.get("init_from") is None and overrides.get("model.model_type", "kda") in ("kda", "gated_deltanet"):
-        settings.setdefault("model", dict(_TINY_KDA))
+    if "model" not in settings and settings.get("init_from") is None and _takes_tiny_sizes(settings, overrides):
+        settings["model"] = dict(_TINY_KDA)
     for key in sorted(overrides, key=lambda key: key.count(".")):  # A section first, or it would undo its entries.
         if "." in key:
             settings = _with_entry(settings, key.split("."), overrides[key], key)
@@ -166,12 +177,20 @@ def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainCon
     return TrainConfig(**settings)
 
 
+def _takes_tiny_sizes(settings: dict[str, Any], overrides: dict[str, Any]) -> bool:
+    """Other models name their sizes otherwise. Only an override runs `imports`: reading a stored config runs none."""
+    if (name := overrides.get("model.model_type")) is None:
+        return True
+    import_all(TrainConfig(imports=settings.get("imports", [])).imports)
+    return isinstance(name, str) and name in CONFIG_MAPPING and issubclass(CONFIG_MAPPING[name], DeltaConfig)
+
+
 def parse_override(key: str, text: str) -> Any:
     """The value of `key=text`. A name or a path stays as it is, even if it looks like a number or a list."""
     is_text = any(field.name == key and field.type == str | None for field in dataclasses.fields(TrainConfig))
     if is_text and text != "null":
         return text
-    return read_value(key, f"[{text}]" if key == "trackers" and not text.startswith("[") else text)
+    return read_value(key, f"[{text}]" if key in ("trackers", "imports") and not text.startswith("[") else text)
 
 
 def _with_entry(section: Any, names: list[str], value: Any, key: str) -> Any:

@@ -19,16 +19,17 @@ class Step(NamedTuple):
 
 
 def read_history(path: Path) -> list[Step]:
-    """The tokens of steps that the file lacks are timed at the speed of the next step that it has."""
+    """Version 0.7 logged no `seconds`. Then the tokens since the line before are timed at a line's own speed."""
     steps = [Step(0, 0, 0.0, 0.0, 0.0, {})]
     for where, line in _read_lines(path):
         held_out = {key: loss for key, loss in line.items() if key.split("/")[0] == "eval_loss" and loss is not None}
-        for key in (*_COUNTS, "loss", *held_out):
+        counts = (*_COUNTS, *line.keys() & {"seconds"})
+        for key in (*counts, "loss", *held_out):
             if key not in line:
                 raise ValueError(f"{where} has no {key}, which the trainer logs at every step")
             if type(value := line[key]) not in (int, float) or not math.isfinite(value):
                 raise ValueError(f"{where}: {key} is {json.dumps(value)}, not a finite number")
-            if key in _COUNTS and value <= 0:
+            if key in counts and value <= 0:
                 raise ValueError(f"{where}: {key} is {value}, and must be positive")
         last, number, tokens, speed = steps[-1], int(line["step"]), int(line["tokens"]), line["tokens_per_second"]
         if number <= last.number or tokens <= last.tokens:
@@ -36,7 +37,8 @@ def read_history(path: Path) -> list[Step]:
                 f"{where}: step {number} at {tokens:,} tokens follows step {last.number} at {last.tokens:,}; "
                 "a log holds one run, with each step once and in order"
             )
-        steps.append(Step(number, tokens, last.seconds + (tokens - last.tokens) / speed, speed, line["loss"], held_out))
+        seconds = line.get("seconds", last.seconds + (tokens - last.tokens) / speed)
+        steps.append(Step(number, tokens, seconds, speed, line["loss"], held_out))
     if len(steps) == 1:
         raise ValueError(f"{path} has no finished step")
     return steps[1:]

@@ -21,6 +21,7 @@ from fla.train.build import build_model, compile_blocks
 from fla.train.config import TrainConfig
 from fla.train.data.mix import Mix
 from fla.train.folder import RunFolder, check_output, take_folder
+from fla.train.imports import import_all
 from fla.train.losses import ForeignLoss, OwnLoss
 from fla.train.model import build_model_config, check_positions, fit_built_model, section_of
 from fla.train.optim import Optimizers, learning_rate_at
@@ -45,6 +46,7 @@ class Trainer:
         check_trackers(config)
         self.processes = processes = Processes(config)
         self.device = processes.device
+        import_all(config.imports)
         origin = processes.on_main(lambda: Origin(config))
         if origin.saved:
             processes.check_shared(origin.saved)

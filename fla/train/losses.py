@@ -54,7 +54,7 @@ class ForeignLoss:
 
     def __init__(self, config: TrainConfig, model_config: Any, processes: Processes) -> None:
         if processes.team_size > 1:
-            raise ValueError(f"context_parallel is for kda and gated_deltanet, not for {model_config.model_type}")
+            raise ValueError(f"context_parallel is for our models and their subclasses, not {model_config.model_type}")
         self._config, self._processes = config, processes
 
     def prepare(self, model: Any) -> None:

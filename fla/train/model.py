@@ -28,6 +28,7 @@ from fla.train.tokenizer import document_marks, load_tokenizer
 from fla.utils import check_choice
 
 _TOKEN_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}
+_REGISTER = "name the file that registers it with --imports"
 
 
 @contextlib.contextmanager
@@ -48,7 +49,16 @@ def saved_config(name: str) -> Any:
     path = Path(name).expanduser()
     folder = path if path.exists() else None
     with explain_missing_model(name, folder):
-        return AutoConfig.from_pretrained(folder or name, trust_remote_code=False)
+        try:
+            return AutoConfig.from_pretrained(folder or name, trust_remote_code=False)
+        except ValueError as error:
+            model_type = PreTrainedConfig.get_config_dict(folder or name)[0].get("model_type")
+            if model_type is None or model_type in CONFIG_MAPPING:
+                raise
+            raise ValueError(
+                f"{name} has the model type {model_type!r}, which is not known to transformers; upgrade that, or "
+                f"{_REGISTER}"
+            ) from error
 
 
 def choose_tokenizer(name: str | None, model: str | None) -> PreTrainedTokenizerBase:
@@ -116,7 +126,10 @@ def _config_class(model_type: object) -> Any:
         raise ValueError(f"model.model_type must be a name such as kda, gated_deltanet or llama, not {model_type!r}")
     if model_type not in CONFIG_MAPPING:
         hint = "gated_deltanet" if model_type == "gdn" else nearest(model_type, list(CONFIG_MAPPING.keys()))
-        raise ValueError(f"model.model_type {model_type!r} is not known to transformers; the nearest one is {hint!r}")
+        raise ValueError(
+            f"model.model_type {model_type!r} is not known to transformers; the nearest one is {hint!r}. "
+            f"For one of your own, {_REGISTER}"
+        )
     if (kind := CONFIG_MAPPING[model_type]) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"model.model_type {model_type!r} has no causal language model")
     text = kind.sub_configs.get("text_config")

@@ -77,7 +77,7 @@ def zero_tail(path):
 def read_metrics(folder):
     """The figures of each step that do not depend on the clock."""
     lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    return [{key: line[key] for key in REPEATABLE if key in line} for line in lines]
+    return [{key: value for key, value in line.items() if key.split("/")[0] in REPEATABLE} for line in lines]
 
 
 def column(lines, name):

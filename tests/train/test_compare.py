@@ -88,6 +88,27 @@ def test_released_and_resumed_runs_are_read(compare):
     assert read_history(RELEASED / "metrics.jsonl")[-1].seconds == pytest.approx(0.09994, abs=1e-5)
 
 
+def test_runs_of_a_mix_are_compared_on_each_source(compare):
+    for name in ("words", "wiki", "news"):
+        write_documents(f"{name}.jsonl", [f"{name} {number}" for number in range(30)])
+    mix = {"data": {"sums": "corpus.jsonl", "words": "words.jsonl"}, "eval_data": {"wiki": "wiki.jsonl"}}
+    runs = {"a": {}, "b": {"eval_data": None}, "c": {"eval_data": {"wiki": "news.jsonl"}}, "d": {"eval_tokens": 20}}
+    for name, keys in runs.items():
+        run(small_config(output=name, steps=1, **mix | keys))
+    table, (data, wiki) = compare(*runs)
+    (last,) = read_metrics("a")
+    for name in ("sums", "words", "wiki"):
+        assert table["a"][f"held out: {name}"] == f"{last[f'eval_loss/{name}']:.4f}"
+    assert table["b"]["held out"] == f"{last['eval_loss']:.4f}" and table["b"]["held out: wiki"] == "-"
+    assert "held-out part" in data and data.endswith(": a, b, c against d")
+    assert "tokens of wiki" in wiki and wiki.endswith(": a, d against c")
+
+
+def test_the_time_is_the_logs_own_where_it_has_one():
+    log = write_run("run", steps=4, held_out={3: {"seconds": 70}, 4: {"seconds": 75.5}})
+    assert [step.seconds for step in read_history(log)] == [2, 4, 70, 75.5]
+
+
 @pytest.mark.slow
 def test_runs_on_other_tokens_are_pointed_out(compare):
     write_documents("other.jsonl", ["another text\n" * 9] * 20)
@@ -139,6 +160,7 @@ def test_lost_steps_keep_their_time(compare):
         (lambda text: text.replace(b"9.8", b'"9.8"'), 'line 2: loss is "9.8"'),
         (lambda text: text.replace(b"9.8", b"9,8"), "line 2 is not one step's metrics"),
         (lambda text: text.replace(b": 50", b": 0"), "line 1: tokens_per_second is 0"),
+        (lambda text: text.replace(b"9.8", b'9.8, "seconds": null'), "line 2: seconds is null"),
         (lambda text: b'{"text": "a corpus"}\n', "line 1 has no step"),
         (lambda text: b"[1]\n", "line 1 is not one step's metrics"),
         (lambda text: text.decode().encode("utf-16"), "not UTF-8"),

@@ -1,14 +1,13 @@
 """Runs on several sources."""
 
 import dataclasses
-import json
 from pathlib import Path
 
 import pytest
 
 from fla.train import Trainer, load_config
 from fla.train.__main__ import main
-from tests.train.common import finish, free_port, run, small_config, start, write_config, write_documents
+from tests.train.common import finish, free_port, read_metrics, run, small_config, start, write_config, write_documents
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -23,19 +22,30 @@ def sources(workplace):
 
 
 def losses(folder):
-    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    return {(line["step"], key): value for line in lines for key, value in line.items() if "loss" in key}
+    return {(line["step"], key): line[key] for line in read_metrics(folder) for key in line if "loss" in key}
 
 
 def test_a_mix_resumes_and_reports_each_loss():
     run(dataclasses.replace(MIX, output="whole"))
     run(config := dataclasses.replace(MIX, output="out"), until=3)
-    with pytest.raises((FileExistsError, ValueError), match="data"):
-        Trainer(dataclasses.replace(config, data=DATA | {"sums": DATA["sums"] | {"weight": 1}}))
+    for other in (DATA | {"sums": DATA["sums"] | {"weight": 1}}, dict(reversed(DATA.items()))):
+        with pytest.raises(ValueError, match="the mix has other tokens, shares or order than out had"):
+            Trainer(dataclasses.replace(config, data=other))
+    with pytest.raises(ValueError, match="the mix has other tokens"):
+        Trainer(dataclasses.replace(config, max_tokens=500))
     assert run(load_config("out/config.yaml", output="out")) == [3, 4]
     assert (found := losses("out")) == losses("whole")
     assert found[4, "eval_loss"] == pytest.approx(0.7 * found[4, "eval_loss/sums"] + 0.3 * found[4, "eval_loss/words"])
     assert (2, "eval_loss/other") in found
+
+
+def test_with_no_output_the_same_mix_written_otherwise_resumes_and_another_does_not():
+    run(MIX, until=3)
+    assert Trainer(dataclasses.replace(MIX, data=[x | {"weight": 1} for x in DATA.values()])).folder.name == "kda-2"
+    Path("corpus.jsonl").rename("moved.jsonl")
+    same = [{"path": "moved.jsonl", "weight": 7}, {"path": "words.csv", "weight": 3, "column": "w"}]
+    trainer = Trainer(dataclasses.replace(MIX, data=same, max_tokens=10**6))
+    assert (trainer.folder.name, trainer.step) == ("kda-1", 2)
 
 
 def test_eval_data_changes_no_other_loss_and_may_be_added_on_resume():

@@ -52,7 +52,7 @@ def commit(name, texts=None):
     return name
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_opens_whole(version):
     copy_stored(version)
     checkpoint = "run/checkpoints/step-00000003"
@@ -67,6 +67,16 @@ def test_a_run_of_format_1_resumes_with_other_free_keys_and_counts_its_seconds()
     finish_stored(data="moved.jsonl", micro_batch_size=1, gradient_checkpointing=True, keep_checkpoints=1)
     lines = list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()))
     assert lines[-1]["seconds"] == pytest.approx(sum(lines[0]["tokens"] / x["tokens_per_second"] for x in lines))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_from_before_mixes_takes_eval_data(version):
+    copy_stored(version)
+    write_documents("other.jsonl", ["other text"])
+    run(load_config("run/config.yaml", output="run", data=[{"path": "corpus.jsonl"}], eval_data="other.jsonl"))
+    last = read_metrics("run")[-1]
+    assert last.pop("eval_loss/other.jsonl") > 0
+    assert last == pytest.approx(json.loads(Path("unbroken.json").read_text())[-1], rel=1e-4)
 
 
 def test_a_cut_checkpoint_of_format_1_is_set_aside():
