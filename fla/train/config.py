@@ -9,8 +9,12 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
+from fla.models.config import DeltaConfig
 from fla.train.config_file import find_config, read_settings, read_value
-from fla.train.data.sources import Source
+from fla.train.data.entries import Entry, parse_entries
+from fla.train.imports import import_all
 
 _TINY_KDA = {
     "model_type": "kda",
@@ -28,8 +32,10 @@ class TrainConfig:
 
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     init_from: str | None = None
+    imports: str | list[str] = dataclasses.field(default_factory=list)  # One name becomes a list.
 
-    data: str | None = None
+    data: str | list[Any] | dict[str, Any] | None = None
+    eval_data: str | list[Any] | dict[str, Any] | None = None
     column: str | None = None
     subset: str | None = None
     split: str | None = None
@@ -46,6 +52,7 @@ class TrainConfig:
     context_parallel: int = 1
     seed: int = 0
 
+    optimizer: str = "adamw"
     learning_rate: float = 5e-3
     schedule: str = "cosine"
     warmup_steps: int | None = None
@@ -66,10 +73,13 @@ class TrainConfig:
     eval_every: int | None = None
     trackers: list[str] = dataclasses.field(default_factory=list)
     peak_tflops: float | None = None
+    timeout_minutes: float | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             check_type(field.name, getattr(self, field.name), field.type)
+        if isinstance(self.imports, str):
+            object.__setattr__(self, "imports", [self.imports])
         for keys, (wanted, holds) in _LIMITS.items():
             for key in keys:
                 value = getattr(self, key)
@@ -82,12 +92,14 @@ class TrainConfig:
         if (self.warmup_steps or 0) + (self.decay_steps or 0) > self.steps:
             phases = " and ".join(f"{k} ({v})" for k in ("warmup_steps", "decay_steps") if (v := getattr(self, k)))
             raise ValueError(f"{phases} must fit in steps ({self.steps})")
+        parse_entries(vars(self))
         if not self.model and self.init_from is None:
             object.__setattr__(self, "model", dict(_TINY_KDA))
 
     @property
-    def source(self) -> Source:
-        return Source(self.data, self.column, self.subset, self.split, self.encoding, self.revision)
+    def entries(self) -> tuple[list[Entry], list[Entry]]:
+        """The sources of `data`, and those of `eval_data`."""
+        return parse_entries(vars(self))
 
 
 _LIMITS = {
@@ -96,14 +108,17 @@ _LIMITS = {
     ("warmup_steps", "decay_steps"): ("at least 0", lambda x: x >= 0),
     ("seq_len",): ("at least 2", lambda x: x >= 2),
     ("learning_rate", "max_grad_norm", "peak_tflops"): ("above 0 and finite", lambda x: 0 < x < math.inf),
+    ("timeout_minutes",): ("above 0 and at most 10000", lambda x: 0 < x <= 10000),
     ("weight_decay",): ("at least 0 and finite", lambda x: 0 <= x < math.inf),
     ("final_lr_fraction",): ("from 0 to 1", lambda x: 0 <= x <= 1),
     ("adam_beta1", "adam_beta2"): ("at least 0 and below 1", lambda x: 0 <= x < 1),
     ("seed",): ("from 0 to 4294967295", lambda x: 0 <= x < 2**32),
+    ("optimizer",): ("adamw or muon", lambda x: x in ("adamw", "muon")),
     ("schedule",): ("cosine or wsd", lambda x: x in ("cosine", "wsd")),
     ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
     ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
-    ("data", "output", "init_from", "tokenizer", "subset", "split", "revision", "encoding"): ("a name or a path", bool),
+    ("imports",): ("a list of files and modules", lambda x: all(isinstance(name, str) for name in x)),
+    ("output", "init_from", "tokenizer", "subset", "split", "revision", "encoding"): ("a name or a path", bool),
 }
 
 # As other trainers spell them. These only guide the hint for an unknown key.
@@ -121,10 +136,14 @@ _TYPE_NAMES = {
 
 
 def check_type(key: str, value: object, annotation: Any) -> None:
-    """Refuse a value that is not of the annotated type. An int serves as a float; a bool is not a number."""
+    """Refuse a value that is not of the annotated type. An int serves as a float; a bool is not a number.
+
+    A type that YAML lacks, as a user's config class may have, is left to that class.
+    """
     members = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
     kinds = [typing.get_origin(member) or member for member in members]
-    if type(value) not in kinds and not (type(value) is int and float in kinds):
+    fits = type(value) in kinds or (type(value) is int and float in kinds)
+    if not fits and all(kind in _TYPE_NAMES for kind in kinds):
         wanted = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
         raise ValueError(f"{key} must be {wanted}, not {value!r}")
 
@@ -132,10 +151,10 @@ def check_type(key: str, value: object, annotation: Any) -> None:
 def check_keys(keys: Iterable[object], valid: Collection[str], prefix: str = "") -> None:
     for key in keys:
         if key not in valid:
-            raise ValueError(f"unknown key '{prefix}{key}'; the nearest valid one is '{prefix}{_nearest(key, valid)}'")
+            raise ValueError(f"unknown key '{prefix}{key}'; the nearest valid one is '{prefix}{nearest(key, valid)}'")
 
 
-def _nearest(key: object, valid: Collection[str]) -> str:
+def nearest(key: object, valid: Collection[str]) -> str:
     meant = {name: name for name in valid} | {other: name for other, name in _OTHER_NAMES.items() if name in valid}
     if "model" in valid:
         meant |= {name: f"model.{name}" for name in (*_TINY_KDA, "vocab_size", "impl")}
@@ -149,8 +168,8 @@ def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainCon
     """
     settings = {} if path is None else read_settings(find_config(path))
     settings |= {key: value for key, value in overrides.items() if "." not in key}
-    if settings.get("init_from") is None:
-        settings.setdefault("model", dict(_TINY_KDA))
+    if "model" not in settings and settings.get("init_from") is None and _takes_tiny_sizes(settings, overrides):
+        settings["model"] = dict(_TINY_KDA)
     for key in sorted(overrides, key=lambda key: key.count(".")):  # A section first, or it would undo its entries.
         if "." in key:
             settings = _with_entry(settings, key.split("."), overrides[key], key)
@@ -158,12 +177,20 @@ def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainCon
     return TrainConfig(**settings)
 
 
+def _takes_tiny_sizes(settings: dict[str, Any], overrides: dict[str, Any]) -> bool:
+    """Other models name their sizes otherwise. Only an override runs `imports`: reading a stored config runs none."""
+    if (name := overrides.get("model.model_type")) is None:
+        return True
+    import_all(TrainConfig(imports=settings.get("imports", [])).imports)
+    return isinstance(name, str) and name in CONFIG_MAPPING and issubclass(CONFIG_MAPPING[name], DeltaConfig)
+
+
 def parse_override(key: str, text: str) -> Any:
     """The value of `key=text`. A name or a path stays as it is, even if it looks like a number or a list."""
     is_text = any(field.name == key and field.type == str | None for field in dataclasses.fields(TrainConfig))
     if is_text and text != "null":
         return text
-    return read_value(key, f"[{text}]" if key == "trackers" and not text.startswith("[") else text)
+    return read_value(key, f"[{text}]" if key in ("trackers", "imports") and not text.startswith("[") else text)
 
 
 def _with_entry(section: Any, names: list[str], value: Any, key: str) -> Any:

@@ -52,13 +52,45 @@ def commit(name, texts=None):
     return name
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_opens_whole(version):
     copy_stored(version)
     checkpoint = "run/checkpoints/step-00000003"
     weights = dict(AutoModelForCausalLM.from_pretrained(checkpoint).named_parameters())
     torch.testing.assert_close(weights, load_file(f"{checkpoint}/model.safetensors"), rtol=0, atol=0)
     finish_stored()
+
+
+def test_a_run_of_format_1_resumes_with_other_free_keys_and_counts_its_seconds():
+    copy_stored()
+    os.rename("corpus.jsonl", "moved.jsonl")
+    finish_stored(data="moved.jsonl", micro_batch_size=1, gradient_checkpointing=True, keep_checkpoints=1)
+    lines = list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()))
+    assert lines[-1]["seconds"] == pytest.approx(sum(lines[0]["tokens"] / x["tokens_per_second"] for x in lines))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_from_before_mixes_takes_eval_data(version):
+    copy_stored(version)
+    write_documents("other.jsonl", ["other text"])
+    run(load_config("run/config.yaml", output="run", data=[{"path": "corpus.jsonl"}], eval_data="other.jsonl"))
+    last = read_metrics("run")[-1]
+    assert last.pop("eval_loss/other.jsonl") > 0
+    assert last == pytest.approx(json.loads(Path("unbroken.json").read_text())[-1], rel=1e-4)
+
+
+def test_a_cut_checkpoint_of_format_1_is_set_aside():
+    copy_stored()
+    shutil.copytree("run/checkpoints/step-00000003", "run/checkpoints/step-00000005")
+    os.truncate("run/checkpoints/step-00000005/exp_avg.safetensors", 5000)
+    finish_stored()
+
+
+@pytest.mark.slow
+def test_a_run_on_a_hub_dataset_resumes_on_a_copy_of_it(cache, monkeypatch):
+    hub.serve(monkeypatch, main=commit("first"))
+    run(small_config(data="lab/books", save_every=2, output="out"), until=3)
+    assert run(small_config(data="first", save_every=2, output="out")) == [3, 4]
 
 
 def test_a_run_of_format_1_keeps_the_files_of_every_split():
@@ -110,7 +142,8 @@ def test_a_run_resumes_after_its_hub_dataset_has_changed(cache, monkeypatch, los
     main(["--data", "lab/books", "--tokenize-only"])
     shutil.rmtree("first" if lost == "the commit" else cache)
     assert run(config, until=3) == [3]
-    assert json.loads(Path("out/checkpoints/step-00000002/training.json").read_text())["commit"] == "first"
+    (source,) = json.loads(Path("out/checkpoints/step-00000002/training.json").read_text())["sources"]
+    assert source["commit"] == "first"
     with pytest.raises(ValueError, match="other tokens"):
         Trainer(dataclasses.replace(config, revision="second"))
 
