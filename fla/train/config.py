@@ -66,6 +66,7 @@ class TrainConfig:
     precision: str | None = None
     gradient_checkpointing: bool = False
     compile: bool = False
+    cuda_graphs: bool | None = None
 
     output: str | None = None
     save_every: int | None = 1000

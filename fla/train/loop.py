@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from fla.models.config import DeltaConfig
 from fla.ops.backend import resolve_impl
-from fla.train import atomic, checkpoints, memory, usage
+from fla.train import atomic, checkpoints, graphs, memory, usage
 from fla.train.build import build_model, compile_blocks
 from fla.train.config import TrainConfig
+from fla.train.data.batches import Batch
 from fla.train.data.mix import Mix
 from fla.train.folder import RunFolder, check_output, take_folder
 from fla.train.imports import import_all
@@ -58,7 +59,7 @@ class Trainer:
         check_positions(model_config, config.seq_len)
         is_own = isinstance(model_config, DeltaConfig)
         self.impl = resolve_impl(model_config.impl if is_own else config.model.get("impl"), self.device)
-        self._loss = (OwnLoss if is_own else ForeignLoss)(config, model_config, processes)
+        self._loss: Any = (OwnLoss if is_own else ForeignLoss)(config, model_config, processes)
         processes.on_main(lambda: check_output(config))
 
         data = origin.load_data(self.tokenizer)
@@ -82,6 +83,8 @@ class Trainer:
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
         if config.compile:
             compile_blocks(self.model)
+        self.is_graphed = graphs.are_wanted(self.model, config, processes)
+        self._graphed: graphs.GraphedPasses | None = None
 
         self.step = self._first.step
         self._started = self._stop_asked = self._stopping = False
@@ -124,7 +127,9 @@ class Trainer:
             trackers = start_trackers(config, self.folder, self.step) if is_main else []
             for tracker in trackers:
                 stack.callback(tracker.finish)
-            advice = memory.advice_for_a_step(config, self.processes)
+            stack.callback(setattr, self, "_graphed", None)  # The graphs hold a pass's memory.
+            self.is_graphed = graphs.are_wanted(self.model, config, self.processes)  # The caller may have added hooks.
+            advice = memory.advice_for_a_step(config, self.processes, self.is_graphed)
             while self.step < config.steps and not self._stopping:
                 step = self.step + 1
                 with memory.advising(f"in step {step}", advice), self._loss.during(step):
@@ -151,27 +156,23 @@ class Trainer:
         return step == self.config.steps or (every is not None and step % every == 0)
 
     def _train_step(self, step: int) -> dict[str, Any]:
-        config, processes, replica = self.config, self.processes, self._replica
+        config, processes = self.config, self.processes
         start = time.perf_counter()
         dealt = processes.deal(self.mix.of_step(step, config.batch_size, config.seed))
-        replica.train()
+        if not (self._graphed and self.model.training):  # The GPU would wait while the host visits every module.
+            self._replica.train()
         loss, flops = torch.zeros((), device=self.device), 0.0
-        for index, (numbers, share) in enumerate(dealt, 1):
+        for index, (numbers, share) in enumerate(dealt):
             batch = self.mix.pack(numbers)
-            # FSDP does reduce after each: holding back would keep whole gradients on every process.
-            holds_back = isinstance(replica, DistributedDataParallel) and index < len(dealt)
-            with replica.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
-                part, objective = self._loss(replica, batch)
-                (objective * share * processes.count).backward()  # The processes' gradients are averaged.
-            loss += part.detach() * share
+            loss += self._add_gradients(batch, share, is_first=index == 0, is_last=index == len(dealt) - 1) * share
             flops += self._count_flops(batch.offsets) / processes.team_size if share else 0
         grad_norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf))
 
         learning_rate = learning_rate_at(step, self._first.warmup_steps, config)
         self._optimizers.step(learning_rate)
 
-        own = [loss.item(), flops, usage.peak_memory(self.device), self._stop_asked]  # This waits for the device.
-        losses, all_flops, peaks, stops = processes.gather(
+        own = [usage.peak_memory(self.device), flops, loss.item(), self._stop_asked]  # This waits for the device.
+        peaks, all_flops, losses, stops = processes.gather(
             torch.tensor(own, dtype=torch.float64, device=self.device)
         ).T.cpu()
         self._stopping = bool(stops.any())
@@ -190,6 +191,19 @@ class Trainer:
             "mfu": None if self._peak is None else tflops / self._peak,
             "peak_memory_gb": peaks.max().item() / 1e9,
         }
+
+    def _add_gradients(self, batch: Batch, share: float, is_first: bool, is_last: bool) -> Tensor:
+        """Run one of a step's micro-batches, and return its loss."""
+        replica = self._replica
+        if self.is_graphed:
+            self._graphed = self._graphed or graphs.GraphedPasses(self.model, self._loss)
+            return self._graphed(batch, share, adds=not is_first)
+        # FSDP does reduce after each: holding back would keep whole gradients on every process.
+        holds_back = isinstance(replica, DistributedDataParallel) and not is_last
+        with replica.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
+            loss, objective = self._loss(replica, batch)
+            (objective * share * self.processes.count).backward()  # The processes' gradients are averaged.
+        return loss.detach()
 
     @torch.no_grad()
     def _evaluate(self, held_out: list[int], all_tokens: int) -> float:

@@ -30,7 +30,7 @@ class OwnLoss:
     has_unused = False
 
     def __init__(self, config: TrainConfig, model_config: Any, processes: Processes) -> None:
-        self._inputs, self._processes = ModelInputs(config, model_config, processes), processes
+        self.inputs, self._processes = ModelInputs(config, model_config, processes), processes
 
     def prepare(self, model: Any) -> None:
         """They need nothing."""
@@ -40,10 +40,13 @@ class OwnLoss:
 
     def __call__(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         """The batch's mean loss or, in a team, this process's part of it; and what to minimise."""
+        loss = self.of(model, self.inputs(batch))
+        return loss, loss
+
+    def of(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         with self._processes.autocast():
             # Outside training the model would return every logit.
-            loss = model(**self._inputs(batch), use_cache=False, logits_to_keep=int(not model.training)).loss
-        return loss, loss
+            return model(**inputs, use_cache=False, logits_to_keep=int(not model.training)).loss
 
 
 class ForeignLoss:

@@ -18,8 +18,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def advice_for_a_step(config: TrainConfig, processes: Processes) -> str:
+def advice_for_a_step(config: TrainConfig, processes: Processes, is_graphed: bool) -> str:
     resumes = "the batches stay the same, and the run resumes from its last checkpoint"
+    if is_graphed:
+        resumes = f"cuda_graphs=false also saves a little; {resumes}"
     if (size := processes.micro_batch_size) > 1:
         return f"lower micro_batch_size from {size}, as with micro_batch_size={size // 2}; {resumes}"
     if not config.gradient_checkpointing:

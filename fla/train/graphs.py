@@ -1,0 +1,78 @@
+"""A micro-batch's forward and backward as one CUDA graph, which spares the host some thousands of launches."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fla.models import graphs
+from fla.models.config import is_ours
+from fla.runtime.capture import Capturer, write_all
+from fla.train.config import TrainConfig
+from fla.train.data.batches import Batch
+from fla.train.losses import OwnLoss
+from fla.train.parallel import Processes
+
+
+def obstacle(model: Any, config: TrainConfig, processes: Processes) -> str | None:
+    """Why a graph cannot stand for this run's passes."""
+    if processes.count > 1 or processes.sharded:
+        return "the run uses DDP or FSDP2"
+    if "built" in config.model or not is_ours(type(model)):
+        return "the model is not a kda or a gated_deltanet that the trainer built"
+    if "full_attention" in model.config.layer_types:
+        return "softmax layers read the documents' lengths on the host"
+    if config.compile or config.gradient_checkpointing or not model.config.fuse_cross_entropy:
+        return "compile or gradient_checkpointing is on, or model.fuse_cross_entropy is off"
+    return graphs.obstacle(model) or (None if processes.device.type == "cuda" else "the run is not on a GPU")
+
+
+def are_wanted(model: Any, config: TrainConfig, processes: Processes) -> bool:
+    reason = obstacle(model, config, processes)
+    if reason and config.cuda_graphs:
+        raise ValueError(f"cuda_graphs cannot be true: {reason}")
+    return not reason and config.cuda_graphs is not False
+
+
+def with_empty_documents(batch: Batch) -> Batch:
+    """They bring the documents' number to one of 1, 2, 3, 4, 6, 8, 12, ..., so that a few graphs serve all batches."""
+    count = len(batch.offsets) - 1
+    step = 1 << max(count.bit_length() - 2, 0)
+    return batch._replace(offsets=np.pad(batch.offsets, (0, -count % step), mode="edge"))
+
+
+class GraphedPasses:
+    """The first pass runs as it is. Each later one replays the graph of its shapes, captured when they first occur."""
+
+    def __init__(self, model: Any, loss: OwnLoss) -> None:
+        self._model, self._loss, self._capturer = model, loss, Capturer()
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._grads = [torch.empty_like(p) for p in self._parameters]  # Every graph writes to these.
+        self._graphs: dict[Hashable, tuple[dict[str, Tensor], Callable[[], None], Tensor]] = {}
+        self._is_warm = False
+
+    def __call__(self, batch: Batch, share: float, adds: bool) -> Tensor:
+        """The batch's loss. The gradients of `share` times that take the place of the parameters', or add to them."""
+        inputs = self._loss.inputs(with_empty_documents(batch))
+        run = functools.partial(self._pass, inputs, share, adds)
+        if self._is_warm:
+            key = share, adds, *(x.shape for x in inputs.values())
+            if key not in self._graphs:
+                self._graphs[key] = inputs, *self._capturer.capture(run)
+            buffers, replay, loss = self._graphs[key]
+            for name, x in inputs.items():
+                buffers[name].copy_(x)
+            replay()
+        else:
+            loss, self._is_warm = self._capturer.warm_up(run), True
+        for parameter, grad in zip(self._parameters, self._grads, strict=True):
+            parameter.grad = grad
+        return loss
+
+    def _pass(self, inputs: dict[str, Tensor], share: float, adds: bool) -> Tensor:
+        loss = self._loss.of(self._model, inputs)
+        write_all(self._grads, torch.autograd.grad(loss * share, self._parameters), adds)
+        return loss.detach()
