@@ -17,19 +17,20 @@ BLOCK = 2**18  # characters read at once
 MOST = 2**28  # characters in a line, or in JSON that is loaded whole
 COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".gzip": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 COMPRESSED |= dict.fromkeys((".zst", ".zstd"), lambda path, mode: io.BufferedReader(pa.input_stream(path, "zstd")))
+_ENDING_OF_SIGNATURE = {rb"\x1f\x8b": ".gz", rb"BZh\d1AY": ".bz2", rb"\xfd7zXZ": ".xz", rb"\(\xb5/\xfd": ".zst"}
 
 _MARKED = ("UTF-32-LE", "UTF-32-BE", "UTF-16-LE", "UTF-16-BE", "UTF-8")  # The first's mark begins with the third's.
-_ADVICE = (
-    "save the file as UTF-8 or, if it is data, name its encoding with --encoding, such as utf-16-le or cp1252. "
-    "The name of a compressed file must end in .gz, .bz2, .xz or .zst"
-)
+_ADVICE = "save the file as UTF-8 or, if it is data, name its encoding with --encoding, such as utf-16-le or cp1252"
 # A decoding error knows no line. So a bad byte becomes a lone surrogate, which no text holds, to find later.
 codecs.register_error("fla.mark", lambda error: (chr(0xDC00 + error.object[error.start]), error.end))  # type: ignore
 _NOT_TEXT = re.compile("[\0\udc00-\udcff]")
 
 
 def decompressed(path: Path) -> Any:
-    return COMPRESSED.get(path.suffix.lower(), open)(path, "rb")
+    """A format's signature wins over the name's ending."""
+    with open(path, "rb") as file:
+        signed = [ending for signature, ending in _ENDING_OF_SIGNATURE.items() if re.match(signature, file.peek(8))]
+    return COMPRESSED.get(signed[0] if signed else path.suffix.lower(), open)(path, "rb")
 
 
 def decode(path: Path, by_line: bool = False, encoding: str | None = None) -> Iterator[str]:

@@ -76,6 +76,13 @@ def test_how_a_file_was_saved_does_not_matter(name, form, monkeypatch):
         assert read(path) == ([TEXT] if name == "a.txt" else TEXTS)
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst"])
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd])
+def test_a_compressed_file_may_have_no_ending_or_the_wrong_one(name, compress):
+    Path(name).write_bytes(compress(FILES["a.jsonl"].encode()))
+    assert read(name) == TEXTS
+
+
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
 def test_an_encoding_is_named_and_never_guessed(name, encoding, monkeypatch):
@@ -183,7 +190,6 @@ BROKEN = [
     ("a.txt.gz", b"version 1\n", "a.txt.gz, from line 1 on: .* not compressed as its name says"),
     ("a.txt.zst", b"version 1\n", "a.txt.zst, from line 1 on: .* not compressed as its name says"),
     ("a.jsonl.zst", zstd(b'"one"\n' * 100)[:-3], r"a.jsonl.zst, from line \d+ on: the file is cut short"),
-    ("a.txt", gzip.compress(b"one"), r"a.txt, line 1: .* a compressed file must end in \.gz"),
     ("a.jsonl", b'["1", "a"]\n["2", "b"]', "a.jsonl, line 2: a second array of strings"),
     ("a.csv", b"id,text\n1,a\ntext,id\nb,2\n", "a.csv, line 3: a second header"),
     ("a.zip", b"PK", r"a.zip: \.zip files cannot be read"),
