@@ -14,6 +14,7 @@ from transformers import CONFIG_MAPPING
 from fla.models.config import DeltaConfig
 from fla.train.config_file import find_config, read_settings, read_value
 from fla.train.data.entries import Entry, parse_entries
+from fla.train.data.sources import Source
 from fla.train.imports import import_all
 
 _TINY_KDA = {
@@ -100,6 +101,14 @@ class TrainConfig:
     def entries(self) -> tuple[list[Entry], list[Entry]]:
         """The sources of `data`, and those of `eval_data`."""
         return parse_entries(vars(self))
+
+    @property
+    def source(self) -> Source:
+        """That of `data`, if it has just one."""
+        first, *others = self.entries[0]
+        if others:
+            raise AttributeError("data is a mix, and has no one source; see entries")
+        return first.source
 
 
 _LIMITS = {

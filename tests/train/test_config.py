@@ -143,3 +143,10 @@ def test_the_distribution_lists_every_package():
 def test_every_key_is_documented():
     page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
     assert [field.name for field in dataclasses.fields(TrainConfig) if f"`{field.name}`" not in page] == []
+
+
+def test_a_config_gives_its_one_source():
+    source = TrainConfig(data="lab/books", column="body", subset="en", split="dev").source
+    assert (source.data, source.column, source.subset, source.split) == ("lab/books", "body", "en", "dev")
+    with pytest.raises(AttributeError, match="data is a mix"):
+        _ = TrainConfig(data=["a", "b"]).source
