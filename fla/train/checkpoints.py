@@ -55,12 +55,13 @@ def read_progress(folder: Path) -> Progress:
     return _read_record(folder)[0]
 
 
-def _read_record(folder: Path) -> tuple[Progress, dict[str, str]]:
+def _read_record(folder: Path) -> tuple[Progress, dict[str, str], list[str]]:
+    """The progress, the tensor files' checksums, and the names of all files."""
     try:
         fields = json.loads((folder / "training.json").read_text(encoding="utf-8"))
         if (version := fields.pop("format_version")) in range(1, FORMAT + 1):
-            checksums = fields.pop("sha256") if version > 1 else {}
-            return Progress(**(fields if version > 2 else _with_sources(fields))), checksums
+            checksums, names = fields.pop("sha256") if version > 1 else {}, list(fields.pop("files", ()))
+            return Progress(**(fields if version > 2 else _with_sources(fields))), checksums, names
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(folder, error) from None
     raise ValueError(f"{folder} has format version {version}, and this release reads up to {FORMAT}; upgrade fla-delta")
@@ -77,7 +78,10 @@ def _with_sources(fields: dict[str, Any]) -> dict[str, Any]:
 
 def verify(folder: Path, only: str | None = None) -> None:
     """Raise `Damaged` unless the files, or `only` one, are whole. Format 1 has no checksums, so only a cut shows."""
-    expected = {name: checksum for name, checksum in _read_record(folder)[1].items() if only in (None, name)}
+    _, checksums, names = _read_record(folder)
+    if missing := [name for name in names if only in (None, name) and not (folder / name).exists()]:
+        raise Damaged(folder, f"{missing[0]} is missing")
+    expected = {name: checksum for name, checksum in checksums.items() if only in (None, name)}
     needed = ["config.json", "tokenizer_config.json", "model.safetensors"]
     needed += [] if folder.name == "final" else ["exp_avg.safetensors", "exp_avg_sq.safetensors"]
     for name in [only] if only else sorted({*needed, *expected, *(path.name for path in folder.glob("*.json"))}):
@@ -130,6 +134,7 @@ def save(
                 advice = "if the disk is full, make room or lower keep_checkpoints, and the run resumes"
                 raise OSError(f"{folder} could not be written: {error}; {advice}") from error
             fields: dict[str, Any] = {"format_version": FORMAT} | dataclasses.asdict(progress)
+            fields["files"] = sorted(path.name for path in partial.iterdir())
             fields["sha256"] = _checksums(partial, [f"{kind}.safetensors" for kind in files])
             (partial / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
             for path in partial.glob("*.safetensors"):  # Some releases of safetensors let only the owner read.

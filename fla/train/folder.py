@@ -151,10 +151,13 @@ class RunFolder:
         atomic.write_file(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
+        """The whole lines. A kill can leave the last one unfinished, and a power cut can leave anything."""
         if self.metrics.exists():
-            with open(self.metrics, encoding="utf-8") as file:
-                # A kill can leave the last line unfinished.
-                yield from (json.loads(line) for line in file if line.startswith("{") and line.endswith("}\n"))
+            with open(self.metrics, "rb") as file:
+                for line in file:
+                    if line.startswith(b"{") and line.rstrip().endswith(b"}"):
+                        with contextlib.suppress(ValueError):
+                            yield json.loads(line.decode())
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
         with atomic.writing(self.metrics), open(self.metrics, "a", encoding="utf-8") as file:

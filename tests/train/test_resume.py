@@ -234,6 +234,7 @@ def emptied(path):
     [
         ("exp_avg.safetensors", zero_tail),
         pytest.param("model.safetensors", os.remove, marks=pytest.mark.slow),
+        ("tokenizer.json", os.remove),
         pytest.param("training.json", emptied, marks=pytest.mark.slow),
         pytest.param("tokenizer.json", zero_tail, marks=pytest.mark.slow),
     ],
@@ -260,6 +261,15 @@ def test_all_that_is_damaged_is_set_aside_and_final_is_written_again():
     emptied("out/final/training.json")
     assert run(config) == []
     assert_same_run("out", "unbroken")
+
+
+def test_damaged_lines_of_the_metrics_cost_only_themselves(caplog):
+    run(config := small_config(save_every=3, output="out"), until=3)
+    first, second, third = (log := Path("out/metrics.jsonl")).read_bytes().splitlines(keepends=True)
+    log.write_bytes(first + second[:9] + bytes(20) + second[29:] + third + b"\xff\x80")
+    assert run(config) == [4]
+    assert column(read_metrics("out"), "step") == [1, 3, 4]
+    assert "has lost 1 of its 3 steps" in caplog.text
 
 
 def test_a_newer_format_is_no_damage():
