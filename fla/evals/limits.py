@@ -51,8 +51,16 @@ def takes_pieces(model: Any) -> bool:
     # These turn by angles that depend on the length, so the cached keys would not fit the later ones.
     if any(getattr(module, "rope_type", None) in ("dynamic", "longrope") for module in model.modules()):
         return False
-    if isinstance(model.config, DeltaConfig) or any(stock_mixer(type(module)) for module in model.modules()):
+    if isinstance(model.config, DeltaConfig):
         return True
-    result = model(input_ids=torch.tensor([[1, 2]], device=model.device), use_cache=True)
-    layers = getattr(result.get(CACHE_KEY), "layers", [])
-    return bool(layers) and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+    ids = torch.tensor([[1, 2]], device=model.device)
+    try:
+        cache = model(input_ids=ids, use_cache=True).get(CACHE_KEY)
+        layers = getattr(cache, "layers", [])
+        is_plain = bool(layers) and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+        if not is_plain and not any(stock_mixer(type(module)) for module in model.modules()):
+            return False
+        model(input_ids=ids, use_cache=True, **{CACHE_KEY: cache})
+    except (ValueError, RuntimeError):  # As does a Qwen3.5 with no softmax layer.
+        return False
+    return True

@@ -22,8 +22,9 @@ from transformers.utils import logging as transformers_logging
 from fla.evals import limits
 from fla.models.decoder import CACHE_KEY
 from fla.train.atomic import writing
+from fla.train.build import with_fused_mixers
 from fla.train.data.encoding import encode
-from fla.train.data.sources import FLAGS, Document, Source
+from fla.train.data.sources import FLAGS, Document, Source, TokenIds
 from fla.train.flags import Parser
 from fla.train.imports import IMPORTS_FLAG, import_all
 from fla.train.model import choose_tokenizer, saved_config
@@ -145,16 +146,33 @@ def _load(name: str, dtype: str) -> PreTrainedModel:
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"its weights lack {missing[0]}, which would be random")
-    return model.to("cuda" if torch.cuda.is_available() else "cpu")
+    return with_fused_mixers(model.to("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def _vocabularies_differ(tokenizers: dict[str, PreTrainedTokenizerBase]) -> bool:
+    first, *others = (tokenizer.get_vocab() for tokenizer in tokenizers.values())
+    return any(vocabulary != first for vocabulary in others)
+
+
+def _only_text(document: Document) -> Document:
+    for block in document:
+        if isinstance(block, TokenIds):
+            raise ValueError(f"{block.where}: token ids belong to one tokenizer, and the models' differ; give text")
+        yield block
 
 
 def _score(args: argparse.Namespace, tokenizers: dict[str, PreTrainedTokenizerBase]) -> Iterator[dict[str, Any]]:
     """Each model's result. Only one model is in memory at a time."""
     source, count = Source(**{key: getattr(args, key) for key in FLAGS}), args.max_documents
+
+    def read() -> Iterator[Document]:
+        documents = itertools.islice(source.documents(), args.max_documents)
+        return map(_only_text, documents) if _vocabularies_differ(tokenizers) else documents
+
     if not source.on_hub:  # A first pass, so that a bad file shows before the scoring starts.
-        count = sum(sum(map(len, blocks)) > 0 for blocks in itertools.islice(source.documents(), count))
+        count = sum(sum(map(len, blocks)) > 0 for blocks in read())
     for name, tokenizer in tokenizers.items():
-        documents = tqdm(itertools.islice(source.documents(), count), name, count, unit=" documents", disable=None)
+        documents = tqdm(read(), name, count, unit=" documents", disable=None)
         try:
             result = evaluate(_load(name, args.dtype), tokenizer, documents, args.piece_size, args.context)
         except ValueError as error:
@@ -183,15 +201,14 @@ def _print_several(results: list[dict[str, Any]]) -> None:
 
 
 def _report(results: list[dict[str, Any]], tokenizers: dict[str, PreTrainedTokenizerBase], output: Path) -> None:
-    first, *others = (tokenizer.get_vocab() for tokenizer in tokenizers.values())
-    if others:
+    if is_several := len(tokenizers) > 1:
         _print_several(results)
     else:
         _print_one(results[0])
-    if any(vocabulary != first for vocabulary in others):
+    if _vocabularies_differ(tokenizers):
         print("\nnote: the tokenizers differ, so only bits_per_byte compares these models")
     with writing(output):
-        output.write_text(json.dumps(results if others else results[0], indent=2) + "\n")
+        output.write_text(json.dumps(results if is_several else results[0], indent=2) + "\n")
     curves = {result["model"]: {row["first"]: row["loss"] for row in result["by_position"]} for result in results}
     x = "position in the " + ("context" if "context" in results[0] else "document")
     save_plot(output.with_suffix(".png"), curves, x, "loss (nats a token)", log_x=True)

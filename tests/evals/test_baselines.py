@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, ByT5Tokenizer
 
+from fla.evals import perplexity
 from fla.evals.perplexity import evaluate, main
 from fla.train.data import encoding
 from fla.train.tokenizer import byte_tokenizer
@@ -65,6 +66,24 @@ def test_each_kind_of_cache_gives_the_loss_of_one_pass(model_type, caplog):
 @families(quick=["qwen3_5_text"], among=[name for name in MODELS if name != "glm5_next_text"])
 def test_transformers_delta_rule_models_give_the_loss_of_one_pass(family):
     model = stock_model(family, vocab_size=257)
+    assert evaluate(model, byte_tokenizer(), DOCUMENTS, piece_size=29)["loss"] == loss_of_one_pass(model)
+
+
+@families(quick=["qwen3_5_text"], among=[name for name in MODELS if name != "glm5_next_text"])
+def test_the_command_patches_them(family, monkeypatch):
+    def watched(model, *arguments):
+        assert any(hasattr(module, "fla_patch") for module in model.modules())
+        return evaluate(model, *arguments)
+
+    monkeypatch.setattr(perplexity, "evaluate", watched)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # The tolerance is float32's on a CPU.
+    save("model", model := stock_model(family, vocab_size=257))
+    main(["model", "--data", "a.jsonl", "--piece-size", "29"])
+    assert json.loads(Path("perplexity.json").read_text())["loss"] == loss_of_one_pass(model)
+
+
+def test_a_hybrid_with_no_softmax_layer_is_scored():
+    model = stock_model("qwen3_5_text", vocab_size=257, num_hidden_layers=1, layer_types=["linear_attention"])
     assert evaluate(model, byte_tokenizer(), DOCUMENTS, piece_size=29)["loss"] == loss_of_one_pass(model)
 
 
@@ -129,3 +148,11 @@ def test_a_bad_model_costs_no_other_its_result():
     with pytest.raises(SystemExit, match=r"headless: its weights lack lm_head\.weight"):
         main(["llama", "headless", "--data", "a.jsonl"])
     assert [result["model"] for result in json.loads(Path("perplexity.json").read_text())] == ["llama"]
+
+
+def test_token_ids_are_not_scored_under_two_tokenizers():
+    save("bytes", baseline("llama"))
+    save("shifted", baseline("llama"), ByT5Tokenizer())
+    Path("ids.jsonl").write_text('{"input_ids": [104, 105]}')
+    with pytest.raises(SystemExit, match=r"ids\.jsonl, line 1: token ids belong to one tokenizer"):
+        main(["bytes", "shifted", "--data", "ids.jsonl"])
