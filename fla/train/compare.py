@@ -10,6 +10,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from fla.train.checkpoints import Progress, read_progress
+from fla.train.config_file import read_value
 from fla.train.flags import Parser
 from fla.train.history import Step, read_history
 from fla.train.plot import Panel, save_panels
@@ -145,10 +146,17 @@ def _progress_of(folder: Path) -> Progress | None:
     return None
 
 
+def count(text: str) -> int:
+    """As the trainer takes one, such as 1e9."""
+    if type(value := read_value("--max-tokens", text)) is not int:
+        raise ValueError(text)
+    return value
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("python -m fla.train.compare", __doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=f"a run's folder, or a copy of its {LOG}")
-    parser.add_argument("--max-tokens", type=int, metavar="N", help="leave out the steps past N tokens")
+    parser.add_argument("--max-tokens", type=count, metavar="N", help="leave out the steps past N tokens")
     parser.add_argument(
         "--output",
         type=Path,

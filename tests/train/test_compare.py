@@ -72,6 +72,7 @@ def test_runs_of_different_lengths_are_compared_where_the_shortest_ends(compare)
     assert "--max-tokens 1000 compares" in compare("long", "short")[1][0]
     table, notes = compare("long", "--max-tokens", 1000, "short")
     assert table["long"] == table["short"] and table["long"]["training"] == "9.0000" and not notes
+    assert compare("long", "--max-tokens", "1e3", "short")[0] == table
 
 
 def test_released_and_resumed_runs_are_read(compare):
