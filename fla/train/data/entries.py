@@ -67,6 +67,8 @@ def from_command(key: str, texts: Sequence[str]) -> Any:
 
 def _listed(value: Any) -> list[Any]:
     """One source, a list of them, or a mapping from their names."""
+    if isinstance(value, dict) and (joined := [key for key, own in value.items() if own is None and ":" in str(key)]):
+        raise ValueError(f"{joined[0]!r} in a source needs a space after its colon, as in {{path: web/, weight: 2}}")
     if isinstance(value, dict) and not value.keys() & set(_KEYS):
         return [{"name": name} | (own if isinstance(own, dict) else {"path": own}) for name, own in value.items()]
     return value if isinstance(value, list) else [value]

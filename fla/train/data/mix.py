@@ -38,11 +38,14 @@ class Data:
         records: Sequence[Record] = (),
     ) -> None:
         self.entries, self.rules = [*trained, *scored], rules
-        self.corpora = [_load(entry, tokenizer, rules, records) for entry in trained]
+        self.corpora = []
+        for entry in trained:
+            with _in_one_source("data", entry) if len(trained) > 1 else contextlib.nullcontext():
+                self.corpora.append(_load(entry, tokenizer, rules, records))
         weights = [Fraction(str(e.weight or corpus.size)) for e, corpus in zip(trained, self.corpora, strict=True)]
         self.shares = [weight / sum(weights) for weight in weights]
         for entry in scored:
-            with _in_eval_data(entry):
+            with _in_one_source("eval_data", entry):
                 self.corpora.append(_load(entry, tokenizer, RULES, records))
         self._check_apart()
         parts = [(corpus.digest, str(share)) for corpus, share in zip(self.corpora, self.shares, strict=False)]
@@ -73,14 +76,14 @@ def _path(entry: Entry) -> str:
 
 
 @contextlib.contextmanager
-def _in_eval_data(entry: Entry) -> Iterator[None]:
-    """The readers advise flags, which hold for `data` alone."""
+def _in_one_source(key: str, entry: Entry) -> Iterator[None]:
+    """The readers advise flags, which hold for all of `data` and for nothing else."""
     try:
         yield
     except ValueError as error:
-        option = next((key for key in ("column", "encoding") if f"--{key}" in str(error)), None)
-        advice = f". For eval_data, that is written {{path: {entry.path}, {option}: ...}}" if option else ""
-        raise ValueError(f"eval_data: {error}{advice}") from error
+        option = next((name for name in ("column", "encoding") if f"--{name}" in str(error)), None)
+        advice = f". For one source of {key}, that is written {{path: {entry.path}, {option}: ...}}" if option else ""
+        raise ValueError(f"{key}: {error}{advice}") from error
 
 
 class Mix:

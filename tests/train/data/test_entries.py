@@ -44,6 +44,7 @@ def test_the_command_line_gives_what_a_file_would(texts, data):
         ({"data": []}, "at least one source"),
         ({"data": ""}, "data must be a name or a path"),
         ({"data": ["a", {"weight": 1}]}, "data, source 2 must be a name or a path"),
+        ({"data": {"path:a": None, "weight:1": None}}, "'path:a' in a source needs a space after its colon"),
         ({"data": ["a", 0.5]}, "source 2: path must be text"),
         ({"data": {"path": "a", "wieght": 1}}, "unknown key 'wieght'; a source has path, name, weight"),
         *(({"data": {"path": "a", "weight": x}}, "weight must be a number above 0") for x in (0, "30%", True, 1e999)),

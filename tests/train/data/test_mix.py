@@ -147,6 +147,8 @@ def test_what_an_earlier_run_may_have_trained_on():
 
 def test_the_advice_for_a_source_to_score_is_one_that_works():
     Path("d.csv").write_text("body\nd00\n")
+    with pytest.raises(ValueError, match=r"^data: d.csv, line 1.*\{path: d.csv, column: \.\.\.\}"):
+        mix_of(["a.jsonl", "d.csv"])
     with pytest.raises(ValueError, match=r"eval_data: d.csv, line 1.*\{path: d.csv, column: \.\.\.\}"):
         mix_of("a.jsonl", "d.csv")
     assert texts(mix_of("a.jsonl", {"path": "d.csv", "column": "body"}), [1]) == ["d00"]
