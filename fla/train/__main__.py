@@ -17,6 +17,7 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
+from fla.models import GatedDeltaNetConfig, KDAConfig
 from fla.train import TrainConfig, Trainer, load_config
 from fla.train.build import with_fused_mixers
 from fla.train.config import parse_override
@@ -122,7 +123,7 @@ def _train(trainer: Trainer, launcher: int) -> int:
         print(f"saved: {trainer.folder / 'final'}")
         # A sample can hold any character, and the terminal's encoding may not.
         encoding = sys.stdout.encoding or "utf-8"
-        print("sample:", _sample(trainer).encode(encoding, "replace").decode(encoding), sep="\n")
+        print(_sample(trainer).encode(encoding, "replace").decode(encoding))
     return 0
 
 
@@ -191,16 +192,21 @@ def _sample(trainer: Trainer) -> str:
     length = min(_PROMPT_TOKENS + _SAMPLE_TOKENS, position_limit(model.config) or sys.maxsize)
     start = sequences.pack(sequences.held_out[:1]).input_ids[:, : min(_PROMPT_TOKENS, length // 2)]
     prompt = torch.from_numpy(start).to(device)
-    ids = with_fused_mixers(model.to(device)).generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=min(_SAMPLE_TOKENS, length - start.size),
-        do_sample=True,
-        temperature=0.7,
-        use_cache=True,
-    )
+    try:
+        ids = with_fused_mixers(model.to(device)).generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=min(_SAMPLE_TOKENS, length - start.size),
+            do_sample=True,
+            temperature=0.7,
+            use_cache=True,
+        )
+    except Exception as error:  # Code that we do not know can fail in any way, and the run is done and saved.
+        if type(model.config) in (KDAConfig, GatedDeltaNetConfig):
+            raise
+        return f"no sample, since the saved model's generate fails with {type(error).__name__}: {error}"
     text = str(trainer.tokenizer.decode(ids[0], skip_special_tokens=True))
-    return "".join(character for character in text if character.isprintable() or character in "\n\t")
+    return "sample:\n" + "".join(character for character in text if character.isprintable() or character in "\n\t")
 
 
 if __name__ == "__main__":

@@ -108,11 +108,12 @@ def build_model_config(
         if "vocab_size" not in settings.get("text_config", settings):
             text.vocab_size = _vocabulary_size(tokenizer)
     elif settings and _shapes(config) != (shapes := _shapes(saved)):
-        changed = [key for key, value in settings.items() if value != getattr(saved, key, value)] or list(settings)
-        key = next((key for key in changed if _alone_reshapes(saved, key, settings[key], shapes)), changed[0])
+        changed = [key for key, value in settings.items() if value != getattr(saved, key, ...)] or list(settings)
+        key = next((key for key in changed if _reshapes(build, saved, {key: settings[key]}, shapes)), changed[0])
+        has = repr(getattr(saved, key)) if hasattr(saved, key) else "another"
         raise ValueError(
-            f"model.{key} is {settings[key]!r}, but {init_from} has {getattr(saved, key, None)!r}, and the shapes of "
-            "its weights follow from that; leave it out"
+            f"model.{key} is {settings[key]!r}, but {init_from} has {has}, and the shapes of its weights follow from "
+            "that; leave it out"
         )
     if isinstance(config, DeltaConfig):
         config.pad_token_id, (config.bos_token_id, config.eos_token_id) = None, document_marks(tokenizer)
@@ -154,13 +155,15 @@ def _foreign_config(kind: Any, section: dict[str, Any], saved: Any) -> Any:
     types |= _own_fields(kind) | dict.fromkeys(["attn_implementation", "tie_word_embeddings"])
     settings = {kind.attribute_map.get(key, key): value for key, value in section.items() if key != "impl"}
     settings |= {key: float(x) for key, x in settings.items() if type(x) is int and types.get(key) is float}
+    base = {} if saved is None else saved.to_dict()
     if saved is not None:
-        # Beside the saved rope_parameters, the class would drop the short form of one of its entries.
-        for key in settings.keys() & (getattr(saved, "rope_parameters", None) or {}).keys():
-            settings["rope_parameters"] = settings.get("rope_parameters", {}) | {key: settings.pop(key)}
-        check_keys(settings, types, prefix="model.")
+        # Beside what they stand for, the class would drop the short forms.
+        settings = _with_rope_parameters(settings, base.get("rope_parameters") or {})
+        check_keys(settings.keys() - {"full_attention_interval"}, types, prefix="model.")
+        if "layer_types" in types and ("full_attention_interval" in settings or _implies_layer_types(saved)):
+            base["layer_types"] = None
     try:
-        config = kind(**copy.deepcopy(_merged({} if saved is None else saved.to_dict(), settings)))
+        config = kind(**copy.deepcopy(_merged(base, settings)))
     except (StrictDataclassError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"model: {kind.__name__} refuses these keys: {' '.join(str(error).split())}") from error
     # A key that the class has taken in, as it does rope_theta, is no attribute of the result.
@@ -170,6 +173,29 @@ def _foreign_config(kind: Any, section: dict[str, Any], saved: Any) -> Any:
         part = getattr(config, name)
         check_keys(settings[name].keys() & vars(part).keys(), _fields(type(part)), prefix=f"model.{name}.")
     return config
+
+
+def _with_rope_parameters(settings: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """`rope_theta`, `rope_scaling` and the like, as entries of `rope_parameters`."""
+    kinds = [name for name, entry in saved.items() if isinstance(entry, dict)]
+    if kinds and (short := sorted(settings.keys() & {"rope_theta", "rope_scaling"})):
+        raise ValueError(
+            f"model.{short[0]} is ambiguous, since each kind of layer has its own rotary positions; "
+            f"set it as model.rope_parameters.KIND.rope_theta, say, where KIND is {' or '.join(kinds)}"
+        )
+    rest, entries = dict(settings), {}
+    for key in ("rope_scaling", "rope_parameters"):
+        if saved and isinstance(rest.get(key), dict):
+            entries |= {"rope_type" if name == "type" else name: value for name, value in rest.pop(key).items()}
+    entries |= {key: rest.pop(key) for key in settings.keys() & saved.keys()}
+    return rest | ({"rope_parameters": entries} if entries else {})
+
+
+def _implies_layer_types(saved: Any) -> bool:
+    """Whether they follow from its other keys, such as use_sliding_window, and so must change with those."""
+    with contextlib.suppress(Exception):  # A class may refuse to do without them, in any way.
+        return type(saved)(**saved.to_dict() | {"layer_types": None}).layer_types == saved.layer_types
+    return False
 
 
 def _merged(base: Any, changes: Any) -> Any:
@@ -194,11 +220,9 @@ def _shapes(config: PreTrainedConfig) -> dict[str, torch.Size]:
     return {name: parameter.shape for name, parameter in model.named_parameters()}
 
 
-def _alone_reshapes(saved: PreTrainedConfig, key: str, value: Any, shapes: dict[str, torch.Size]) -> bool:
-    config = copy.deepcopy(saved)
+def _reshapes(build: Any, saved: PreTrainedConfig, change: dict[str, Any], shapes: dict[str, torch.Size]) -> bool:
     try:
-        setattr(config, key, _merged(getattr(saved, key, None), value))
-        return _shapes(config) != shapes
+        return _shapes(build(type(saved), change, saved)) != shapes
     except Exception:  # Alone, it gives no model at all.
         return True
 

@@ -21,6 +21,8 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from fla.train import TrainConfig, Trainer, load_config, usage
 from fla.train.__main__ import main
+from fla.train.model import build_model_config
+from fla.train.tokenizer import byte_tokenizer
 from tests.train.common import (
     FOREIGN,
     HYBRID,
@@ -281,6 +283,42 @@ def test_init_from_lets_keys_change_that_leave_the_shapes_alone(on_cpu, parent, 
     assert getattr(changed.model.config, saved) == getattr(same.model.config, saved) | {"rope_theta": 3}
     with pytest.raises(ValueError, match=rf"model\.{fixed} is 2, but parent/final has"):
         Trainer(load_config(**keys, **{f"model.{free}": 3, f"model.{fixed}": 2}))
+
+
+def changed_config(model_type, parent, **keys):
+    build_model_config({"model_type": model_type} | parent, byte_tokenizer()).save_pretrained("parent")
+    return build_model_config(keys, byte_tokenizer(), "parent")
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("name", ["rope_type", "type"])
+def test_init_from_takes_rotary_scaling_as_model_cards_write_it(key, name):
+    config = changed_config("llama", FOREIGN["llama"] | {"rope_theta": 7.0}, **{key: {name: "linear", "factor": 2.0}})
+    assert config.rope_parameters == {"rope_type": "linear", "factor": 2.0, "rope_theta": 7.0}
+
+
+def test_init_from_asks_which_kind_of_layer_a_rope_theta_is_for():
+    with pytest.raises(ValueError, match=r"model\.rope_parameters\.KIND\.rope_theta.*full_attention"):
+        changed_config("gemma3_text", FOREIGN["llama"], rope_theta=3)
+    config = changed_config("gemma3_text", FOREIGN["llama"], rope_parameters={"sliding_attention": {"rope_theta": 3}})
+    assert config.rope_parameters["sliding_attention"]["rope_theta"] == 3
+
+
+def test_with_init_from_the_layer_types_follow_the_keys_that_give_them():
+    window = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+    assert changed_config("qwen3", FOREIGN["llama"], **window).layer_types == ["full_attention", "sliding_attention"]
+    hybrid, kinds = FOREIGN["qwen3_5_text"], ["linear_attention", "full_attention"]
+    for keys in (hybrid, {"rope_theta": 3}):
+        assert changed_config("qwen3_5_text", hybrid, **keys).layer_types == kinds
+    with pytest.raises(ValueError, match=r"model\.full_attention_interval is 1, but parent has another"):
+        changed_config("qwen3_5_text", hybrid, **hybrid | {"full_attention_interval": 1})
+    with pytest.raises(ValueError, match=r"unknown key 'model\.full_attention_interval'"):
+        changed_config("qwen3", FOREIGN["llama"], full_attention_interval=2)
+
+
+def test_a_run_ends_well_although_its_model_cannot_generate(on_cpu, registered, capsys):
+    main([write_config(with_model({"model_type": "test_bigram"}, steps=1))])
+    assert "no sample, since the saved model's generate fails with" in capsys.readouterr().out
 
 
 @pytest.mark.slow
