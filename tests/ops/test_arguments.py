@@ -26,7 +26,7 @@ CHUNK_KDA = f"""q k v g beta {COMMON} use_qk_l2norm_in_kernel use_gate_in_kernel
     cu_seqlens_cpu cp_context use_graph max_num_seqs"""
 CHUNK_GDN = f"""q k v g beta {COMMON} use_qk_l2norm_in_kernel use_beta_sigmoid_in_kernel allow_neg_eigval
     state_v_first cu_seqlens cu_seqlens_cpu chunk_indices cp_context"""
-PRODUCT = f"q k v g beta num_householder {COMMON} use_qk_l2norm_in_kernel cu_seqlens cu_seqlens_cpu"
+PRODUCT = f"q k v g beta num_householder {COMMON} use_qk_l2norm_in_kernel cu_seqlens cu_seqlens_cpu cp_context"
 POSITIONS = {
     ("kda", "chunk"): CHUNK_KDA,
     ("kda", "fused_chunk"): CHUNK_KDA,
@@ -41,7 +41,7 @@ POSITIONS = {
     ("gla", "fused_recurrent"): f"q k v g g_gamma {COMMON} reverse state_v_first cu_seqlens",
     ("delta", "chunk"): f"q k v beta {COMMON} use_qk_l2norm_in_kernel cu_seqlens cu_seqlens_cpu",
     ("delta", "fused_recurrent"): f"q k v beta {COMMON} use_qk_l2norm_in_kernel cu_seqlens",
-    ("product", "chunk"): f"{PRODUCT} cp_context",
+    ("product", "chunk"): PRODUCT,
     ("product", "fused_recurrent"): PRODUCT,
     ("channel_gla", "chunk"): f"q k v g {COMMON} state_v_first cu_seqlens cu_seqlens_cpu return_intermediate_states",
     ("channel_gla", "fused_recurrent"): f"q k v gk gv {COMMON} reverse state_v_first cu_seqlens out",

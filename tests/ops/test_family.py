@@ -11,6 +11,7 @@ from tests.ops.cases import (
     BOUNDS,
     DEVICE,
     IMPLS,
+    SHARES,
     assert_close,
     assert_matches,
     draw,
@@ -138,6 +139,22 @@ def test_gdn2_with_float32_gates_and_a_bound(impl, form):
     assert assert_matches(op("gdn2", form, impl=impl), x)["o"].dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("impl", IMPLS)
+def test_the_gradient_of_a_float32_write_gate_may_pass_float16s_range(impl):
+    x = draw("gdn2", T=5, H=1, dtype=torch.float16, state=False)
+    x |= {"v": x["v"] * 2**13, "w": x["w"].float() / 2**13, "scale": 64.0}
+    got, want = results(op("gdn2", impl=impl), x), expected(x)
+    assert want["dw"].abs().max() > torch.finfo(torch.float16).max
+    assert_close(got, want, SHARES[torch.float16])
+
+
+@pytest.mark.gpu
+def test_gdn2_with_float64_gates():
+    """Only the compiler minds a dtype that changes within a loop."""
+    x = draw("gdn2", T=70, dtype=torch.float32)
+    assert_matches(op("gdn2"), x | {name: x[name].double() for name in "gbw"})
+
+
 @pytest.mark.parametrize(
     ("rule", "change", "message"),
     [
@@ -146,6 +163,8 @@ def test_gdn2_with_float32_gates_and_a_bound(impl, form):
         ("product", {"g": torch.zeros(1, 15, 2, device=DEVICE)}, r"g must have shape \[1, 5, 2\]"),
         ("gdn2", {"b": torch.zeros(1, 5, 2, device=DEVICE)}, r"b must have shape \[1, 5, 2, 64\]"),
         ("gdn2", {"w": torch.zeros(1, 5, 2, 1, device=DEVICE)}, r"w must have shape \[1, 5, 2, 64\]"),
+        ("product", {"cp_context": 0}, "cp_context must be None here"),
+        ("channel_gla", {"g": torch.zeros(1, 5, 2, device=DEVICE)}, r"gk must have shape \[1, 5, 2, 64\]"),
         ("channel_gla", {"gv": 0}, "gv must be None"),
         ("channel_gla", {"out": 0}, "out must be None"),
     ],

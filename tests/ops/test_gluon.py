@@ -50,7 +50,7 @@ def test_fused_activations_and_grouped_heads(rule, gates, K, V, kernels):
     assert_matches(op(rule, impl="fused"), draw(rule, T=60, HV=8, K=K, V=V, gates=gates, raw=True))
 
 
-@pytest.mark.parametrize("rule", DELTA_RULES)
+@pytest.mark.parametrize("rule", [*DELTA_RULES, "channel_gla"])
 @pytest.mark.parametrize(
     ("K", "V", "dtype"),
     [(96, 80, "float16"), (16, 16, "bfloat16"), pytest.param(256, 272, "bfloat16", marks=pytest.mark.slow)],
@@ -118,7 +118,7 @@ def test_strides_and_alignment_change_no_bit(rule, layout, monkeypatch):
     """Triton's kernels may sum unaligned rows in another order. Gluon's layouts are fixed."""
     choose_kernels("gluon", monkeypatch)
     x = draw(rule, B=2, K=128, V=128, raw=True)
-    moved = x | {name: LAYOUTS[layout](x[name]) for name in "qkvg"}
+    moved = x | {name: LAYOUTS[layout](x[name]) for name in "qkvgbw" if name in x}
     assert_same_bits(results(op(rule), moved), results(op(rule), x))
 
 

@@ -27,6 +27,7 @@ def fused_recurrent_gated_delta_product(
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    cp_context: None = None,
     *,
     state_v_first: bool = False,
     state_indices: Tensor | None = None,
@@ -36,7 +37,8 @@ def fused_recurrent_gated_delta_product(
     impl: Impl | str | None = None,
     **kwargs: Any,
 ) -> Result:
-    """`chunk_gated_delta_product` for decoding."""
+    """`chunk_gated_delta_product` for decoding, which refuses a `cp_context`."""
+    kwargs["cp_context"] = cp_context
     o, final_state = dispatch.recurrent(
         activated(GDN, use_qk_l2norm_in_kernel),
         as_rows(num_householder, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu),

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Common, or_constant
+from fla.ops.checks import Common, check_tensor, or_constant
 from fla.ops.dispatch import Pool, Result
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.rules import CHANNEL_GLA, GLA
@@ -39,9 +39,10 @@ def fused_recurrent_gla(
         raise ValueError("gv must be None: a decay for each value channel is not supported")
     if out is not None:
         raise ValueError("out must be None: the output is always a new tensor")
+    g = or_constant(None, 0, v) if gk is None else check_tensor("gk", gk, check_tensor("k", k).shape, k.device)
     return dispatch.recurrent(
         GLA if gk is None else CHANNEL_GLA,
-        Tensors(q, k, v, or_constant(gk, 0, v), None, None, None, initial_state, cu_seqlens),
+        Tensors(q, k, v, g, None, None, None, initial_state, cu_seqlens),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Pool(state_indices, inplace_final_state),
         reverse,

@@ -144,7 +144,7 @@ def load_beta(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tl.tensor
 def erase_keys(k: tl.tensor, x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The keys that find what to erase."""
     if spec.erase == "channel":
-        return k.to(tl.float32) * load_tile(x.beta, s, t, d)
+        return k.to(tl.float32) * load_tile(x.beta, s, t, d).to(tl.float32)
     else:
         return k
 

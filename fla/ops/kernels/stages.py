@@ -165,7 +165,7 @@ class Stages:
         """The gradients of all inputs but the initial state. The caller should have let go of the chunks' states."""
         x, dw = self.x, None
         if x.w is not None:
-            dw = torch.mul(dv.data, x.v, out=like(x.w))
+            dw = torch.mul(dv.data.to(torch.promote_types(x.v.dtype, x.w.dtype)), x.v, out=like(x.w))
             dv.data.mul_(x.w)
         grads: Any = [y.data if isinstance(y, Rows) else y for y in (out.q, out.k, dv, out.g, out.beta)]
         zero_tails(x.cu_seqlens, *grads, dw)
