@@ -119,6 +119,11 @@ class DeltaLayer(MarksParameters):
         for name, gate in given.items():
             if not isinstance(gate, nn.Module):
                 raise ValueError(f"the gate {name} must be an nn.Module, got {type(gate).__name__}")
+            if lost := dict(gate.named_buffers()).keys() - gate.state_dict(keep_vars=True).keys():
+                raise ValueError(
+                    f"the buffer {min(lost)} of the gate {name} must be persistent: "
+                    "from_pretrained leaves any other uninitialised"
+                )
         if self.gate_widths:
             raise ValueError(f"this layer's gates {', '.join(self.gate_widths)} are replaced already: give all at once")
         if b is not None and (beta is not None or not by_channel):

@@ -1,5 +1,8 @@
 """Make a model type known to transformers' Auto classes: one of ours, or one around a user's layer."""
 
+import copy
+import dataclasses
+import functools
 import sys
 import types
 from typing import Any
@@ -37,6 +40,13 @@ def register_classes(module: Any, prefix: str) -> None:
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type] = f"{prefix}ForCausalLM"
 
 
+def as_default(value: Any) -> Any:
+    """Each config gets its own copy of a list or a dict."""
+    if isinstance(value, list | dict):
+        return dataclasses.field(default_factory=functools.partial(copy.deepcopy, value))
+    return value
+
+
 def register_model(model_type: str, layer: type[DeltaLayer], **defaults: Any) -> type[DeltaForCausalLM]:
     """Make a model type of a subclass of one of our layers, and return its causal LM. See docs/variants.md.
 
@@ -47,10 +57,17 @@ def register_model(model_type: str, layer: type[DeltaLayer], **defaults: Any) ->
     found = [config for config in parents if isinstance(layer, type) and issubclass(layer, config.layer_class)]
     if not found or is_ours(layer):
         raise ValueError(f"layer must be your own subclass of KimiDeltaAttention or GatedDeltaNet, got {layer!r}")
+    if not isinstance(model_type, str) or not model_type:
+        raise ValueError(f"model_type must be a name, got {model_type!r}")
+    if reserved := defaults.keys() & {"mode", "layer_idx"}:
+        raise ValueError(f"{min(reserved)} cannot be a key: the model gives each layer its layer_idx, and attn_mode")
     taken = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else None  # noqa: SIM401  Its `get` finds none.
     if taken and (is_ours(taken) or not issubclass(taken, DeltaConfig)):
         raise ValueError(f"the model type {model_type!r} is taken by {taken.__name__}: choose another name")
     parent, name, module = parents[found[0]], layer.__name__, sys.modules[layer.__module__]
+    earlier: Any = getattr(module, f"{name}Config", None)
+    if getattr(earlier, "layer_class", None) is layer and earlier.model_type != model_type:
+        raise ValueError(f"{name} is the layer of {earlier.model_type!r} already: subclass it for {model_type!r}")
 
     def derive(suffix: str, annotations: dict[str, Any], **attributes: Any) -> Any:
         attributes |= {"__module__": layer.__module__, "__annotations__": annotations}
@@ -62,7 +79,8 @@ def register_model(model_type: str, layer: type[DeltaLayer], **defaults: Any) ->
     inherited = {key: field.type for key, field in found[0].__dataclass_fields__.items()}
     own_keys = (*found[0].own_layer_keys, *(key for key in defaults if key not in inherited))
     keys = {key: inherited.get(key, Any if value is None else type(value)) for key, value in defaults.items()}
-    config = derive("Config", keys, model_type=model_type, layer_class=layer, own_layer_keys=own_keys, **defaults)
+    fields = {key: as_default(value) for key, value in defaults.items()}
+    config = derive("Config", keys, model_type=model_type, layer_class=layer, own_layer_keys=own_keys, **fields)
     made = {suffix: derive(suffix, {"config": config}, config_class=config) for suffix in AUTO_CLASSES}
     made["ForCausalLM"].decoder_class = made["Model"]
     register_classes(module, name)

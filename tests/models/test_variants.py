@@ -113,7 +113,21 @@ def test_gates_are_replaced_once():
         with_gates(fla.GatedDeltaNet, ["w"], None).replace_gates(g=nn.Identity())
 
 
+def test_a_buffer_that_loading_would_lose_is_refused():
+    gate = nn.Sequential(nn.Identity())
+    gate[0].register_buffer("rate", torch.ones(1), persistent=False)
+    with pytest.raises(ValueError, match=r"buffer 0\.rate of the gate g must be persistent"):
+        fla.GatedDeltaNet(**SIZES).replace_gates(g=gate)
+
+
 def test_refused_model_types(gdn2):
+    with pytest.raises(ValueError, match="GDN2 is the layer of 'gdn2' already"):
+        fla.register_model("gdn2-small", gdn2.GDN2, gate_rank=8)
+    with pytest.raises(ValueError, match="model_type must be a name"):
+        fla.register_model(None, gdn2.GDN2)
+    for key in ("mode", "layer_idx"):
+        with pytest.raises(ValueError, match=f"{key} cannot be a key"):
+            fla.register_model("gdn2", gdn2.GDN2, **{key: 0})
     for name in ("kda", "llama"):
         with pytest.raises(ValueError, match=f"'{name}' is taken"):
             fla.register_model(name, gdn2.GDN2)
@@ -148,6 +162,39 @@ def test_the_classes_are_the_modules(gdn2, device, tmp_path):
     model.save_pretrained(tmp_path)
     for again in (AutoModelForCausalLM.from_pretrained(tmp_path).to(device), pickle.loads(pickle.dumps(model))):
         assert type(again) is type(model) and torch.equal(again(ids).logits, model(ids).logits)
+
+
+RETENTION = """
+import torch
+import fla
+
+class Decay(torch.nn.Module):
+    def __init__(self, rates):
+        super().__init__()
+        self.factor = torch.nn.Parameter(torch.full((len(rates),), 3.0))
+        self.register_buffer("rates", torch.tensor(rates))
+
+    def forward(self, x):
+        return (-self.factor * self.rates).expand(*x.shape[:2], -1)
+
+class Retention(fla.GatedDeltaNet):
+    def __init__(self, rates, **options):
+        super().__init__(**options)
+        self.replace_gates(g=Decay(rates))
+
+fla.register_model("retention", Retention, rates=[0.5, 0.25, 0.125, 0.0], attn={"layers": [1], "num_heads": 2})
+"""
+
+
+def test_lists_and_dicts_as_defaults_and_a_gates_own_values(tmp_path, monkeypatch):
+    (tmp_path / "retention.py").write_text(RETENTION)
+    monkeypatch.syspath_prepend(tmp_path)
+    module, sizes = importlib.import_module("retention"), SIZES | {"num_hidden_layers": 2, "vocab_size": 50}
+    module.RetentionConfig(**sizes).attn["layers"].clear()
+    module.RetentionForCausalLM(module.RetentionConfig(**sizes)).save_pretrained(tmp_path / "saved")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert model.config.layer_types == ["hybrid", "full_attention"]
+    assert model.model.layers[0].attn.gates["g"](torch.zeros(1, 1, 32)).tolist() == [[[-1.5, -0.75, -0.375, 0]]]
 
 
 @pytest.mark.slow
