@@ -71,7 +71,8 @@ def own_results(function, x, context):
     leaves = {name: y.detach().requires_grad_() for name, y in floats(given).items()}
     o, state = function(**given | leaves, cp_context=context)
     assert state is None
-    grads = torch.autograd.grad(o, list(leaves.values()), share(upstream(x["v"], 0), group))
+    do = upstream(x["v"][:, : x["q"].shape[1]], 0)  # A product's v has several rows a token.
+    grads = torch.autograd.grad(o, list(leaves.values()), share(do, group))
     return {"o": o} | {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
 
