@@ -62,6 +62,18 @@ def test_a_product_with_resets(impl, n):
 
 
 @every_impl
+@pytest.mark.parametrize("g", [-5, -20])
+def test_a_product_with_strong_decay(impl, g):
+    """A token's rows have no decay between them, and their terms in dg cancel only to float32's precision."""
+    x = draw("product", T=40, H=1)
+    x["g"].fill_(g)
+    got, want = results(op("product", impl=impl), x), expected(x)
+    if g == -20:
+        assert (got.pop("dg") - want.pop("dg")).norm() < 1e-6 * want["dbeta"].norm()
+    assert_close(got, want)
+
+
+@every_impl
 @pytest.mark.parametrize(
     ("rule", "form", "options"),
     [
