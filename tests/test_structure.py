@@ -54,10 +54,11 @@ def test_no_import_goes_in_a_circle():
 
 
 def test_no_code_is_made_or_found_from_a_string():
+    """But for the modules that a user names in `imports`."""
     banned = {"exec", "eval", "__import__", "import_module"}
     names = [(path, node.id) for path, node in nodes() if isinstance(node, ast.Name)]
     names += [(path, node.attr) for path, node in nodes() if isinstance(node, ast.Attribute) and node.attr != "eval"]
-    assert [(path, name) for path, name in names if name in banned] == []
+    assert [(str(path), name) for path, name in names if name in banned] == [("train/imports.py", "import_module")]
 
 
 def test_a_forward_is_at_most_eight_frames_from_its_launches(replays, monkeypatch):

@@ -117,7 +117,8 @@ def caveats(runs: Runs, logs: Mapping[str, Path]) -> Iterator[str]:
     if max(lengths) - min(lengths) >= max(steps[-1].tokens / steps[-1].number for steps in runs.values()):
         yield f"the runs differ in length; --max-tokens {min(lengths)} compares them where the shortest ends"
     saved = {name: found for name, log in logs.items() if log.name == LOG and (found := _progress_of(log.parent))}
-    trained, scored = {}, defaultdict[str, dict[str, str]](dict)
+    trained = {}
+    scored: dict[str, dict[str, str]] = defaultdict(dict)
     for name, progress in saved.items():
         trained[name] = progress.data_digest, *(x["held_out_tokens"] for x in progress.sources if x["share"])
         for source in progress.sources:

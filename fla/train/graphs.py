@@ -49,8 +49,8 @@ class GraphedPasses:
 
     def __init__(self, model: Any, loss: OwnLoss) -> None:
         self._model, self._loss, self._capturer = model, loss, Capturer()
-        self._parameters = [p for p in model.parameters() if p.requires_grad]
-        self._grads = [torch.empty_like(p) for p in self._parameters]  # Every graph writes to these.
+        self._trained = [p for p in model.parameters() if p.requires_grad]
+        self._grads = [torch.empty_like(p) for p in self._trained]  # Every graph writes to these.
         self._graphs: dict[Hashable, tuple[dict[str, Tensor], Callable[[], None], Tensor]] = {}
         self._is_warm = False
 
@@ -68,11 +68,11 @@ class GraphedPasses:
             replay()
         else:
             loss, self._is_warm = self._capturer.warm_up(run), True
-        for parameter, grad in zip(self._parameters, self._grads, strict=True):
+        for parameter, grad in zip(self._trained, self._grads, strict=True):
             parameter.grad = grad
         return loss
 
     def _pass(self, inputs: dict[str, Tensor], share: float, adds: bool) -> Tensor:
         loss = self._loss.of(self._model, inputs)
-        write_all(self._grads, torch.autograd.grad(loss * share, self._parameters), adds)
+        write_all(self._grads, torch.autograd.grad(loss * share, self._trained), adds)
         return loss.detach()

@@ -183,7 +183,8 @@ def _with_rope_parameters(settings: dict[str, Any], saved: dict[str, Any]) -> di
             f"model.{short[0]} is ambiguous, since each kind of layer has its own rotary positions; "
             f"set it as model.rope_parameters.KIND.rope_theta, say, where KIND is {' or '.join(kinds)}"
         )
-    rest, entries = dict(settings), dict[str, Any]()
+    rest = dict(settings)
+    entries: dict[str, Any] = {}
     for key in ("rope_scaling", "rope_parameters"):
         if saved and isinstance(rest.get(key), dict):
             entries |= {"rope_type" if name == "type" else name: value for name, value in rest.pop(key).items()}

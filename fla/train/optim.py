@@ -12,21 +12,22 @@ from fla.train.config import TrainConfig
 class Optimizers:
     """AdamW and, if the config says so, Muon for the matrices between the embeddings and the head.
 
-    Only matrices and filters decay: A_log, dt_bias, norms and biases are all vectors.
+    Only matrices and filters decay. Some models give A_log or their biases further axes.
     """
 
     def __init__(self, model: Any, config: TrainConfig) -> None:
         self._names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+        decaying = {p for p, name in self._names.items() if p.ndim > 1 and not name.endswith(("A_log", "bias"))}
         hidden: list[Tensor] = []
         if config.optimizer == "muon":
             ends = [model.get_output_embeddings(), *(x for x in model.modules() if isinstance(x, nn.Embedding))]
             outer = {p for module in ends if module is not None for p in module.parameters()}
-            hidden = [p for p in self._names if p.ndim == 2 and p not in outer]
+            hidden = [p for p in self._names if p.ndim == 2 and p in decaying and p not in outer]
         taken = set(hidden)
         rest, rate, decay = [p for p in self._names if p not in taken], config.learning_rate, config.weight_decay
         groups = [
-            {"params": [p for p in rest if p.ndim > 1], "weight_decay": decay},
-            {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in rest if p in decaying], "weight_decay": decay},
+            {"params": [p for p in rest if p not in decaying], "weight_decay": 0.0},
         ]
         self.adamw = torch.optim.AdamW(groups, lr=rate, betas=(config.adam_beta1, config.adam_beta2), fused=True)
         self._all: list[torch.optim.Optimizer] = [self.adamw]

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from fla.train import TrainConfig, Trainer, load_config, usage
-from fla.train.optim import learning_rate_at
+from fla.train.optim import Optimizers, learning_rate_at
 from tests.train.common import HYBRID, MODEL_TYPES, ROOT, column, read_metrics, small_config
 
 
@@ -139,6 +139,18 @@ def test_weight_decay_spares_the_decay_parameters_and_norms(model_type):
     for name, parameter in trainer.model.named_parameters():
         spared = name.endswith(("A_log", "bias", "norm.weight"))
         torch.testing.assert_close(parameter, torch.full_like(parameter, 1 if spared else 0.95), msg=name)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_they_are_spared_whatever_their_shape(optimizer):
+    shapes = {"A_log": (1, 1, 2, 1), "stacked_bias": (2, 3), "weight": (2, 3)}
+    model = torch.nn.ParameterDict({name: torch.ones(shape) for name, shape in shapes.items()})
+    model.get_output_embeddings = lambda: None
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    Optimizers(model, small_config(optimizer=optimizer, weight_decay=0.1)).step(0.5)
+    means = {name: parameter.mean().item() for name, parameter in model.items()}
+    assert means == pytest.approx({"A_log": 1, "stacked_bias": 1, "weight": 0.95})
 
 
 def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
