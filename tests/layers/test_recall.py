@@ -21,7 +21,7 @@ def recall_task(batch, device):
 
 
 @pytest.mark.parametrize("kind", [KimiDeltaAttention, GatedDeltaNet])
-@pytest.mark.parametrize("remembers", [True, False], ids=["trained", "control"])
+@pytest.mark.parametrize("remembers", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["trained", "control"])
 def test_recall_beyond_the_convolution(kind, remembers, device):
     torch.manual_seed(0)
     layer = kind(hidden_size=32, head_dim=32, num_heads=2)

@@ -177,7 +177,7 @@ def check_compiled(model, device, packed, backend, cases):
         assert_gradients_agree(gradients(model, loss), gradients(model, expected))
 
 
-@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.parametrize("packed", [pytest.param(False, marks=pytest.mark.slow), True], ids=["dense", "packed"])
 @pytest.mark.parametrize(
     "variant", ["kda-hybrid", "gdn-hybrid", *(pytest.param(name, marks=pytest.mark.slow) for name in ("kda", "gdn"))]
 )

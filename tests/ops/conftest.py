@@ -16,6 +16,12 @@ SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_har
 LENGTHY = ("test_opcheck_the_other_ops", "test_compile_the_other_forms_fully_dynamic")
 RARER = ("channel_gla", "gdn2")
 ALWAYS = ("test_matches", "test_fused_activations_and_grouped_heads")
+# Cases whose kernels another case of the same test runs too
+REPEATED = {
+    "test_fused_activations_and_grouped_heads": {"gates": "zero", "impl": "fused"},
+    "test_split": {"split_size": 128},
+    "test_compile_with_a_dynamic_length": {"packed": False, "impl": "fused"},
+}
 
 
 def is_quick(item, case):
@@ -24,6 +30,8 @@ def is_quick(item, case):
         if item.originalname == "test_every_level_and_a_short_chunk":
             return case["kernels"] == "gluon"
         return item.originalname in ("test_matches", "test_forward_keeps_float32") and case["gates"] == "mild"
+    if (repeated := REPEATED.get(item.originalname)) and all(case.get(key) == x for key, x in repeated.items()):
+        return False
     if item.path.name not in SAMPLED or item.originalname in ALWAYS:
         return True
     form, impl = case.get("function", ("chunk", case.get("impl")))

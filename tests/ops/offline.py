@@ -21,7 +21,11 @@ import triton
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
-from fla import KDAConfig, KDAForCausalLM
+from benchmarks.sides import ROOT, import_ops
+
+if __name__ == "__main__":
+    import_ops(ROOT)  # Importing transformers would take a quarter of a short run.
+
 from fla.ops import kernels
 from fla.ops.kernels.configs import RELAY_TOKENS
 from fla.runtime import card as cards
@@ -71,6 +75,8 @@ def read_binary(kernel, flag, pattern):
 
 def run_modules(dtype):
     """A block with its loss, packed and cached, and then a step of decoding."""
+    from fla.models import KDAConfig, KDAForCausalLM
+
     sizes = {"hidden_size": 1024, "num_heads": 8, "num_hidden_layers": 1, "use_l2warp": True}
     model, ids = KDAForCausalLM(KDAConfig(**sizes, impl="fused")).to(dtype), torch.ones(1, 20, dtype=torch.long)
     output = model(ids, labels=ids, cu_seqlens=torch.tensor([0, 20]), use_cache=True)

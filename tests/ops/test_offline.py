@@ -66,6 +66,7 @@ def test_the_other_rules_with_a_decay_for_each_channel_fit(release):
         assert found.count("gluon channel_grads") == 2
 
 
+@pytest.mark.slow
 def test_the_widest_scans_fit_the_smallest_card():
     assert "gluon scan_back" in compile_for(120, ["gdn"], "--split-size", 0, "--K", 256, "--V", 512, FLA_GLUON="1")
 
