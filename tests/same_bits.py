@@ -19,13 +19,13 @@ CALLS = 3 if ON_GPU else 1  # The third is replayed.
 
 
 def op_cases(impl):
-    from tests.ops.cases import RULES, draw, op, results
+    from tests.ops.cases import DELTA_RULES, RULES, draw, op, results
 
     size = {"K": 128, "V": 128, "T": 2500} if ON_GPU else {"K": 64, "V": 32, "T": 80}
     layouts = {"dense": {"B": 2}, "packed": {"offsets": [0, 70, 70, 77], "raw": True}}
     forms = {"chunk": {}, "fused_chunk": {"split_size": 64}, "fused_recurrent": {}}
     for rule, layout, form in itertools.product(RULES, layouts, forms):
-        x = draw(rule, H=1, HV=1 if rule == "gla" else 2, **size, **layouts[layout])
+        x = draw(rule, H=1, HV=2 if rule in DELTA_RULES else 1, **size, **layouts[layout])
         yield f"{rule} {layout} {form}", lambda x=x, f=op(rule, form, impl=impl, **forms[form]): results(f, x).values()  # noqa: B008
 
 

@@ -32,6 +32,7 @@ class Chunks(NamedTuple):
     fastmath: bool = False
     return_intermediate_states: bool = False
     cp_context: FLACPContext | None = None
+    disable_recompute: bool = False
 
 
 class Pool(NamedTuple):
@@ -72,6 +73,7 @@ def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> t
         fastmath=bool(chunks.fastmath),
         output_states=bool(chunks.return_intermediate_states),
         group_name=group_name,
+        saves_all=bool(chunks.disable_recompute) and needs_grad(x),
     )
 
 

@@ -62,6 +62,7 @@ class Options(NamedTuple):
     split_size: int = 0
     fastmath: bool = False
     group_name: str = ""  # Of the ranks that share the tokens, if there are several
+    saves_all: bool = False  # Whether the forward keeps what the kernels' backward would otherwise find again
 
 
 class Saved(NamedTuple):
@@ -79,6 +80,11 @@ class Saved(NamedTuple):
     transitions: Any = None  # Those of the segments' maps or, on an unsplit rank, of its last sequence's
     starts: Any = None  # The state entering each segment
     handed: Any = None  # The state in which earlier ranks leave this one's first sequence
+    queries: Any = None  # This and the rest are for `saves_all`. Qg, if the rule has a decay per channel
+    keys: Any = None  # Kg, if it also erases
+    writes: Any = None  # Wd
+    states: Any = None  # The state entering each chunk
+    errors: Any = None  # E
 
 
 class Results(NamedTuple):

@@ -91,7 +91,8 @@ def problems(card, dtype, args):
             run_modules(dtype)
         for rule in filter(RULES.__contains__, args.rules):
             x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=True, T=RELAY_TOKENS, offsets=[0, RELAY_TOKENS])
-            results(op(rule, impl="fused", chunk_size=args.chunk_size, split_size=args.split_size), x)
+            options = {name: getattr(args, name) for name in ("chunk_size", "split_size", "disable_recompute")}
+            results(op(rule, impl="fused", **options), x)
             op(rule, "fused_recurrent", impl="fused")(**x)
     for kernel in compiled.values():
         meta = kernel.metadata
@@ -116,6 +117,7 @@ def main():
     parser.add_argument("--chunk-size", type=int, default=64)
     parser.add_argument("--split-size", type=int, default=64, help="0 leaves out the kernels that splitting adds")
     parser.add_argument("--narrow", action="store_true", help="the scans for few sequences: in relay, if not split")
+    parser.add_argument("--disable-recompute", action="store_true")
     args = parser.parse_args()
     torch.set_float32_matmul_precision("high" if args.dtype == "tf32" else "highest")
     dtype = torch.float32 if args.dtype == "tf32" else getattr(torch, args.dtype)

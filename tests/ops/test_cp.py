@@ -102,6 +102,16 @@ def test_the_rules_that_run_as_gdn(group, rule, impl):
     assert_ranks_match(chunked(rule, impl=impl, chunk_size=16), x, context)
 
 
+@pytest.mark.parametrize("split_size", [0, 16])
+@pytest.mark.parametrize("rule", [pytest.param(rule, marks=LENGTHY) for rule in ("kda", "gdn", "channel_gla")])
+@with_ranks(2)
+@on_ranks
+def test_without_recomputing(group, rule, split_size):
+    context, offsets = context_of(group, "ending one token after a seam", 20)
+    function = chunked(rule, impl="fused", chunk_size=16, split_size=split_size, disable_recompute=True)
+    assert_ranks_match(function, lasting(rule, offsets, **SMALL), context)
+
+
 def kernel_cases():
     usual = {(2, "kda", "starting one token before a seam", 16), (2, "gla", "empty ones", 0)}
     for case in itertools.product((2, 4), RULES, DOCUMENTS, (0, 16)):

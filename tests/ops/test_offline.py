@@ -67,6 +67,12 @@ def test_the_other_rules_with_a_decay_for_each_channel_fit(release):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("card", "K"), [(89, 128), (90, 128), (90, 256)])
+def test_a_forward_that_saves_all_fits(card, K, release):
+    assert "scan" in gluon_kernels(card, "--split-size", 0, "--K", K, "--disable-recompute", **release)
+
+
+@pytest.mark.slow
 def test_the_widest_scans_fit_the_smallest_card():
     assert "gluon scan_back" in compile_for(120, ["gdn"], "--split-size", 0, "--K", 256, "--V", 512, FLA_GLUON="1")
 

@@ -45,5 +45,5 @@ def chunk_delta_rule(
         activated(GDN, use_qk_l2norm_in_kernel),
         Tensors(q, k, v, or_constant(None, 0, v), beta, None, None, initial_state, cu_seqlens, cu_seqlens_cpu),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
-        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context, disable_recompute),
     )

@@ -48,10 +48,11 @@ def chunk_gated_delta_product(
     k, v and beta have T * n rows, a token's n together. q and g have T, and g None is 0. Offsets count tokens.
     """
     x, n = as_rows(num_householder, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu), num_householder
+    context = context_of_rows(cp_context, q, n)
     o, final_state, *states = dispatch.chunk(
         activated(GDN, use_qk_l2norm_in_kernel),
         x,
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
-        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, context_of_rows(cp_context, q, n)),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, context, disable_recompute),
     )
     return last_rows(o, n), final_state, *(states_of_tokens(y, x, n, chunk_size or 64) for y in states)

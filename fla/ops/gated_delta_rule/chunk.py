@@ -68,7 +68,7 @@ def chunk_gated_delta_rule(
         activated(GDN, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
-        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context, disable_recompute),
     )
 
 

@@ -55,5 +55,5 @@ def chunk_gdn2(
         activated(GDN2, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound=lower_bound, safe_gate=safe_gate),
         Tensors(q, k, v, g, b, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu, w=check_tensor("w", w)),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
-        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context, disable_recompute),
     )

@@ -76,5 +76,5 @@ def chunk_kda(
         ),
         Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
-        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context, disable_recompute),
     )

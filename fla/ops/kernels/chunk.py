@@ -31,7 +31,7 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
             starts.zero_()  # Empty slots stay zero.
     elif options.group_name:
         transitions = new((1, HV, side, side), dtype=wide)
-    return Saved(
+    saved = Saved(
         factors=new((slots, HV, 3, C), dtype=wide) if delta and not per_channel else None,
         decay=None if simple else new((slots, HV, spec.padded_key if per_channel else 1), dtype=wide),
         scores=None if simple else new((slots, HV, C, C)),
@@ -41,6 +41,16 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
         transitions=transitions,
         starts=starts,
         handed=new_handed(x, options),
+    )
+    if not options.saves_all:
+        return saved
+    keys = *x.v.shape[:3], K
+    return saved._replace(
+        queries=new(keys) if per_channel else None,
+        keys=new(keys) if per_channel and delta else None,
+        writes=new(keys) if per_channel else None,
+        states=new((slots, HV, V, K)),
+        errors=new(x.v.shape) if delta else None,
     )
 
 
@@ -61,7 +71,7 @@ def chunk_forward(x: Tensors, rule: Rule, options: Options) -> Results:
     if options.split_size:
         run.chain(run.maps(saved.transitions), run.segments, start, saved.starts, end, back=False)
         start, end = states(saved.starts), None
-    run.scan(start, ScanResults(end, rows(o), chunk_states))
+    run.scan_outputs(start, end, o, chunk_states)
     zero_tails(x.cu_seqlens, o)
     return Results(o, final_state, chunk_states, saved)
 
@@ -76,15 +86,11 @@ def chunk_backward(
     output_grad, dv = run.rows(do), rows(like(x.v))
     dinitial = None if x.initial_state is None else like(x.initial_state)
 
-    # The forward kept no Qg, Kg or Wd, no state for each chunk and no E, so find them again.
-    run.prepare(scores=False)
     start = states(run.saved.starts) if options.split_size else states(x.initial_state, options.state_v_first)
-    chunk_states, errors = run.new_chunk_states(), rows(like(x.v)) if rule.delta else None
-    run.scan(start, ScanResults(states=chunk_states, errors=errors))
-
+    chunk_states, errors = run.recall(start)
     state_grads = scan_back(run, output_grad, dfinal, dinitial, dv)
     output = None if o is None else run.rows(o)
-    parts = run.gradients(Scanned(output, output_grad, dv, errors or run.inputs.v, chunk_states, state_grads))
+    parts = run.gradients(Scanned(output, output_grad, dv, run.written(errors), chunk_states, state_grads))
     del errors, chunk_states, state_grads
     return run.totals(parts, dv)._replace(initial_state=dinitial)
 

@@ -13,7 +13,7 @@ from fla.ops.inputs import Maps, Options, Results, Saved, Tensors
 from fla.ops.kernels.chunk import new_saved, restore
 from fla.ops.kernels.grads import Scanned
 from fla.ops.kernels.scan import ScanResults
-from fla.ops.kernels.stages import Segments, Stages
+from fla.ops.kernels.stages import Segments, Stages, decayed_rows
 from fla.ops.kernels.tiles import Rows, like, rows, states
 from fla.ops.rules import Rule
 from fla.runtime.replay import replayed
@@ -46,7 +46,7 @@ def finish_forward(x: Tensors, rule: Rule, options: Options, found: list[Found],
     if options.split_size:
         run.chain(rest.maps, run.segments, states(start), saved.starts, None, back=False)
         start = saved.starts
-    run.scan(states(start), ScanResults(tokens=rows(o)))
+    run.scan_outputs(states(start), None, o, None)
     return Results(o, None, None, saved)
 
 
@@ -54,10 +54,8 @@ def finish_forward(x: Tensors, rule: Rule, options: Options, found: list[Found],
 def begin_backward(x: Tensors, rule: Rule, options: Options, saved: list[Saved], do: Tensor) -> tuple[Maps, Found]:
     """The first sequence's map, for the state's gradient."""
     run = Stages(x, rule, options, restore(saved.pop()))
-    run.prepare(scores=False)
     start = run.saved.starts if options.split_size else among_zeros(run.saved.handed, x.sequences, back=False)
-    chunk_states, errors = run.new_chunk_states(), like(x.v) if rule.delta else None
-    run.scan(states(start), ScanResults(states=chunk_states, errors=None if errors is None else rows(errors)))
+    chunk_states, errors = run.recall(states(start))
 
     transitions = run.saved.transitions
     if not options.split_size and x.sequences > 1:  # They are another sequence's, and the first ends on this rank.
@@ -80,7 +78,7 @@ def finish_backward(
     run.scan(states(start), ScanResults(tokens=dv, states=state_grads), output_grad)
     del start
 
-    output, errors = None if o is None else run.rows(o), rows(rest.errors) if rule.delta else run.inputs.v
+    output, errors = None if o is None else run.rows(o), run.written(rest.errors)
     parts = run.gradients(Scanned(output, output_grad, dv, errors, rest.chunk_states, state_grads))
     del errors, rest, state_grads
     return run.totals(parts, dv)
@@ -101,7 +99,7 @@ def resume(x: Tensors, rule: Rule, options: Options, found: Found) -> tuple[Stag
     """The stages alone hold `saved` and `decayed`, so that `gradients` can let go of them."""
     run = Stages(x, rule, options, found.saved)
     if found.decayed:
-        run.decayed = rows(found.decayed[0]), rows(found.decayed[1]), rows(found.decayed[2])
+        run.decayed = decayed_rows(*found.decayed)
     return run, found._replace(saved=Saved(), decayed=())
 
 

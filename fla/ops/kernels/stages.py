@@ -21,6 +21,8 @@ from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, contiguous, like,
 from fla.ops.rules import Rule
 from fla.runtime.replay import launch
 
+DONE_WITH = ("scores", "inverse", "queries", "keys", "writes", "states", "errors")
+
 
 class Segments(NamedTuple):
     """N sequences, dense of T tokens each or packed in T, cut into segments of `size` tokens."""
@@ -48,7 +50,7 @@ class Stages:
         beta = self.rows(x.beta) if x.beta is not None and spec.erase == "channel" else contiguous(x.beta)
         v = self.rows(x.v if x.w is None else torch.mul(x.v, x.w, out=like(x.v)))
         self.inputs = Inputs(q, k, v, g, beta, gate_of(x, rule), options.scale)
-        self.decayed = q, k, k
+        self.decayed = (q, k, k) if saved.queries is None else decayed_rows(saved.queries, saved.keys, saved.writes)
 
     def rows(self, x: Tensor) -> Rows:
         """A tensor of the caller's."""
@@ -88,9 +90,9 @@ class Stages:
         spec, stage = self.spec, self.plan.prepare
         if stage is None or not (scores or spec.per_channel):
             return
-        if spec.per_channel:
-            queries, keys = self.new_keys(), self.new_keys()
-            self.decayed = queries, keys, self.new_keys() if spec.delta else keys  # GLA has no Kg.
+        if spec.per_channel and self.saved.queries is None:
+            queries, writes = self.new_keys().data, self.new_keys().data
+            self.decayed = decayed_rows(queries, self.new_keys().data if spec.delta else None, writes)
         config = stage.config | {"SCORES": scores} if spec.per_channel else stage.config
         args = self.inputs, self.prepared, self.chunk_table, self.T, spec
         with self.trying("prepare"):
@@ -108,6 +110,25 @@ class Stages:
             programs = self.segment_slots * spec.heads * blocks * (2 if stage.config.get("LEAD") else 1)
             return launch(stage.kernel, programs, self.inputs, self.prepared, *args, **stage.config)
         self.plan_again().scan(start, out, do)
+
+    def scan_outputs(self, start: States | None, end: States | None, o: Tensor, chunk_states: Tensor | None) -> None:
+        """The forward's last stage. It also fills what `recall` is to find in `saved`."""
+        saved = self.saved
+        errors = None if saved.errors is None else rows(saved.errors)
+        self.scan(start, ScanResults(end, rows(o), chunk_states if saved.states is None else saved.states, errors))
+
+    def recall(self, start: States | None) -> tuple[Tensor, Tensor | None]:
+        """The backward's first stages: find Qg, Kg and Wd again, and return each chunk's state and E."""
+        if self.options.saves_all:
+            return self.saved.states, self.saved.errors
+        self.prepare(scores=False)
+        chunk_states, errors = self.new_chunk_states(), like(self.x.v) if self.spec.delta else None
+        self.scan(start, ScanResults(states=chunk_states, errors=None if errors is None else rows(errors)))
+        return chunk_states, errors
+
+    def written(self, errors: Tensor | None) -> Rows:
+        """What the tokens write to the state: E or, if nothing is erased, v."""
+        return self.inputs.v if errors is None else rows(errors)
 
     def maps(self, transitions: Tensor, do: Rows | None = None) -> Maps:
         """What each segment does to the state that enters it. That fills `transitions`.
@@ -156,9 +177,9 @@ class Stages:
         return self.plan_again().chunk_grads(y)
 
     def gradients(self, y: Scanned) -> InputGrads:
-        """It first lets go of what only the scans read."""
+        """It first lets go of what only the scans read, and of what `y` holds."""
         self.decayed = self.inputs.q, self.inputs.k, self.inputs.k
-        self.saved = self.saved._replace(scores=None, inverse=None)
+        self.saved = self.saved._replace(**dict.fromkeys(DONE_WITH))
         return self.chunk_grads(y)
 
     def totals(self, out: InputGrads, dv: Rows) -> Tensors:
@@ -171,6 +192,11 @@ class Stages:
         zero_tails(x.cu_seqlens, *grads, dw)
         totals = sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta))
         return Tensors(*totals, *parameter_grads(x, out.gate))._replace(w=dw).shaped_like(self.given)
+
+
+def decayed_rows(queries: Tensor, keys: Tensor | None, writes: Tensor) -> tuple[Rows, Rows, Rows]:
+    """GLA has no Kg."""
+    return rows(queries), rows(writes if keys is None else keys), rows(writes)
 
 
 def new_parts(x: Tensor, parts: int) -> Tensor:

@@ -60,5 +60,5 @@ def chunk_simple_gla(
         GLA,
         Tensors(q, k, v, log_decay(q, g, g_gamma), None, None, None, initial_state, cu_seqlens, cu_seqlens_cpu),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
-        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context),
+        Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context, disable_recompute),
     )
