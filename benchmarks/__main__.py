@@ -21,7 +21,7 @@ import torch
 from benchmarks import report, tables
 from benchmarks.cases import CASES, select
 from benchmarks.client import Client
-from benchmarks.sides import DOWNLOADS, PEERS, SIDES, unpack_peer
+from benchmarks.sides import DOWNLOADS, PEERS, SIDES, unpack_cudnn, unpack_peer
 from benchmarks.tuning import write_json
 from benchmarks.worker import Settings
 
@@ -53,7 +53,7 @@ def make_plan(patterns: list[str], sides: list[str]) -> Plan:
 
 
 def fit_to_card(plan: Plan, capability: tuple[int, int]) -> Plan:
-    unfit = [side for side in plan if SIDES[side].variant_of and capability != (9, 0)]
+    unfit = [side for side in plan if (SIDES[side].variant_of or side == "cudnn") and capability != (9, 0)]
     if len(unfit) == len(plan):
         raise ValueError(f"only a Hopper card can run {', '.join(unfit)}")
     if unfit:
@@ -98,6 +98,8 @@ def benchmark(args: argparse.Namespace) -> dict[str, Any]:
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         version = unpack_peer(args.peer, Path(scratch)) if plan.keys() & PEERS else ""
+        if "cudnn" in plan:
+            unpack_cudnn(args.cudnn, Path(scratch))
 
         def start(side: str, task: str, cases: list[str]) -> Client:
             settings = Settings(side, task, cases, scratch, version, str(args.winners.resolve()), args.jobs)
@@ -114,8 +116,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--cases", nargs="+", default=["*"], help="such as kda:train, gdn, '*:long', pretrain or sweep (default: all)")
-    add("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="default: all; those without wgmma need Hopper")
+    add("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="default: all; cudnn and no-wgmma need Hopper")
     add("--peer", default="0.6.2", help="a release, or a folder of its wheels (default: %(default)s)")
+    add("--cudnn", default="1.35.1", help="the same for nvidia-cudnn-frontend (default: %(default)s)")
     add("--winners", type=Path, default=DOWNLOADS / "winners.json", help="the file of the peer's tuned configurations")
     add("--tune-only", action="store_true", help="fill that file, and time nothing")
     add("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="compilers for each side (default: %(default)s)")

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from benchmarks import models, patched
+from benchmarks import models, nvidia, patched
 from benchmarks.calls import Call, Shape
 from benchmarks.ops import channel_gla, decode, delta, gdn, gdn2, gla, kda, sdpa
 
@@ -17,7 +17,7 @@ class Case(NamedTuple):
     label: str
     draw: Callable[..., Call]  # Takes the shape, and the options of a side
     shape: Shape
-    group: Literal["ops", "layers", "patched", "generation", "pretraining", "sweep"] = "ops"
+    group: Literal["ops", "cudnn", "layers", "patched", "generation", "pretraining", "sweep"] = "ops"
     passes: tuple[str, ...] = ("forward", "step")  # Generation and pretraining have none: their calls are timed whole.
     host_bound: bool = False  # Judged by wall time, not by the kernels' time
     tuned_on: str = ""  # Another case, whose autotuning the peer reuses here
@@ -67,6 +67,10 @@ CASES = {
     "decode:b1": Case("KDA, decoding", decode, TOKEN, passes=("forward",)),
     "decode:wall": Case("KDA, decoding", decode, TOKEN, passes=("forward",), host_bound=True),
     "decode:b128": Case("KDA, decoding", decode, TOKEN._replace(batch=128), passes=("forward",)),
+    "cudnn:kda:train": Case("KDA", partial(nvidia.plain, rule="kda"), TRAIN, "cudnn"),
+    "cudnn:kda:prefill": Case("KDA", partial(nvidia.plain, rule="kda"), Shape(1, 8192, 32, 32), "cudnn"),
+    "cudnn:kda:long": Case("KDA", partial(nvidia.plain, rule="kda"), LONG, "cudnn"),
+    "cudnn:gdn:train": Case("Gated DeltaNet", partial(nvidia.plain, rule="gdn"), TRAIN, "cudnn"),
     "kdalayer:train": layers("KDA layer", partial(models.layer, name="KimiDeltaAttention"), tuned_on="kda:train"),
     "gdnlayer:train": layers("Gated DeltaNet layer", partial(models.layer, name="GatedDeltaNet"), tuned_on="gdn:train"),
     "model:train": layers("KDA model, 2 layers", models.loss, passes=("step",), tuned_on="kda:train"),

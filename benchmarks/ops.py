@@ -56,13 +56,13 @@ def decode(shape: Shape) -> Call:
     )
 
 
-def gdn(shape: Shape) -> Call:
+def gdn(shape: Shape, **options: Any) -> Call:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     x = common_inputs(shape)
     raw = normal(*x["beta"].shape).float() + initial_dt_bias(shape.value_heads)
     x["g"] = -x.pop("A_log").exp() * F.softplus(raw)
-    return Call(partial(chunk_gated_delta_rule, use_qk_l2norm_in_kernel=True), x)
+    return Call(partial(chunk_gated_delta_rule, use_qk_l2norm_in_kernel=True, **options), x)
 
 
 def gla(shape: Shape) -> Call:

@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks import tables
 from benchmarks.cases import FINE_TUNING, PROMPT, TRAIN
 from benchmarks.models import GENERATING_LAYERS, NEW_TOKENS, VOCABULARY
+from benchmarks.nvidia import PLANS
 from benchmarks.sides import SIDES
 from benchmarks.tuning import CANDIDATE_MS
 
@@ -15,6 +16,9 @@ TOLERANCE = 0.1  # Both sides round to bf16 at every stage; a wrong result is of
 NO_WGMMA_NOTE = """\
 Both sides run with `DISABLE_MMA_V3=1`, and the peer is tuned again for it. Ours also has `FLA_GLUON=portable`, for the
 code and the launch configurations of sm_89. The card is still a Hopper, so this only hints at an older one's ratios."""
+CUDNN_NOTE = f"""\
+Its plans {" and ".join(f"`{plan}`" for plan in PLANS.values())}, and ours, on the inputs that those take:
+unit queries and keys, a float32 beta, and float32 gates that are already activated and cut off at -5."""
 LAYERS_NOTE = f"""\
 {TRAIN.batch} {tables.TIMES} {TRAIN.tokens:,} tokens and {TRAIN.heads} heads, with the same bf16 weights on both sides.
 The model has {VOCABULARY:,} words, and its step includes the loss."""
@@ -79,6 +83,8 @@ def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]
     for name, title in tables.PASSES.items():
         yield title, "", tables.ops_table(results, name)
     yield "Without Hopper's products", NO_WGMMA_NOTE, tables.no_wgmma_table(results)
+    yield "Without recomputing", "", tables.pair_table(results, "ours", "no-recompute", ("step",))
+    yield f"Beside cuDNN {results['facts'].get('cudnn', '')}", CUDNN_NOTE, tables.pair_table(results, "cudnn", "ours")
     yield "Layers and model", LAYERS_NOTE + costliest_kernel(results), tables.layers_table(results)
     yield "Patched models", PATCHED_NOTE, tables.layers_table(results, "patched")
     yield "Generation", GENERATION_NOTE, tables.generation_table(results)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 DOWNLOADS = ROOT / ".peer"
+CUDNN_FOLDER = "nvidia-wheels"  # Within the one that the peer is unpacked into
 
 
 class Side(NamedTuple):
@@ -26,9 +27,11 @@ NO_WGMMA_CASES = ("kda:train", "kdabound:train", "gdn:train", "gdn:grouped", "gd
 PEER_ENV, NO_WGMMA = {"TRITON_STORE_BINARY_ONLY": "1"}, {"DISABLE_MMA_V3": "1"}
 SIDES = {
     "peer": Side("Peer", SHARED, env=PEER_ENV),
-    "ours": Side("Ours", (*SHARED, "graphed", "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
+    "ours": Side("Ours", (*SHARED, "cudnn", "graphed", "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
     "no-gluon": Side("Without Gluon", OPS, env={"FLA_GLUON": "0"}),
     "fastmath": Side("`fastmath=True`", ("kda:train",), options={"fastmath": True}),
+    "no-recompute": Side("`disable_recompute=True`", ("kda:train", "gdn:train"), options={"disable_recompute": True}),
+    "cudnn": Side("cuDNN", ("cudnn",), options={"theirs": True}, precompiled=False),
     "sdpa": Side("PyTorch", ("pretrain:llama", "sweep:sdpa"), precompiled=False),
     "peer-no-wgmma": Side("Peer", NO_WGMMA_CASES, env=PEER_ENV | NO_WGMMA, variant_of="peer"),
     "ours-no-wgmma": Side("Ours", NO_WGMMA_CASES, env=NO_WGMMA | {"FLA_GLUON": "portable"}, variant_of="ours"),
@@ -36,27 +39,35 @@ SIDES = {
 PEERS = [name for name, side in SIDES.items() if "peer" in (name, side.variant_of)]
 
 
-def unpack_peer(source: str, target: Path) -> str:
-    """Unpack a release, or a folder of wheels, into `target`. Returns the peer's version."""
+def unpack(flag: str, source: str, target: Path, released: list[str], needed: list[str]) -> str:
+    """Unpack a version of the `released` packages and what they need, or a folder of wheels. Returns the version."""
     folder = Path(source)
     if not folder.is_dir():
         if not source[:1].isdigit():
-            raise ValueError(f"--peer must be a version or a folder of wheels, got {source!r}")
+            raise ValueError(f"{flag} must be a version or a folder of wheels, got {source!r}")
         folder = DOWNLOADS / source
-        wanted = {name: f"{name}=={source}" for name in ("fla_core", "flash_linear_attention")}
-        if not importlib.util.find_spec("einops"):
-            wanted["einops"] = "einops"
+        wanted = {name: f"{name}=={source}" for name in released} | {name: name for name in needed}
         if missing := [wanted[name] for name in wanted if not any(folder.glob(f"{name}-*.whl"))]:
             download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
             if subprocess.run([*download, "--dest", folder, *missing]).returncode:
-                raise ValueError(f"pip could not fetch {' '.join(missing)}; --peer also takes a folder of wheels")
-    cores = list(folder.glob("fla_core-*.whl"))
-    if len(cores) != 1:
-        raise ValueError(f"{folder} must hold one wheel of fla-core, and holds {len(cores)}")
+                raise ValueError(f"pip could not fetch {' '.join(missing)}; {flag} also takes a folder of wheels")
+    own = list(folder.glob(f"{released[0]}-*.whl"))
+    if len(own) != 1:
+        raise ValueError(f"{folder} must hold one wheel of {released[0].replace('_', '-')}, and holds {len(own)}")
     for wheel in folder.glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(target)
-    return cores[0].name.split("-")[1]
+    return own[0].name.split("-")[1]
+
+
+def unpack_peer(source: str, target: Path) -> str:
+    needed = [] if importlib.util.find_spec("einops") else ["einops"]
+    return unpack("--peer", source, target, ["fla_core", "flash_linear_attention"], needed)
+
+
+def unpack_cudnn(source: str, target: Path) -> str:
+    """Its Hopper kernels need none of the other packages that it asks for."""
+    return unpack("--cudnn", source, target / CUDNN_FOLDER, ["nvidia_cudnn_frontend"], ["apache_tvm_ffi"])
 
 
 def import_ops(root: Path, version: str = "") -> None:

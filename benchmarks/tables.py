@@ -80,6 +80,16 @@ def no_wgmma_table(results: dict[str, Any]) -> Table:
     return lines
 
 
+def pair_table(results: dict[str, Any], first: str, second: str, passes: tuple[str, ...] = tuple(PASSES)) -> Table:
+    """The cases that both sides ran, with the first in the peer's place."""
+    lines = [["Op", SHAPE, "Pass", SIDES[first].label, SIDES[second].label, *PASS_HEADER[3:]]]
+    for key, rows in results["cases"].items():
+        if first in rows and second in rows:
+            case, pair = CASES[key], {"peer": rows[first], "ours": rows[second]}
+            lines += [[case.label, shape_cell(case.shape), *pass_cells(pair, name)] for name in passes]
+    return lines
+
+
 def layers_table(results: dict[str, Any], group: str = "layers") -> Table:
     lines = [["Module", *PASS_HEADER]]
     for key, rows in cases_in(results, group).items():

@@ -15,7 +15,7 @@ import torch
 from benchmarks import measure
 from benchmarks.calls import Call
 from benchmarks.cases import CASES
-from benchmarks.sides import PEERS, ROOT, SIDES, import_ops, lift_guard
+from benchmarks.sides import CUDNN_FOLDER, PEERS, ROOT, SIDES, import_ops, lift_guard
 from benchmarks.tuning import Winners
 
 COMPILED_LAYERS = 4  # Every kind of layer is among the first four.
@@ -52,6 +52,9 @@ class Worker:
             self.facts |= {"peer": settings.peer_version, "guard_lifted": lift_guard()}
         else:
             import_ops(ROOT)
+        if settings.side == "cudnn":
+            sys.path.insert(0, str(Path(settings.scratch, CUDNN_FOLDER)))
+            self.facts["cudnn"] = importlib.import_module("cudnn").__version__
         for module in {CASES[name].needs for name in settings.cases} - {""}:
             try:
                 importlib.import_module(module)

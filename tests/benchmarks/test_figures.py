@@ -55,6 +55,29 @@ def test_the_figures_without_hoppers_products_have_a_table_of_their_own():
     assert report.problems(results) == ["gdn:train (ours-no-wgmma): differs from peer-no-wgmma in o by 1"]
 
 
+def test_cudnn_and_the_cost_of_not_recomputing_have_tables_of_their_own():
+    rows = {"kda:train": {"ours": row(2), "no-recompute": row(4)}, "cudnn:gdn:train": {"ours": row(2), "cudnn": row(5)}}
+    text = report.markdown(results_of(rows)).replace("\N{MULTIPLICATION SIGN}", "x")
+    assert "| KDA | 8 x 4,096 x 16 | step | 2.00 | 4.00 (**0.50**) | 2 / 4 | 200 / 400 (**0.50**) |" in text
+    assert "| Gated DeltaNet | 8 x 4,096 x 16 | forward | 5.00 | 2.00 (**2.50**) |" in text
+    assert "`gdn_hopper_cuda`" in text
+    assert list(fit_to_card(make_plan(["cudnn"], list(SIDES)), (8, 9))) == ["ours"]
+
+
+@pytest.mark.parametrize(("rule", "name"), [("kda", "kimi_delta_attention"), ("gdn", "gated_delta_net")])
+def test_cudnn_gets_our_inputs_as_one_packed_row(rule, name, monkeypatch):
+    monkeypatch.setattr(calls, "DEVICE", "cpu")
+    draw, shape = cases.CASES[f"cudnn:{rule}:train"].draw, calls.Shape(2, 5, 1, 1)
+    ours, x, _ = draw(shape)
+
+    def stand_in(q, k, v, g, beta, offsets, plan_name):
+        assert (plan_name, offsets.tolist(), g.min() >= -5) == (f"{rule}_hopper_cuda", [0, 5, 10], True)
+        return ours(q[None], k[None], v[None], g[None], beta[None], cu_seqlens=offsets)[0][0], None
+
+    monkeypatch.setitem(sys.modules, "cudnn.linear_attention.ops", Mock(**{name: stand_in}))
+    torch.testing.assert_close(draw(shape, theirs=True).function(**x)[0], ours(**x)[0])
+
+
 def test_only_hopper_runs_without_its_products(capsys):
     plan = make_plan(["gdn"], [*PEERS, "ours-no-wgmma"])
     assert plan["peer-no-wgmma"] == plan["ours-no-wgmma"] == ["gdn:train", "gdn:grouped", "gdn:wide"]
