@@ -77,10 +77,9 @@ def test_the_widest_scans_fit_the_smallest_card():
     assert "gluon scan_back" in compile_for(120, ["gdn"], "--split-size", 0, "--K", 256, "--V", 512, FLA_GLUON="1")
 
 
-@pytest.mark.parametrize("card", [80, 89, 100, 120])
-@pytest.mark.parametrize("rule", RULES[:2])
+@pytest.mark.parametrize(("card", "rule"), [(80, "gdn"), (89, "kda"), (100, "gdn"), (120, "kda")])
 def test_the_plain_kernels_spill_little(card, rule):
-    """The slow tests below add GLA, the modules, and other sizes and dtypes."""
+    """The slow tests below have every rule on every card, the modules, and other sizes and dtypes."""
     compile_for(card, [rule], "--split-size", 0, FLA_GLUON="0")
 
 
