@@ -82,7 +82,8 @@ def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]
     """Each table, after its title and its note."""
     for name, title in tables.PASSES.items():
         yield title, "", tables.ops_table(results, name)
-    yield "Without Hopper's products", NO_WGMMA_NOTE, tables.no_wgmma_table(results)
+    no_wgmma = tables.pair_table(results, "peer-no-wgmma", "ours-no-wgmma", of=any)
+    yield "Without Hopper's products", NO_WGMMA_NOTE, no_wgmma
     yield "Without recomputing", "", tables.pair_table(results, "ours", "no-recompute", ("step",))
     yield f"Beside cuDNN {results['facts'].get('cudnn', '')}", CUDNN_NOTE, tables.pair_table(results, "cudnn", "ours")
     yield "Layers and model", LAYERS_NOTE + costliest_kernel(results), tables.layers_table(results)

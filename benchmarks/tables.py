@@ -1,5 +1,6 @@
 """The tables of the report, each a header and lines of cells."""
 
+from collections.abc import Callable
 from typing import Any
 
 from benchmarks.calls import HEAD_SIZE, Shape
@@ -71,21 +72,15 @@ def pass_cells(rows: dict[str, Any], name: str) -> list[str]:
     return [name, *time_cells(rows, times, ["peer", "ours"]), *cost_cells(figures)]
 
 
-def no_wgmma_table(results: dict[str, Any]) -> Table:
-    lines = [["Op", SHAPE, *PASS_HEADER]]
-    for key, rows in cases_in(results, "ops").items():
-        case = CASES[key]
-        if variants := {SIDES[side].variant_of: row for side, row in rows.items() if SIDES[side].variant_of}:
-            lines += [[case.label, shape_cell(case.shape), *pass_cells(variants, name)] for name in case.passes]
-    return lines
-
-
-def pair_table(results: dict[str, Any], first: str, second: str, passes: tuple[str, ...] = tuple(PASSES)) -> Table:
-    """The cases that both sides ran, with the first in the peer's place."""
+def pair_table(
+    results: dict[str, Any], first: str, second: str, passes: tuple[str, ...] = tuple(PASSES), of: Callable = all
+) -> Table:
+    """The cases that `all` or `any` of two sides ran, with the first in the peer's place."""
     lines = [["Op", SHAPE, "Pass", SIDES[first].label, SIDES[second].label, *PASS_HEADER[3:]]]
     for key, rows in results["cases"].items():
-        if first in rows and second in rows:
-            case, pair = CASES[key], {"peer": rows[first], "ours": rows[second]}
+        if of(side in rows for side in (first, second)):
+            case = CASES[key]
+            pair = {role: rows[side] for role, side in (("peer", first), ("ours", second)) if side in rows}
             lines += [[case.label, shape_cell(case.shape), *pass_cells(pair, name)] for name in passes]
     return lines
 
