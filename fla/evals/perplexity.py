@@ -30,7 +30,7 @@ from fla.train.imports import IMPORTS_FLAG, import_all
 from fla.train.model import choose_tokenizer, saved_config
 from fla.train.plot import save_plot
 from fla.train.table import format_table
-from fla.train.tokenizer import document_marks
+from fla.train.tokenizer import document_marks, vocabulary_size
 from fla.utils import check_sizes
 
 __all__ = ["evaluate"]
@@ -134,7 +134,7 @@ def evaluate(
 
 def _tokenizer_of(name: str, given: str | None) -> PreTrainedTokenizerBase:
     size, tokenizer = saved_config(name).get_text_config(decoder=True).vocab_size, choose_tokenizer(given, name)
-    if max(tokenizer.get_vocab().values()) >= size:
+    if vocabulary_size(tokenizer) > size:
         raise ValueError(f"the tokenizer has {len(tokenizer)} tokens, and {name} only {size}")
     return tokenizer
 
@@ -164,10 +164,11 @@ def _only_text(document: Document) -> Document:
 def _score(args: argparse.Namespace, tokenizers: dict[str, PreTrainedTokenizerBase]) -> Iterator[dict[str, Any]]:
     """Each model's result. Only one model is in memory at a time."""
     source, count = Source(**{key: getattr(args, key) for key in FLAGS}), args.max_documents
+    needs_text = _vocabularies_differ(tokenizers)
 
     def read() -> Iterator[Document]:
         documents = itertools.islice(source.documents(), args.max_documents)
-        return map(_only_text, documents) if _vocabularies_differ(tokenizers) else documents
+        return map(_only_text, documents) if needs_text else documents
 
     if not source.on_hub:  # A first pass, so that a bad file shows before the scoring starts.
         count = sum(sum(map(len, blocks)) > 0 for blocks in read())

@@ -24,7 +24,7 @@ from transformers import (
 from fla.models.config import DeltaConfig
 from fla.modules.backend import IMPLS
 from fla.train.config import check_keys, check_type, nearest
-from fla.train.tokenizer import document_marks, load_tokenizer
+from fla.train.tokenizer import document_marks, load_tokenizer, vocabulary_size
 from fla.utils import check_choice
 
 _TOKEN_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}
@@ -106,7 +106,7 @@ def build_model_config(
             text.pad_token_id = None
         text.bos_token_id, text.eos_token_id = document_marks(tokenizer)
         if "vocab_size" not in settings.get("text_config", settings):
-            text.vocab_size = _vocabulary_size(tokenizer)
+            text.vocab_size = vocabulary_size(tokenizer)
     elif settings and _shapes(config) != (shapes := _shapes(saved)):
         changed = [key for key, value in settings.items() if value != getattr(saved, key, ...)] or list(settings)
         key = next((key for key in changed if _reshapes(build, saved, {key: settings[key]}, shapes)), changed[0])
@@ -228,13 +228,9 @@ def _reshapes(build: Any, saved: PreTrainedConfig, change: dict[str, Any], shape
         return True
 
 
-def _vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
-    return max(tokenizer.get_vocab().values()) + 1
-
-
 def _fit_tokenizer(config: Any, tokenizer: PreTrainedTokenizerBase) -> None:
     """A model that already stops at the tokenizer's end token keeps its special tokens."""
-    text, size = config.get_text_config(), _vocabulary_size(tokenizer)
+    text, size = config.get_text_config(), vocabulary_size(tokenizer)
     if text.vocab_size < size:
         raise ValueError(f"model.vocab_size is {text.vocab_size}, and the tokenizer has {size} tokens")
     _mark_documents(text, tokenizer)

@@ -83,3 +83,8 @@ def _rules(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
         return [parts[name] for name in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
     settings = {name: value for name, value in tokenizer.init_kwargs.items() if name != "name_or_path"}
     return [type(tokenizer).__name__, settings, tokenizer.get_vocab()]
+
+
+def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The rows that an embedding needs. That is more than `len(tokenizer)` if the ids have gaps."""
+    return max(tokenizer.get_vocab().values()) + 1

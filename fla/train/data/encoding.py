@@ -11,7 +11,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from fla.train.data.sources import Document, TokenIds
-from fla.train.tokenizer import document_marks, is_bytes
+from fla.train.tokenizer import document_marks, is_bytes, vocabulary_size
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document], sp
 
 def _checked_ids(tokenizer: PreTrainedTokenizerBase, records: Iterator[Any], spell: bool) -> Encoded:
     """A record may be packed or padded, so each stretch between start, end and padding tokens is a document."""
-    largest, (start, end) = max(tokenizer.get_vocab().values()), document_marks(tokenizer)
+    largest, (start, end) = vocabulary_size(tokenizer) - 1, document_marks(tokenizer)
     padding = end if tokenizer.pad_token_id in (None, tokenizer.unk_token_id) else tokenizer.pad_token_id
     for ids, where in records:
         if len(outside := ids[(ids < 0) | (ids > largest)]):

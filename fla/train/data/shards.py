@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from fla.train.atomic import atomic_folder, write_file
 from fla.train.data.encoding import encode
 from fla.train.data.sources import Source
-from fla.train.tokenizer import document_marks, fingerprint
+from fla.train.tokenizer import document_marks, fingerprint, vocabulary_size
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ def _current(
 
 def _write(folder: Path, source: Source, tokenizer: PreTrainedTokenizerBase, limit: int | None) -> dict[str, Any]:
     start_id, end_id = document_marks(tokenizer)
-    dtype = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
+    dtype = "<u2" if vocabulary_size(tokenizer) <= 2**16 else "<u4"
     # Of the content, so that a resumed run can tell new text from a file that was only copied or touched.
     token_digest, start_digest = hashlib.sha256(), hashlib.sha256()
     size = documents = 0
