@@ -29,6 +29,10 @@ class Capturer:
         return graph.replay, result
 
 
-def write_all(targets: list[Tensor], sources: Sequence[Tensor], adds: bool) -> None:
-    """Copy or add each source to its target, in a few launches for all."""
-    (torch._foreach_add_ if adds else torch._foreach_copy_)(targets, list(sources))
+@torch.no_grad()
+def write_all(targets: Sequence[Tensor], sources: Sequence[Tensor], adds: bool) -> None:
+    """Copy or add each source to its target. Torch takes a few launches for all, if they have one dtype."""
+    write = torch._foreach_add_ if adds else torch._foreach_copy_
+    for dtype in dict.fromkeys(source.dtype for source in sources):
+        chosen = [index for index, source in enumerate(sources) if source.dtype == dtype]
+        write([targets[index] for index in chosen], [sources[index] for index in chosen])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fla.models import graphs
 from fla.models.config import is_ours
@@ -44,13 +44,27 @@ def with_empty_documents(batch: Batch) -> Batch:
     return batch._replace(offsets=np.pad(batch.offsets, (0, -count % step), mode="edge"))
 
 
-class GraphedPasses:
-    """The first pass runs as it is. Each later one replays the graph of its shapes, captured when they first occur."""
+def cast_matrices(model: Any) -> list[str]:
+    """The weights that a pass under autocast reads only in 16 bits, and whose gradients it finds in 16 bits."""
+    linears = (name for name, module in model.named_modules() if type(module) is nn.Linear)
+    return [f"{name}.weight" for name in linears if name != "lm_head"]
 
-    def __init__(self, model: Any, loss: OwnLoss) -> None:
+
+class GraphedPasses:
+    """The first pass runs as it is. Each later one replays the graph of its shapes, captured when they first occur.
+
+    With `in_bf16`, passes read copies of the matrices, cast once a step. Autocast would cast each twice a pass.
+    """
+
+    def __init__(self, model: Any, loss: OwnLoss, in_bf16: bool) -> None:
         self._model, self._loss, self._capturer = model, loss, Capturer()
-        self._trained = [p for p in model.parameters() if p.requires_grad]
-        self._grads = [torch.empty_like(p) for p in self._trained]  # Every graph writes to these.
+        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._grads = [torch.empty_like(p) for p in self._trained.values()]  # Every graph writes to these.
+        self._copies = {
+            name: torch.empty_like(self._trained[name], dtype=torch.bfloat16, requires_grad=True)
+            for name in cast_matrices(model)
+            if in_bf16 and name in self._trained
+        }
         self._graphs: dict[Hashable, tuple[dict[str, Tensor], Callable[[], None], Tensor]] = {}
         self._is_warm = False
 
@@ -68,11 +82,13 @@ class GraphedPasses:
             replay()
         else:
             loss, self._is_warm = self._capturer.warm_up(run), True
-        for parameter, grad in zip(self._trained, self._grads, strict=True):
+        for parameter, grad in zip(self._trained.values(), self._grads, strict=True):
             parameter.grad = grad
         return loss
 
     def _pass(self, inputs: dict[str, Tensor], share: float, adds: bool) -> Tensor:
-        loss = self._loss.of(self._model, inputs)
-        write_all(self._grads, torch.autograd.grad(loss * share, self._trained), adds)
+        if not adds:
+            write_all(list(self._copies.values()), [self._trained[name] for name in self._copies], adds=False)
+        loss = self._loss.of(self._model, inputs, self._copies)
+        write_all(self._grads, torch.autograd.grad(loss * share, list((self._trained | self._copies).values())), adds)
         return loss.detach()

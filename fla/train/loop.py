@@ -196,7 +196,8 @@ class Trainer:
         """Run one of a step's micro-batches, and return its loss."""
         replica = self._replica
         if self.is_graphed:
-            self._graphed = self._graphed or graphs.GraphedPasses(self.model, self._loss)
+            in_bf16 = self.processes.precision == "bf16"
+            self._graphed = self._graphed or graphs.GraphedPasses(self.model, self._loss, in_bf16)
             return self._graphed(batch, share, adds=not is_first)
         # FSDP does reduce after each: holding back would keep whole gradients on every process.
         holds_back = isinstance(replica, DistributedDataParallel) and not is_last

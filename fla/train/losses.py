@@ -43,10 +43,12 @@ class OwnLoss:
         loss = self.of(model, self.inputs(batch))
         return loss, loss
 
-    def of(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    def of(self, model: nn.Module, inputs: dict[str, Any], weights: dict[str, Tensor] | None = None) -> Tensor:
+        """`weights` stand in for the model's own of those names."""
+        # Outside training the model would return every logit.
+        inputs = inputs | {"use_cache": False, "logits_to_keep": int(not model.training)}
         with self._processes.autocast():
-            # Outside training the model would return every logit.
-            return model(**inputs, use_cache=False, logits_to_keep=int(not model.training)).loss
+            return (torch.func.functional_call(model, weights, (), inputs) if weights else model(**inputs)).loss
 
 
 class ForeignLoss:

@@ -32,10 +32,12 @@ def assert_same_run(config, rel):
             assert got[key] == pytest.approx(wanted[key], rel=rel), (key, got["step"])
 
 
-def test_graphs_take_each_batch_and_add_up_uneven_micro_batches(on_cpu, monkeypatch):
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_graphs_take_each_batch_and_add_up_uneven_micro_batches(on_cpu, monkeypatch, precision):
     monkeypatch.setattr(graphs, "Capturer", CapturerOnTheCpu)
     monkeypatch.setattr(graphs, "obstacle", lambda *args: None)
-    assert_same_run(small_config(steps=6, batch_size=5, micro_batch_size=2, eval_every=3, eval_tokens=64), 1e-5)
+    keys = {"steps": 6, "batch_size": 5, "micro_batch_size": 2, "eval_every": 3, "eval_tokens": 64}
+    assert_same_run(small_config(precision=precision, **keys), 1e-5)
 
 
 @pytest.mark.gpu
