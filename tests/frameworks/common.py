@@ -103,9 +103,9 @@ def heads(x):
 
 
 def recurrence(layer, q, k, v, g, beta, lower_bound=None):
-    gate = layer.A_log.double().flatten(), layer.dt_bias.double()
+    gate = {"A_log": layer.A_log.double().flatten(), "dt_bias": layer.dt_bias.double(), "lower_bound": lower_bound}
     options = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
-    return oracle.recurrence(heads(q), heads(k), heads(v), g, beta, *gate, lower_bound=lower_bound, **options)[0]
+    return oracle.recurrence(heads(q), heads(k), heads(v), g, beta, **gate, **options)[0]
 
 
 def qwen_formula(layer, x):
