@@ -239,6 +239,8 @@ class Attention(nn.Module):
         name, length, seen = self.config._attn_implementation, q.shape[2], layout.seen
         attention = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention)
         scaling = self.head_dim**-0.5
+        # A block that the backward runs again must take the same kernel, although the caller's context has ended.
+        allows_cudnn = torch.compiler.is_compiling() or torch.backends.cuda.cudnn_sdp_enabled()
 
         def block(q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
             rows, first, last = slice(start, min(start + QUERIES_AT_ONCE, length)), 0, k.shape[2]
@@ -247,7 +249,9 @@ class Attention(nn.Module):
                 if self.window_size is not None and layout.mask is None:
                     first = max(0, seen + start - self.window_size + 1)
             bias = self._bias(layout, rows, slice(first, last), q)
-            return attention(self, q[:, :, rows], k[:, :, first:last], v[:, :, first:last], bias, scaling=scaling)[0]
+            q, k, v = q[:, :, rows], k[:, :, first:last], v[:, :, first:last]
+            with contextlib.nullcontext() if allows_cudnn else without_cudnn():
+                return attention(self, q, k, v, bias, scaling=scaling)[0]
 
         if name == "sdpa" and layout.positions is None and isinstance(seen, int):
             last = seen + length
