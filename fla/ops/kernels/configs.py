@@ -143,9 +143,10 @@ def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
     return {"BV": rows, "num_warps": warps, "num_stages": stages, **ALL_REGISTERS}
 
 
-def step_config(spec: Spec) -> dict[str, int]:
-    """A warp takes up to 128 numbers a thread. On its own, it needs no barrier for its sums."""
-    return {"BV": 32, "num_warps": cdiv(spec.whole_key, 128), "num_stages": 1}
+def step_config(spec: Spec, state_v_first: bool) -> dict[str, int]:
+    """Few numbers a thread make one sequence quick. Many need whole lines of memory: 32 values, if those come last."""
+    rows, warps = (16, 4) if state_v_first else (32, 2)
+    return {"BV": rows, "num_warps": warps * cdiv(spec.whole_key, 128), "num_stages": 1}
 
 
 def chain_config(spec: Spec, card: Card) -> dict[str, int]:

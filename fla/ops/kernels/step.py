@@ -73,24 +73,28 @@ def step_kernel(
     state = tl.full([BV, spec.whole_key], 0.0, tl.float32)
     if start is not None:
         state = tl.load(state_at(start, slot, head, values[:, None], d[None, :]), mask & used, 0.0).to(tl.float32)
-    gate = load_parameters(x.gate, head, bias_index(head, d, spec) if spec.per_channel else head)
     for t in range(first, last):
+        # Every load comes before the first use of one, so that a token waits for memory only once.
         token = tl.cast(t, tl.int64)
+        gate = load_parameters(x.gate, head, bias_index(head, d, spec) if spec.per_channel else head)
         q, k = load_token(x.q, batch, head, token, d), load_token(x.k, batch, head, token, d)
-        if spec.l2norm:
-            q, k = q * inverse_norm(q), k * inverse_norm(k)
-        if spec.per_channel:
-            state *= tl.exp(activate_gate(load_token(x.g, batch, head, token, d), gate, spec)[0])[None, :]
-        else:
-            state *= tl.exp(activate_gate(tl.load(row_start(x.g, batch, head, token)), gate, spec)[0])
+        g = load_token(x.g, batch, head, token, d) if spec.per_channel else tl.load(row_start(x.g, batch, head, token))
+        if spec.erase == "channel":
+            beta = load_token(x.beta, batch, head, token, d)
+        elif spec.delta:
+            beta = tl.load(row_start(x.beta, batch, head, token)).to(tl.float32)
         error = load_token(x.v, batch, head, token, values)
         if x.w is not None:
             error *= load_token(x.w, batch, head, token, values)
+
+        if spec.l2norm:
+            q, k = q * inverse_norm(q), k * inverse_norm(k)
+        decay = tl.exp(activate_gate(g, gate, spec)[0])
+        state *= decay[None, :] if spec.per_channel else decay
         if spec.erase == "channel":
-            error -= tl.sum(state * (k * load_token(x.beta, batch, head, token, d))[None, :], 1)
+            error -= tl.sum(state * (k * beta)[None, :], 1)
         elif spec.delta:
-            beta = activate_beta(tl.load(row_start(x.beta, batch, head, token)).to(tl.float32), spec)[0]
-            error = beta * (error - tl.sum(state * k[None, :], 1))
+            error = activate_beta(beta, spec)[0] * (error - tl.sum(state * k[None, :], 1))
         state += error[:, None] * k[None, :]
         output = tl.where(used, tl.sum(state * q[None, :], 1) * x.scale, 0.0)
         tl.store(row_start(o, batch, head, token) + values, output, values < spec.V)
@@ -115,7 +119,8 @@ def run(x: Tensors, rule: Rule, options: Options, slots: Tensor | None, inplace:
     beta, w = (None if y is None else any_rows(y, spec.heads) for y in (x.beta, x.w))
     inputs = Inputs(q, k, v, g, beta, gate_of(x, rule), options.scale, w)
     start, end = (states(state, options.state_v_first) for state in (x.initial_state, final_state))
-    config = configs.step_config(spec) | ({} if slots is None and x.cu_seqlens is None else CHECKED)
+    checked = {} if slots is None and x.cu_seqlens is None else CHECKED
+    config = configs.step_config(spec, options.state_v_first) | checked
     programs = (N if x.cu_seqlens is None else max(N, 1)) * spec.heads * cdiv(spec.V, config["BV"])
     pool = contiguous(slots), 0 if x.initial_state is None else len(x.initial_state)
     sequences = contiguous(x.cu_seqlens), N, x.q.shape[1]
