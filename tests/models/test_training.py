@@ -186,6 +186,27 @@ def test_compiles_as_one_graph(model, device, packed, fresh_compiler, monkeypatc
     check_compiled(model, device, packed, "aot_eager", [(130, [37]), (130, [90])])
 
 
+def test_a_block_of_attention_runs_again_on_the_same_backends(device, monkeypatch):
+    """Or else Hopper would take cuDNN the second time, which saves other tensors."""
+    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 16)
+    model, with_cudnn, sdpa = tiny_model("kda-hybrid", device).train(), [], F.scaled_dot_product_attention
+    for layer in model.modules():
+        if isinstance(layer, attention.Attention):
+            layer.window_size = 8
+
+    def watched(*args, **kwargs):
+        with_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return sdpa(*args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    ids = torch.ones(1, 60, dtype=torch.long, device=device)
+    loss = model(ids, labels=ids, cu_seqlens=torch.tensor([0, 20, 60], device=device)).loss
+    forward_calls = len(with_cudnn)
+    loss.backward()
+    assert forward_calls > 0 and with_cudnn == [False] * (2 * forward_calls)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 @pytest.mark.parametrize("name", ["kda-hybrid", "gdn-hybrid"])
