@@ -35,16 +35,29 @@ class Layout(NamedTuple):
     documents: Tensor | None = None  # [B, L], a number for each token's document
 
 
+def sdpa_backends() -> dict[str, bool]:
+    names = "flash", "mem_efficient", "math", "cudnn"
+    return {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in names}
+
+
 @contextlib.contextmanager
-def without_cudnn() -> Iterator[None]:
-    """cuDNN builds a plan for each new length, which takes 0.2 s on an H100. SDPA's other backends stand."""
-    cuda = torch.backends.cuda
-    enabled = cuda.cudnn_sdp_enabled()
-    cuda.enable_cudnn_sdp(enabled and not cuda.flash_sdp_enabled())
+def with_backends(chosen: dict[str, bool]) -> Iterator[None]:
+    def enable(flags: dict[str, bool]) -> None:
+        for name in chosen:
+            getattr(torch.backends.cuda, f"enable_{name}_sdp")(flags[name])
+
+    before = sdpa_backends()
+    enable(chosen)
     try:
         yield
     finally:
-        cuda.enable_cudnn_sdp(enabled)
+        enable(before)
+
+
+def without_cudnn() -> contextlib.AbstractContextManager:
+    """cuDNN builds a plan for each new length, which takes 0.2 s on an H100. SDPA's other backends stand."""
+    enabled = sdpa_backends()
+    return with_backends({"cudnn": enabled["cudnn"] and not enabled["flash"]})
 
 
 def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
@@ -239,8 +252,8 @@ class Attention(nn.Module):
         name, length, seen = self.config._attn_implementation, q.shape[2], layout.seen
         attention = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention)
         scaling = self.head_dim**-0.5
-        # A block that the backward runs again must take the same kernel, although the caller's context has ended.
-        allows_cudnn = torch.compiler.is_compiling() or torch.backends.cuda.cudnn_sdp_enabled()
+        # A block that the backward runs again needs the same backends, although the caller's context has ended.
+        backends = None if length <= QUERIES_AT_ONCE or torch.compiler.is_compiling() else sdpa_backends()
 
         def block(q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
             rows, first, last = slice(start, min(start + QUERIES_AT_ONCE, length)), 0, k.shape[2]
@@ -250,7 +263,7 @@ class Attention(nn.Module):
                     first = max(0, seen + start - self.window_size + 1)
             bias = self._bias(layout, rows, slice(first, last), q)
             q, k, v = q[:, :, rows], k[:, :, first:last], v[:, :, first:last]
-            with contextlib.nullcontext() if allows_cudnn else without_cudnn():
+            with contextlib.nullcontext() if backends is None else with_backends(backends):
                 return attention(self, q, k, v, bias, scaling=scaling)[0]
 
         if name == "sdpa" and layout.positions is None and isinstance(seen, int):

@@ -1,7 +1,10 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
 from transformers.loss.loss_utils import ForCausalLMLoss
 
@@ -186,8 +189,9 @@ def test_compiles_as_one_graph(model, device, packed, fresh_compiler, monkeypatc
     check_compiled(model, device, packed, "aot_eager", [(130, [37]), (130, [90])])
 
 
-def test_a_block_of_attention_runs_again_on_the_same_backends(device, monkeypatch):
-    """Or else Hopper would take cuDNN the second time, which saves other tensors."""
+@pytest.mark.parametrize("chosen", [nullcontext, lambda: sdpa_kernel(SDPBackend.MATH)], ids=["by us", "by the caller"])
+def test_a_block_of_attention_runs_again_on_the_same_backends(chosen, device, monkeypatch):
+    """Another backend, such as cuDNN on Hopper, would save other tensors the second time."""
     monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 16)
     model, with_cudnn, sdpa = tiny_model("kda-hybrid", device).train(), [], F.scaled_dot_product_attention
     for layer in model.modules():
@@ -200,11 +204,13 @@ def test_a_block_of_attention_runs_again_on_the_same_backends(device, monkeypatc
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
     ids = torch.ones(1, 60, dtype=torch.long, device=device)
-    loss = model(ids, labels=ids, cu_seqlens=torch.tensor([0, 20, 60], device=device)).loss
+    before = attention.sdpa_backends()
+    with chosen():
+        loss = model(ids, labels=ids, cu_seqlens=torch.tensor([0, 20, 60], device=device)).loss
     forward_calls = len(with_cudnn)
     loss.backward()
     assert forward_calls > 0 and with_cudnn == [False] * (2 * forward_calls)
-    assert torch.backends.cuda.cudnn_sdp_enabled()
+    assert attention.sdpa_backends() == before and before["cudnn"]
 
 
 @pytest.mark.slow
