@@ -44,10 +44,10 @@ def with_empty_documents(batch: Batch) -> Batch:
     return batch._replace(offsets=np.pad(batch.offsets, (0, -count % step), mode="edge"))
 
 
-def cast_matrices(model: Any) -> list[str]:
+def cast_matrices(model: Any) -> dict[str, Tensor]:
     """The weights that a pass under autocast reads only in 16 bits, and whose gradients it finds in 16 bits."""
-    linears = (name for name, module in model.named_modules() if type(module) is nn.Linear)
-    return [f"{name}.weight" for name in linears if name != "lm_head"]
+    linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
+    return {f"{name}.weight": linear.weight for name, linear in linears.items() if name != "lm_head"}
 
 
 class GraphedPasses:
@@ -60,11 +60,12 @@ class GraphedPasses:
         self._model, self._loss, self._capturer = model, loss, Capturer()
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._grads = [torch.empty_like(p) for p in self._trained.values()]  # Every graph writes to these.
+        self._matrices = cast_matrices(model) if in_bf16 else {}
         self._copies = {
-            name: torch.empty_like(self._trained[name], dtype=torch.bfloat16, requires_grad=True)
-            for name in cast_matrices(model)
-            if in_bf16 and name in self._trained
+            name: torch.empty_like(p, dtype=torch.bfloat16, requires_grad=p.requires_grad)
+            for name, p in self._matrices.items()
         }
+        self._leaves = [self._copies.get(name, p) for name, p in self._trained.items()]
         self._graphs: dict[Hashable, tuple[dict[str, Tensor], Callable[[], None], Tensor]] = {}
         self._is_warm = False
 
@@ -88,7 +89,7 @@ class GraphedPasses:
 
     def _pass(self, inputs: dict[str, Tensor], share: float, adds: bool) -> Tensor:
         if not adds:
-            write_all(list(self._copies.values()), [self._trained[name] for name in self._copies], adds=False)
+            write_all(list(self._copies.values()), list(self._matrices.values()), adds=False)
         loss = self._loss.of(self._model, inputs, self._copies)
-        write_all(self._grads, torch.autograd.grad(loss * share, list((self._trained | self._copies).values())), adds)
+        write_all(self._grads, torch.autograd.grad(loss * share, self._leaves), adds)
         return loss.detach()

@@ -40,6 +40,18 @@ def test_graphs_take_each_batch_and_add_up_uneven_micro_batches(on_cpu, monkeypa
     assert_same_run(small_config(precision=precision, **keys), 1e-5)
 
 
+def test_frozen_matrices_have_copies_like_their_neighbours(on_cpu, monkeypatch):
+    """Projections of two dtypes would not be fused."""
+    monkeypatch.setattr(graphs, "Capturer", CapturerOnTheCpu)
+    monkeypatch.setattr(graphs, "obstacle", lambda *args: None)
+    trainer, seen = Trainer(small_config(precision="bf16", steps=2)), set()
+    frozen = trainer.model.model.layers[0].attn.k_proj.requires_grad_(False)
+    before = frozen.weight.clone()
+    frozen.register_forward_pre_hook(lambda module, _: seen.add((module.training, module.weight.dtype)))
+    list(trainer.run())
+    assert seen == {(True, torch.bfloat16), (False, torch.float32)} and torch.equal(frozen.weight, before)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model_type", "micro_batch_size"), [("kda", 2), ("gated_deltanet", None)])
 def test_real_graphs_train_as_plain_passes_do_and_resume(model_type, micro_batch_size):
