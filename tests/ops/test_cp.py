@@ -48,6 +48,7 @@ from tests.ranks import (
 BY_TOKEN = ("o", *(f"d{name}" for name in TOKENS))
 SMALL = {"H": 1, "K": 24, "V": 20, "dtype": torch.float32}
 every_rule = pytest.mark.parametrize("rule", RULES)
+every_op = pytest.mark.parametrize("rule", [*RULES, "delta", "product"])
 
 
 def chunked(rule, form="chunk", **options):
@@ -57,7 +58,7 @@ def chunked(rule, form="chunk", **options):
 def lasting(rule, offsets, **shape):
     """Inputs whose decay is so slow that the first rank's state shows on the last."""
     x = draw(rule, T=int(offsets[-1]), offsets=offsets.tolist(), state=False, **shape)
-    return x | ({"A_log": x["A_log"] - 4} if "A_log" in x else {"g": x["g"] / 20})
+    return x | ({"A_log": x["A_log"] - 4} if "A_log" in x else {"g": x["g"] / 20} if "g" in x else {})
 
 
 def in_order(x):
@@ -82,7 +83,7 @@ def assert_ranks_match(function, x, context, whole=oracle.recurrence):
         assert_close(got, results(lambda **x: (whole(**x)[0], None), widen(x)), SHARES[x["q"].dtype])
 
 
-@every_rule
+@every_op
 @on_ranks
 def test_the_reference_matches(group, rule):
     for seed, documents in enumerate(DOCUMENTS):
@@ -92,14 +93,13 @@ def test_the_reference_matches(group, rule):
         assert_ranks_match(chunked(rule, impl="reference", chunk_size=16), x, context)
 
 
-@pytest.mark.parametrize("impl", [pytest.param("fused", marks=LENGTHY), "reference"])
-@pytest.mark.parametrize("rule", ["delta", "product"])
+@pytest.mark.parametrize("rule", [pytest.param(rule, marks=LENGTHY) for rule in ("delta", "product")])
 @with_ranks(2)
 @on_ranks
-def test_the_rules_that_run_as_gdn(group, rule, impl):
+def test_the_kernels_of_the_rules_that_run_as_gdn(group, rule):
     context, offsets = context_of(group, "ending one token after a seam", 20)
     x = draw(rule, T=int(offsets[-1]), offsets=offsets.tolist(), state=False, **SMALL)
-    assert_ranks_match(chunked(rule, impl=impl, chunk_size=16), x, context)
+    assert_ranks_match(chunked(rule, impl="fused", chunk_size=16), x, context)
 
 
 @pytest.mark.parametrize("split_size", [0, 16])
@@ -169,20 +169,21 @@ def test_a_replay_follows_new_offsets_and_records_no_collective(group, rule, spl
 
 @pytest.mark.parametrize("impl", [pytest.param("fused", marks=LENGTHY), "reference"])
 @pytest.mark.parametrize("reentrant", [False, True])
-@every_rule
+@every_op
 @on_ranks
 def test_checkpointing_keeps_the_bits(group, rule, impl, reentrant):
     context, offsets = context_of(group, "ending one token after a seam", 20)
     x, function = lasting(rule, offsets, **SMALL), chunked(rule, impl=impl, chunk_size=16)
     leaves = {name: share(y, group).detach().requires_grad_() for name, y in in_order(x).items()}
-    o = checkpoint(lambda *ys: function(*ys, cp_context=context)[0], *leaves.values(), use_reentrant=reentrant)
-    o.backward(share(upstream(x["v"], 0), group))
+    rows = {"num_householder": x["num_householder"]} if rule == "product" else {}
+    o = checkpoint(lambda *ys: function(*ys, **rows, cp_context=context)[0], *leaves.values(), use_reentrant=reentrant)
+    o.backward(share(upstream(x["v"][:, : x["q"].shape[1]], 0), group))
     got = {"o": o} | {f"d{name}": y.grad for name, y in leaves.items()}
     assert_same_bits(got, own_results(function, x, context))
 
 
 @pytest.mark.slow
-@every_rule
+@every_op
 @on_ranks
 def test_compiled_graphs_serve_other_offsets(group, rule, impl):
     """In both layouts each rank has one document, but other ranks share it."""

@@ -73,6 +73,27 @@ def test_a_product_with_strong_decay(impl, g):
     assert_close(got, want)
 
 
+@both
+@every_impl
+@every_form
+def test_repeated_keys_return_the_last_values(rule, impl, form):
+    x = draw(rule, T=70, H=1, gates="zero", state=False, scale=1.0, dtype=torch.float32)
+    x |= {name: torch.full_like(x[name], 1 / 8) for name in "qk"} | {"beta": torch.ones_like(x["beta"])}
+    assert error(op(rule, form, impl=impl)(**x)[0], x["v"].unflatten(1, (70, -1))[:, :, -1]) < 1e-5
+
+
+@both
+@every_impl
+@every_form
+def test_later_tokens_leave_earlier_bits_alone(rule, impl, form):
+    x, other, function = draw(rule, T=70, H=1), draw(rule, T=70, H=1, seed=1), op(rule, form, impl=impl)
+    for name in x.keys() & {"q", "k", "v", "g", "beta"}:
+        cut = 37 * x[name].shape[1] // 70
+        other[name][:, :cut] = x[name][:, :cut]
+    other["initial_state"] = x["initial_state"]
+    assert torch.equal(function(**x)[0][:, :37], function(**other)[0][:, :37])
+
+
 @every_impl
 @pytest.mark.parametrize(
     ("rule", "form", "options"),

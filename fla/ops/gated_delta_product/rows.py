@@ -27,7 +27,15 @@ def context_of_rows(context: FLACPContext | None, q: Tensor, n: int) -> FLACPCon
     """Only as far as the op reads it."""
     if context is None:
         return None
-    return dataclasses.replace(check_share(context, q), cu_seqlens=context.cu_seqlens * n, length=context.length * n)
+    return dataclasses.replace(
+        check_share(context, q),
+        cu_seqlens=context.cu_seqlens * n,
+        length=context.length * n,
+        # The op ignores these counts. Copying them would tie a compiled graph to one layout of documents.
+        pre_num_ranks=0,
+        post_num_ranks=0,
+        pre_num_conv_tokens=0,
+    )
 
 
 def last_rows(o: Tensor, n: int) -> Tensor:
