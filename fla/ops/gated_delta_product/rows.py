@@ -27,15 +27,9 @@ def context_of_rows(context: FLACPContext | None, q: Tensor, n: int) -> FLACPCon
     """Only as far as the op reads it."""
     if context is None:
         return None
-    return dataclasses.replace(
-        check_share(context, q),
-        cu_seqlens=context.cu_seqlens * n,
-        length=context.length * n,
-        # The op ignores these counts. Copying them would tie a compiled graph to one layout of documents.
-        pre_num_ranks=0,
-        post_num_ranks=0,
-        pre_num_conv_tokens=0,
-    )
+    # Copying the counts would tie a compiled graph to one layout of documents.
+    unread = dataclasses.replace(check_share(context, q), pre_num_ranks=0, post_num_ranks=0, pre_num_conv_tokens=0)
+    return dataclasses.replace(unread, cu_seqlens=context.cu_seqlens * n, length=context.length * n)
 
 
 def last_rows(o: Tensor, n: int) -> Tensor:
