@@ -63,6 +63,8 @@ def assembly(code, constraints, args, dtype, is_pure, pack):
         return (args[0].to(tl.float32) < args[1].to(tl.float32)).to(dtype)
     if "0xffff0000" in code:
         return args[0].to(dtype)
+    if code.startswith("movmatrix"):
+        return tl.permute(args[0], (0, 2, 1))
     assert "bar." in code, code
 
 

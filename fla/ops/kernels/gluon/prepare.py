@@ -14,6 +14,7 @@ from fla.ops.kernels.gluon.decays import (
     stretched,
     to_end,
 )
+from fla.ops.kernels.gluon.inverse import invert
 from fla.ops.kernels.gluon.moves import (
     await_fetches,
     close_group,
@@ -25,7 +26,7 @@ from fla.ops.kernels.gluon.moves import (
     store_block,
     times_erase,
 )
-from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
+from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     COLUMNS,
     PRODUCT,
@@ -38,7 +39,6 @@ from fla.ops.kernels.gluon.tiles import (
     column_index,
     column_parts,
     column_sums,
-    columns_before,
     read,
     row_and_column,
     row_index,
@@ -50,25 +50,6 @@ from fla.ops.kernels.tiles import Span, locate_chunk, vector_at
 from fla.runtime.compiler import kernel
 
 RUNS = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))  # Eight numbers of a vector in each thread
-
-
-@gluon.jit
-def invert(L: gl.tensor, spec: gl.constexpr) -> gl.tensor:
-    """(I + L)^-1 for the part of L below the diagonal, by doubling the inverted diagonal blocks.
-
-    Those blocks keep the corners of L apart, so the corners can be cut from the product, and L is shared only once.
-    """
-    t = row_index(PRODUCT)
-    i, j = t[:, None], column_index(PRODUCT)[None, :]
-    L, identity = gl.where(j < i, -L, 0.0), columns_before(t + 1, gl.float16) - columns_before(t, gl.float16)
-    negated, inverse = share(L, gl.float16), gl.where((i ^ j) == 1, L, 0.0).to(gl.float16) + identity
-    for bit in gl.static_range(1, 6):
-        blocks = share(inverse, gl.float16)
-        publish(spec)
-        corners = product(inverse, negated, spec).to(gl.float16)
-        step = corners * (i >> bit == (j >> bit ^ 1)).to(gl.float16) + identity
-        inverse = product(step, blocks, spec)
-    return inverse
 
 
 @gluon.jit

@@ -14,6 +14,7 @@ from fla.ops.kernels.gluon.tiles import PRODUCT, SIDE, Shared
 from fla.runtime.gluon import barrier
 
 BY_WARPS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))  # PRODUCT, as other cards name it
+BLOCKS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # A [16,16] matrix in each warp
 
 
 @gluon.jit
@@ -57,6 +58,17 @@ def finish(products: "tuple", spec: gl.constexpr) -> tuple:
 @gluon.jit
 def product(a: gl.tensor, b: Shared, spec: gl.constexpr, total: gl.tensor = None) -> gl.tensor:
     return finish((start_product(a, b, spec, total),), spec)[0]
+
+
+@gluon.jit
+def block_products(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """Each warp's own a @ b, for float16 in BLOCKS. b gets into a right operand's registers by being transposed twice."""
+    turn: gl.constexpr = "movmatrix.sync.aligned.m8n8.trans.b16 "
+    code: gl.constexpr = turn + "$0,$4;" + turn + "$1,$6;" + turn + "$2,$5;" + turn + "$3,$7;"
+    turned = gl.inline_asm_elementwise(code, "=&r,=&r,=&r,=&r,r,r,r,r", [b], gl.float16, is_pure=True, pack=8)
+    left = gl.convert_layout(a, gl.DotOperandLayout(0, BLOCKS, 2), assert_trivial=True)
+    right = gl.convert_layout(turned.permute((0, 2, 1)), gl.DotOperandLayout(1, BLOCKS, 2), assert_trivial=True)
+    return ampere.mma_v2(left, right, gl.zeros(a.shape, gl.float32, BLOCKS)).to(gl.float16)
 
 
 @gluon.jit
