@@ -63,9 +63,10 @@ def step_kernel(
         zero_tail(o.data, spec.heads * spec.V, cu_seqlens, N, T)
         batch = n.to(tl.int64) * 0
         first, last = sequence_bounds(cu_seqlens, n, N, T)
-    slot, used = n, n < N
+    exists = True if cu_seqlens is None else n < N  # With no sequence, a program is still needed to zero the tail.
+    slot, used = n, exists
     if slots is not None:
-        slot = tl.load(slots + n, n < N, -1)
+        slot = tl.load(slots + n, exists, -1)
         tl.device_assert(slot < pool_size, "state_indices must be below the number of slots in initial_state")
         used = (slot >= 0) & (slot < pool_size)
 
@@ -101,13 +102,20 @@ def step_kernel(
     if INPLACE:
         tl.store(state_at(start, slot, head, values[:, None], d[None, :]), state, mask & used)
     elif end is not None:
-        tl.store(state_at(end, n, head, values[:, None], d[None, :]), tl.where(used, state, 0.0), mask & (n < N))
+        state = state if slots is None else tl.where(used, state, 0.0)
+        tl.store(state_at(end, n, head, values[:, None], d[None, :]), state, mask & exists)
 
 
 def any_rows(x: Tensor, heads: int) -> Rows:
     """x as it lies. Strides that no index multiplies are dropped, so that they compile no variant."""
     batch, token, head, channel = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
     return Rows(x, batch, token, head, channel, constant(x.shape[3]), constant(heads // x.shape[2]))
+
+
+def fixed_states(x: Tensor | None, v_first: bool) -> States | None:
+    """With the strides within a head compiled in. Else addresses would be a fifth of a token's instructions."""
+    found = states(x, v_first)
+    return found and found._replace(value=constant(found.value), key=constant(found.key))
 
 
 @replayed
@@ -118,7 +126,7 @@ def run(x: Tensors, rule: Rule, options: Options, slots: Tensor | None, inplace:
     q, k, v, g, output = (any_rows(y, spec.heads) for y in (x.q, x.k, x.v, x.g, o))
     beta, w = (None if y is None else any_rows(y, spec.heads) for y in (x.beta, x.w))
     inputs = Inputs(q, k, v, g, beta, gate_of(x, rule), options.scale, w)
-    start, end = (states(state, options.state_v_first) for state in (x.initial_state, final_state))
+    start, end = (fixed_states(state, options.state_v_first) for state in (x.initial_state, final_state))
     checked = {} if slots is None and x.cu_seqlens is None else CHECKED
     config = configs.step_config(spec, options.state_v_first) | checked
     programs = (N if x.cu_seqlens is None else max(N, 1)) * spec.heads * cdiv(spec.V, config["BV"])
