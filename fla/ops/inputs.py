@@ -71,7 +71,7 @@ class Saved(NamedTuple):
     What a call does not use is None. The reference saves only the scores, the inverse and `handed`.
     """
 
-    factors: Any = None  # For one decay a head: what turns each token's q, k and k into Qg, Kg and Wd
+    factors: Any = None  # What turns each token's q, k and k into Qg, Kg and Wd, but for a decay per channel
     decay: Any = None  # Over each chunk
     scores: Any = None  # Aqw
     inverse: Any = None  # Y

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import pytest
@@ -10,7 +11,8 @@ import torch
 from fla.ops.checks import Common, activated, check_inputs
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.which import RULES
-from tests.ops.cases import IMPLS, op
+from fla.runtime import card
+from tests.ops.cases import DEVICE, IMPLS, op
 
 SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
 LENGTHY = ("test_opcheck_the_other_ops", "test_compile_the_other_forms_fully_dynamic")
@@ -62,18 +64,30 @@ def checked(rule, given, impl="fused"):
 
 
 def choose_kernels(language, monkeypatch):
-    """Run Gluon wherever it applies, "portable" as it is for sm_89, or with "triton" nowhere."""
-    from fla.ops.kernels import INTERPRETED, plan
+    """Run Gluon wherever it applies, "wide" scans wherever they can, "portable" as for sm_89, or "triton" alone."""
+    from fla.ops.kernels import INTERPRETED, configs, plan
     from fla.runtime.replay import forget_recordings
 
     if language != "triton" and INTERPRETED:
         from tests.ops import gluon_stand_in
 
         monkeypatch.setattr(plan, "load_gluon", gluon_stand_in.load_gluon)
+    if language == "wide":
+        if card.card_of(DEVICE).capability != 90:
+            pytest.skip("only Hopper has wide scans")
+        monkeypatch.setattr(configs, "wide_scan_pays", lambda *args, **kwargs: True)
     monkeypatch.setattr(plan, "gluon_setting", lambda: "portable" if language == "portable" else "1")
     monkeypatch.setattr(plan, "switched_off", lambda: "a test chose plain Triton" if language == "triton" else None)
     monkeypatch.setattr(plan, "failures", {})
     forget_recordings()
+
+
+def spy_on_launches(monkeypatch):
+    """Returns a function that lists the chunked kernels launched since, with their warps."""
+    from fla.ops.kernels import stages
+
+    monkeypatch.setattr(stages, "launch", spy := mock.Mock(wraps=stages.launch))
+    return lambda: [(call.args[0].fn.__name__, call.kwargs.get("num_warps", 4)) for call in spy.call_args_list]
 
 
 @pytest.fixture(autouse=True)

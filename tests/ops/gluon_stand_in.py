@@ -27,7 +27,7 @@ class Shared:
         self.value = value
 
     def permute(self, order):
-        return shared(tl.trans(self.value))
+        return Transposed(self)
 
     def reinterpret(self, dtype, shape, layout):
         """Only as blocks of columns."""
@@ -44,6 +44,18 @@ class Shared:
         block = tl.full(self.value.shape[1:], 0, self.dtype)
         block.handle.data = self.value.handle.data[int(index)]
         return shared(block)
+
+
+class Transposed(Shared):
+    def __init__(self, tile):
+        self.tile, self.dtype, self.shape = tile, tile.dtype, [tile.shape[1], tile.shape[0]]
+
+    @property
+    def value(self):
+        return tl.trans(self.tile.value)
+
+    def store(self, value):
+        self.tile.store(tl.trans(value))
 
 
 def shared(value):
@@ -70,7 +82,15 @@ def assembly(code, constraints, args, dtype, is_pure, pack):
 
 def jit(function, **options):
     function.__globals__["tl"] = tl  # The interpreter looks for it there.
-    return triton.jit(function, **options)
+    jitted = triton.jit(function, **options)
+    run = jitted.run
+
+    def run_with_warps(*args, num_warps=4, **config):
+        LANGUAGE.num_warps = lambda: num_warps
+        return run(*args, **config)
+
+    jitted.run = run_with_warps
+    return jitted
 
 
 def nothing(*args):
@@ -110,7 +130,7 @@ def load_gluon():
     tl.block_type.layout = None
     tl.condition.__bool__ = lambda self: bool(self.condition)
     triton.runtime.jit.type_canonicalisation_dict["gl.constexpr"] = "constexpr"  # 3.6 goes by an annotation's text.
-    gluon = types.SimpleNamespace(jit=jit, language=LANGUAGE)
+    gluon = types.SimpleNamespace(jit=jit, constexpr_function=triton.constexpr_function, language=LANGUAGE)
     modules = {
         "triton.experimental": types.SimpleNamespace(gluon=gluon),
         "triton.experimental.gluon": gluon,

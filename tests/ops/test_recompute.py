@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from fla.ops.kernels.stages import Stages
 from tests.ops.cases import RULES, assert_matches, assert_same_bits, draw, floats, op, results
-from tests.ops.conftest import choose_kernels
+from tests.ops.conftest import choose_kernels, spy_on_launches
 from tests.ops.test_compile import assert_compiles
 from tests.ranks import LENGTHY
 
@@ -28,25 +27,22 @@ def test_the_results_keep_their_bits(rule, kernels, layout, monkeypatch):
     assert_same_bits(got, results(op(rule, impl="fused", **options), x))
 
 
-@pytest.mark.parametrize(("rule", "more"), [("kda", 6), ("gdn", 3)])
-def test_what_is_kept_and_what_is_skipped(rule, more, monkeypatch):
-    calls = []
-
-    def noted(stage):
-        return lambda *args, **kwargs: calls.append(stage.__name__) or stage(*args, **kwargs)
-
-    for stage in (Stages.prepare, Stages.scan):
-        monkeypatch.setattr(Stages, stage.__name__, noted(stage))
-    x, kept, stages = draw(rule, T=64, H=1, K=128, V=128), {}, {}
+@pytest.mark.parametrize(
+    ("rule", "kernels", "more", "skipped"),
+    [("kda", "triton", 6, ["channel_prepare", "scan"]), ("kda", "wide", 3, ["scan"]), ("gdn", "triton", 3, ["scan"])],
+)
+def test_what_is_kept_and_what_is_skipped(rule, kernels, more, skipped, monkeypatch):
+    choose_kernels(kernels, monkeypatch)
+    x, kept, backward = draw(rule, T=64, H=1, K=128, V=128), {}, {}
     leaves = {name: y.requires_grad_() for name, y in floats(x).items()}
     for disabled in (False, True):
         sizes = kept[disabled] = []
         with torch.autograd.graph.saved_tensors_hooks(lambda y, sizes=sizes: sizes.append(y.nbytes) or y, lambda y: y):
             o = op(rule, impl="fused", disable_recompute=disabled)(**x)[0]
-        calls.clear()
+        launched = spy_on_launches(monkeypatch)
         torch.autograd.grad(o, leaves["v"], o)
-        stages[disabled] = calls.copy()
-    assert stages == {False: ["prepare", "scan", "scan"], True: ["scan"]}
+        backward[disabled] = [name for name, _ in launched()]
+    assert backward[False] == skipped + backward[True] and backward[True][0] == "scan_back"
     assert sum(kept[True]) - sum(kept[False]) == more * x["v"].nbytes
 
 

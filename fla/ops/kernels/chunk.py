@@ -9,6 +9,7 @@ from fla.ops.inputs import Options, Results, Saved, Tensors, new_handed, new_sta
 from fla.ops.kernels import configs
 from fla.ops.kernels.grads import Scanned
 from fla.ops.kernels.packing import zero_tails
+from fla.ops.kernels.plan import scans_wide
 from fla.ops.kernels.scan import ScanResults
 from fla.ops.kernels.stages import Stages
 from fla.ops.kernels.tiles import Rows, contiguous, like, rows, states
@@ -32,7 +33,7 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
     elif options.group_name:
         transitions = new((1, HV, side, side), dtype=wide)
     saved = Saved(
-        factors=new((slots, HV, 3, C), dtype=wide) if delta and not per_channel else None,
+        factors=new((slots, HV, 3, C), dtype=wide) if rule.erase == "beta" else None,
         decay=None if simple else new((slots, HV, spec.padded_key if per_channel else 1), dtype=wide),
         scores=None if simple else new((slots, HV, C, C)),
         inverse=new((slots, HV, C, C)) if delta else None,
@@ -44,11 +45,11 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
     )
     if not options.saves_all:
         return saved
-    keys = *x.v.shape[:3], K
+    keys, stored = (*x.v.shape[:3], K), per_channel and not scans_wide(x, rule, options)
     return saved._replace(
-        queries=new(keys) if per_channel else None,
-        keys=new(keys) if per_channel and delta else None,
-        writes=new(keys) if per_channel else None,
+        queries=new(keys) if stored else None,
+        keys=new(keys) if stored and delta else None,
+        writes=new(keys) if stored else None,
         states=new((slots, HV, V, K)),
         errors=new(x.v.shape) if delta else None,
     )

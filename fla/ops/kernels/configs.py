@@ -20,6 +20,8 @@ RELAY_TOKENS = 2048  # Shorter calls are bound by the host, and not worth compil
 RELAY_LEAD = 12  # Sixteenths of the chunks. On an H100, 11 and 13 take the same time.
 # For each of these kernels that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
 ALL_REGISTERS = {"maxnreg": 255}
+WIDE = tl.constexpr(128)  # The channels in a tile of a wide scan
+WIDE_SCAN = {"DEPTH": 2, "LEAD": 0, "num_warps": 8, **ALL_REGISTERS}
 
 
 @dataclasses.dataclass(eq=False)
@@ -104,11 +106,11 @@ def check_fits(card: Card, dtype: torch.dtype, K: int) -> None:
         )
 
 
-def gluon_prepare_config(spec: Spec) -> dict[str, int]:
+def gluon_prepare_config(spec: Spec, wide: bool) -> dict[str, int]:
     """As many programs on a multiprocessor as can do without spills: four at 128 registers, three at 168, or two."""
     light = spec.warpgroups and spec.K <= 128
     if spec.per_channel:
-        return {"maxnreg": 168 if light and spec.operand == tl.bfloat16 else 255}
+        return {"maxnreg": 168 if light and spec.operand == tl.bfloat16 else 255, "OPERANDS": not wide}
     return {"maxnreg": 128 if light else 168}
 
 
@@ -124,6 +126,10 @@ def gluon_scan_config(spec: Spec, card: Card, lanes: int, tokens: int, reads: bo
     depth = next(d for d in (2, 1, 0) if gluon_scan_bytes(spec.per_channel, spec.K, d, reads) < card.shared_memory)
     relay = tokens >= RELAY_TOKENS and 2 * lanes * spec.value_blocks.value <= card.multiprocessors
     return {"DEPTH": depth, "LEAD": RELAY_LEAD if relay else 0, **ALL_REGISTERS}
+
+
+def wide_scan_pays(card: Card, sequences: int, heads: int, K: int, V: int, packed: bool) -> bool:
+    return min(K, V) > 64 and sequences * heads * cdiv(V, 64) > card.multiprocessors
 
 
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ class Plan(NamedTuple):
 
     spec: configs.Spec
     gluon: set[str]  # The stages that run in Gluon
+    wide: bool  # Whether the scans make Qg, Kg and Wd themselves
     prepare: Any
     scan: Launch
     scan_states: Launch  # The scan without outputs
@@ -53,6 +55,7 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     found = obstacles(x.q.device, x.q.dtype, rule.delta, spec.per_channel, spec.C, spec.K, spec.V)
     gluon = {stage for stage, reasons in found.items() if not reasons}
     fast: Any = load_gluon() if gluon else None
+    wide = {"prepare", "scans"} <= gluon and scans_wide(x, rule, options)
     target = {} if card == cards.card_of(x.q.device) else {"arch": f"sm{card.capability}"}
 
     def planned(kernel: Any, config: dict[str, Any], width: int = 0) -> Launch:
@@ -60,12 +63,16 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
 
     if "prepare" in gluon:
         kernel = fast.channel_prepare if spec.per_channel else fast.head_prepare
-        prepare = planned(kernel, configs.gluon_prepare_config(spec))
+        prepare = planned(kernel, configs.gluon_prepare_config(spec, wide))
     else:
         prepare = planned(channel_prepare if spec.per_channel else head_prepare, configs.ALL_REGISTERS)
 
     lanes, whole = segment_slots(x, options) * spec.heads, 0 if options.split_size else x.q.shape[1]
-    if "scans" in gluon:
+    if wide:
+        forward, states, back = (
+            planned(kernel, configs.WIDE_SCAN, configs.WIDE.value) for kernel in (fast.scan, fast.scan, fast.scan_back)
+        )
+    elif "scans" in gluon:
         forward, states, back = (
             planned(kernel, configs.gluon_scan_config(spec, card, lanes, whole, reads), fast.SIDE.value)
             for kernel, reads in ((fast.scan, True), (fast.scan, False), (fast.scan_back, True))
@@ -86,8 +93,23 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     config = configs.chain_config(spec, card)
     chaining = planned(chain, config, config["BV"])
     return Plan(
-        spec, gluon, prepare if "prepare" in found else None, forward, states, chaining, back, scores, gradients
+        spec, gluon, wide, prepare if "prepare" in found else None, forward, states, chaining, back, scores, gradients
     )
+
+
+def scans_wide(x: Tensors, rule: Rule, options: Options) -> bool:
+    """Whether a call is one for gluon/operands.py. `new_saved` asks too, so sizes may be symbolic."""
+    card, (HV, V), K = card_for(x.q.device), x.v.shape[2:], x.k.shape[3]
+    if card.capability != 90 or rule.erase != "beta" or options.split_size or options.group_name or switched_off():
+        return False
+    C, K, V = map(index, (options.chunk_size, K, V))
+    if (
+        configs.WIDE.value < K
+        or not rule.per_channel(K)
+        or limits_passed(card, x.q.dtype, True, True, C, K, V)["scans"]
+    ):
+        return False
+    return configs.wide_scan_pays(card, x.sequences, HV, K, V, packed=x.cu_seqlens is not None)
 
 
 def gluon_setting() -> str:

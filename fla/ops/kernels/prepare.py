@@ -39,7 +39,10 @@ from fla.runtime.compiler import kernel
 
 
 class Prepared(NamedTuple):
-    """With one decay a head, the scans read q, k and k in place of Qg, Kg and Wd, and scale them by `factors`."""
+    """With one decay a head, the scans read q, k and k in place of Qg, Kg and Wd, and scale them by `factors`.
+
+    So does a wide scan, whose factors lack the decay.
+    """
 
     queries: Rows  # Qg
     keys: Rows  # Kg
@@ -88,6 +91,14 @@ def load_norms(p: Prepared, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
 
 
 @triton.jit
+def store_factors(p: Prepared, s: Span, t: tl.tensor, queries: tl.tensor, keys: tl.tensor, writes: tl.tensor) -> None:
+    if p.factors is not None:
+        tl.store(vector_at(p.factors, s, 0, 3, t), queries)
+        tl.store(vector_at(p.factors, s, 1, 3, t), keys)
+        tl.store(vector_at(p.factors, s, 2, 3, t), writes)
+
+
+@triton.jit
 def add_levels(
     q: tl.tensor, e: tl.tensor, k: tl.tensor, g: tl.tensor, qk: tl.tensor, kk: tl.tensor, spec: tl.constexpr
 ) -> tuple:
@@ -117,6 +128,8 @@ def channel_prepare(x: Inputs, p: Prepared, table: tl.tensor, T: int, spec: tl.c
     else:
         q_norm, k_norm = load_norms(p, s, t, spec)
     q_norm, w_norm = q_norm * x.scale, k_norm * chunk_beta(x, s, t, spec)[0]
+    if SCORES:
+        store_factors(p, s, t, q_norm, k_norm, w_norm)
     qk, kk = tl.full([spec.C, spec.C], 0.0, tl.float32), tl.full([spec.C, spec.C], 0.0, tl.float32)
     for block in tl.range(0, spec.level_blocks, num_stages=1):
         channels = block * LEVEL_BLOCK + tl.arange(0, LEVEL_BLOCK)
@@ -149,9 +162,7 @@ def head_prepare(x: Inputs, p: Prepared, table: tl.tensor, T: int, spec: tl.cons
     q_norm, k_norm = store_norms(p, s, q, k, spec)
     q_norm, w_norm = q_norm * x.scale, k_norm * chunk_beta(x, s, t, spec)[0]
     from_start, to_end, decay, between = head_decays(x, s, spec)
-    tl.store(vector_at(p.factors, s, 0, 3, t), q_norm * from_start)
-    tl.store(vector_at(p.factors, s, 1, 3, t), k_norm * from_start)
-    tl.store(vector_at(p.factors, s, 2, 3, t), w_norm * to_end)
+    store_factors(p, s, t, q_norm * from_start, k_norm * from_start, w_norm * to_end)
     tl.store(p.decay + s.chunk, decay)
     between *= w_norm[None, :]
     tl.store(square_at(p.scores, s, spec), dot(q, tl.trans(k), spec) * between * q_norm[:, None])

@@ -88,9 +88,10 @@ class Stages:
     def prepare(self, scores: bool) -> None:
         """Qg, Kg and Wd and, with `scores`, all else that a chunk can work out without the state."""
         spec, stage = self.spec, self.plan.prepare
-        if stage is None or not (scores or spec.per_channel):
+        operands = spec.per_channel and not self.plan.wide
+        if stage is None or not (scores or operands):
             return
-        if spec.per_channel and self.saved.queries is None:
+        if operands and self.saved.queries is None:
             queries, writes = self.new_keys().data, self.new_keys().data
             self.decayed = decayed_rows(queries, self.new_keys().data if spec.delta else None, writes)
         config = stage.config | {"SCORES": scores} if spec.per_channel else stage.config
@@ -109,7 +110,10 @@ class Stages:
         with self.trying("scans"):
             programs = self.segment_slots * spec.heads * blocks * (2 if stage.config.get("LEAD") else 1)
             return launch(stage.kernel, programs, self.inputs, self.prepared, *args, **stage.config)
-        self.plan_again().scan(start, out, do)
+        self.plan_again()
+        if plan.wide:  # The plain scans need Qg, Kg and Wd stored.
+            self.prepare(scores=False)
+        self.scan(start, out, do)
 
     def scan_outputs(self, start: States | None, end: States | None, o: Tensor, chunk_states: Tensor | None) -> None:
         """The forward's last stage. It also fills what `recall` is to find in `saved`."""
@@ -119,9 +123,10 @@ class Stages:
 
     def recall(self, start: States | None) -> tuple[Tensor, Tensor | None]:
         """The backward's first stages: find Qg, Kg and Wd again, and return each chunk's state and E."""
+        if self.saved.queries is None:
+            self.prepare(scores=False)
         if self.options.saves_all:
             return self.saved.states, self.saved.errors
-        self.prepare(scores=False)
         chunk_states, errors = self.new_chunk_states(), like(self.x.v) if self.spec.delta else None
         self.scan(start, ScanResults(states=chunk_states, errors=None if errors is None else rows(errors)))
         return chunk_states, errors

@@ -6,13 +6,13 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fla.ops.kernels.activations import Inputs, bias_index, erase_keys, load_parameters
 from fla.ops.kernels.gluon.tiles import (
-    HALF_LINES,
     LINES,
     PRODUCT,
     SIDE,
     SWIZZLED,
     Shared,
     column_index,
+    lines_layout,
     row_index,
     share,
 )
@@ -28,8 +28,8 @@ def lines_at(
 
     A row's index is split into the thread's own part and a constant, so that one address serves all of a thread's.
     """
-    layout: gl.constexpr = HALF_LINES if shape[1] < SIDE else LINES
-    step: gl.constexpr = 32 if shape[1] < SIDE else 16
+    layout: gl.constexpr = lines_layout(shape[1], gl.num_warps())
+    step: gl.constexpr = gl.num_warps() * (8 if shape[1] < SIDE else 4)
     t, d = row_index(layout, shape[0])[:, None], column_index(layout, shape[1])[None, :]
     own, fixed = t & (step - 1), t & -step
     return start + first + (own * stride + d) + fixed * stride, inside(own < count - fixed, first + d, width)
@@ -47,10 +47,10 @@ def square_at(x: gl.tensor, s: Span) -> tuple:
 
 
 @gluon.jit
-def state_at(x: gl.tensor, s: Span, value: gl.tensor, key: gl.tensor, rows: gl.constexpr, spec: gl.constexpr) -> tuple:
+def state_at(x: gl.tensor, s: Span, value: gl.tensor, key: gl.tensor, shape: "tuple", spec: gl.constexpr) -> tuple:
     """For a tile of a chunk's state in a [slots,HV,V,K] tensor."""
-    count = rows if spec.V % rows == 0 else spec.V - value
-    return lines_at(x + (s.chunk * spec.V + value) * spec.K, spec.K, spec.K, count, key, (rows, SIDE))
+    count = shape[0] if spec.V % shape[0] == 0 else spec.V - value
+    return lines_at(x + (s.chunk * spec.V + value) * spec.K, spec.K, spec.K, count, key, shape)
 
 
 @gluon.jit
@@ -110,12 +110,13 @@ def pin() -> None:
 @gluon.jit
 def store(place: "tuple", tile: gl.tensor) -> None:
     """A product's result gets into whole lines by way of shared memory."""
-    gl.store(place[0], share(tile, place[0].dtype.element_ty).load(LINES), place[1])
+    lines = share(tile, place[0].dtype.element_ty).load(lines_layout(tile.shape[1], gl.num_warps()))
+    gl.store(place[0], lines, place[1])
 
 
 @gluon.jit
 def store_block(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
-    store(tokens_at(x, s, first, SIDE), tile)
+    store(tokens_at(x, s, first, tile.shape[1]), tile)
 
 
 @gluon.jit

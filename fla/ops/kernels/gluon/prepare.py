@@ -44,8 +44,9 @@ from fla.ops.kernels.gluon.tiles import (
     row_index,
     share,
     shelve,
+    widen,
 )
-from fla.ops.kernels.prepare import Prepared, load_norms
+from fla.ops.kernels.prepare import Prepared, load_norms, store_factors
 from fla.ops.kernels.tiles import Span, locate_chunk, vector_at
 from fla.runtime.compiler import kernel
 
@@ -127,7 +128,10 @@ def clear_slot(p: Prepared, s: Span, spec: gl.constexpr) -> None:
 
 
 @kernel("T", jit=gluon.jit)
-def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr, SCORES: gl.constexpr) -> None:
+def channel_prepare(
+    x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr, SCORES: gl.constexpr, OPERANDS: gl.constexpr
+) -> None:
+    """Without OPERANDS it leaves Qg, Kg and Wd to a wide scan."""
     s = locate_chunk(table, gl.program_id(0), T, spec)
     if table is not None and s.length <= 0:
         if SCORES:
@@ -142,7 +146,7 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
     qs, ks = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
     close_group()
     pin()
-    g = floored_gate(raw, gate, live, spec)[0]
+    g = floored_gate(widen(raw), gate, live, spec)[0]
     all_gates = share(g, gl.float16)
     if SCORES:
         d = column_index(COLUMNS, spec.whole_key)
@@ -151,9 +155,12 @@ def channel_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.c
     publish(spec)
     if SCORES and spec.l2norm:
         q_norm, k_norm = store_norm(p, s, 0, qs, spec), store_norm(p, s, 1, ks, spec)
-    q_size, k_size, w_size = shelve(q_norm * x.scale), shelve(k_norm), shelve(k_norm * activate_beta(beta, spec)[0])
+    q_norm, w_norm = q_norm * x.scale, k_norm * activate_beta(beta, spec)[0]
+    if SCORES:
+        store_factors(p, s, t, q_norm, k_norm, w_norm)
+    q_size, k_size, w_size = shelve(q_norm), shelve(k_norm), shelve(w_norm)
 
-    for block in range(spec.level_blocks):
+    for block in range(spec.level_blocks if OPERANDS else 0):
         q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
         factor = from_start(gates, spec)
         store_block(p.queries, s, block * SIDE, read(q) * factor * by_row(q_size)[:, None])
@@ -193,9 +200,7 @@ def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.cons
     else:
         q_norm, k_norm = load_norms(p, s, t, spec)
     q_norm, w_norm = q_norm * x.scale, k_norm * activate_beta(beta, spec)[0]
-    gl.store(vector_at(p.factors, s, 0, 3, t), q_norm * reads)
-    gl.store(vector_at(p.factors, s, 1, 3, t), k_norm * reads)
-    gl.store(vector_at(p.factors, s, 2, 3, t), w_norm * writes)
+    store_factors(p, s, t, q_norm * reads, k_norm * reads, w_norm * writes)
     gl.store(p.decay + s.chunk, decay)
     between *= by_column(shelve(w_norm))[None, :]
     qk, kk = None, None

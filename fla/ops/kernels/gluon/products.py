@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 
 from fla.ops.kernels.gluon.moves import pin
-from fla.ops.kernels.gluon.tiles import PRODUCT, SIDE, Shared
+from fla.ops.kernels.gluon.tiles import PRODUCT, Shared, product_layout
 from fla.runtime.gluon import barrier
 
 BY_WARPS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))  # PRODUCT, as other cards name it
@@ -23,9 +23,9 @@ def transposed(tile: Shared) -> Shared:
 
 
 @gluon.jit
-def left_operand(a: gl.tensor, dtype: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+def left_operand(a: gl.tensor, dtype: gl.constexpr, result: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
     """A tile in the layout of a product's result stays in the same registers."""
-    layout: gl.constexpr = gl.DotOperandLayout(0, PRODUCT if spec.warpgroups else BY_WARPS, 2)
+    layout: gl.constexpr = gl.DotOperandLayout(0, result if spec.warpgroups else BY_WARPS, 2)
     if isinstance(a, gl.shared_memory_descriptor):
         return a if spec.warpgroups else a.load(layout)
     else:
@@ -35,8 +35,11 @@ def left_operand(a: gl.tensor, dtype: gl.constexpr, spec: gl.constexpr) -> gl.te
 @gluon.jit
 def start_product(a: gl.tensor, b: Shared, spec: gl.constexpr, total: gl.tensor = None) -> gl.tensor:
     """total + a @ b, once it is through `finish`. a is shared too, or else is rounded to b's dtype."""
-    left = left_operand(a, b.dtype, spec)
-    start = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT) if total is None else total
+    rows: gl.constexpr = a.shape[0]
+    columns: gl.constexpr = b.shape[1]
+    layout: gl.constexpr = product_layout(rows, columns)
+    left = left_operand(a, b.dtype, layout, spec)
+    start = gl.zeros([rows, columns], gl.float32, layout) if total is None else total
     if spec.warpgroups:
         return hopper.warpgroup_mma(left, b, start, use_acc=total is not None, is_async=True)
     else:
@@ -62,7 +65,7 @@ def product(a: gl.tensor, b: Shared, spec: gl.constexpr, total: gl.tensor = None
 
 @gluon.jit
 def block_products(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """Each warp's own a @ b, for float16 in BLOCKS. b gets into a right operand's registers by being transposed twice."""
+    """Each warp's own a @ b, for float16 in BLOCKS. Transposing b twice gives it a right operand's layout."""
     turn: gl.constexpr = "movmatrix.sync.aligned.m8n8.trans.b16 "
     code: gl.constexpr = turn + "$0,$4;" + turn + "$1,$6;" + turn + "$2,$5;" + turn + "$3,$7;"
     turned = gl.inline_asm_elementwise(code, "=&r,=&r,=&r,=&r,r,r,r,r", [b], gl.float16, is_pure=True, pack=8)

@@ -7,6 +7,7 @@ takes the rest. So neither waits for the other, and they find the same states.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fla.ops.kernels.gluon.pipeline import width_of
 from fla.ops.kernels.gluon.tiles import SIDE
 from fla.ops.kernels.tiles import Span, advance
 
@@ -16,7 +17,7 @@ def find_work(blocks: gl.constexpr, LEAD: gl.constexpr) -> tuple:
     """This program's pair of a segment and a head, its first value, and whether it scans to the segment's end."""
     runners: gl.constexpr = 2 if LEAD else 1
     index = gl.program_id(0) // runners
-    return index // blocks, index % blocks * SIDE, gl.program_id(0) % runners == runners - 1
+    return index // blocks, index % blocks * width_of(gl.num_warps()), gl.program_id(0) % runners == runners - 1
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The forward scan of ../scan.py, which has the equations, for the delta rule. One program takes 64 values.
+"""The forward scan of ../scan.py, which has the equations, for the delta rule. A program takes a block of values.
 
 A chunk's products wait on each other, so all else is kept out of their way: the fetches and the stores go on while the
 tensor cores work.
@@ -9,23 +9,26 @@ from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs
 from fla.ops.kernels.gluon.moves import await_fetches, close_group, store_block
+from fla.ops.kernels.gluon.operands import make_operands, sum_weights
 from fla.ops.kernels.gluon.pipeline import (
     Room,
     await_first_half,
     await_half,
     block_at,
+    blocks_of,
     decay,
     factor,
     fetch_keys,
     fetch_square,
     fetch_values,
+    is_wide,
     new_room,
     tile_at,
 )
 from fla.ops.kernels.gluon.products import finish, product, start_product, transposed
 from fla.ops.kernels.gluon.relay import find_work, legs
 from fla.ops.kernels.gluon.state import keep_state, load_state, start_update, store_state
-from fla.ops.kernels.gluon.tiles import PRODUCT, SIDE, widen
+from fla.ops.kernels.gluon.tiles import SIDE, product_layout, widen
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.scan import ScanResults
 from fla.ops.kernels.tiles import Rows, Span, States, advance, locate
@@ -55,13 +58,15 @@ def fetch_first_half(
 
 @gluon.jit
 def fetch_second_half(
-    room: Room, step: gl.tensor, p: Prepared, segment: Span, spec: gl.constexpr, READS: gl.constexpr
+    room: Room, step: gl.tensor, x: Inputs, p: Prepared, segment: Span, spec: gl.constexpr, READS: gl.constexpr
 ) -> None:
     s = advance(segment, step, spec)
     fetch_square(room.inverse, step, p.inverse, s)
     if READS:
         fetch_square(room.scores, step, p.scores, s)
-    if spec.per_channel:
+    if is_wide(gl.num_warps()):
+        fetch_keys(room.gates, step, x.g, s, spec)
+    elif spec.per_channel:
         fetch_keys(room.writes, step, p.writes, s, spec)
     close_group()
 
@@ -71,7 +76,7 @@ def carry(
     state: "tuple",
     segment: Span,
     first: gl.tensor,
-    v: Rows,
+    x: Inputs,
     p: Prepared,
     out: ScanResults,
     spec: gl.constexpr,
@@ -80,29 +85,34 @@ def carry(
 ) -> tuple:
     """The state after the segment."""
     reads: gl.constexpr = RESULTS and out.tokens is not None
-    room = new_room(spec, DEPTH)
+    wide: gl.constexpr = is_wide(gl.num_warps())
+    blocks: gl.constexpr = len(state)
+    room, weights = new_room(x, spec, DEPTH), sum_weights(spec) if wide else None
     ahead: gl.constexpr = room.tokens.shape[0]
     for early in gl.static_range(ahead):
         if early > 0:
-            fetch_second_half(room, early - 1, p, segment, spec, reads)
-        fetch_first_half(room, early, p, v, first, segment, spec, DEPTH, reads)
+            fetch_second_half(room, early - 1, x, p, segment, spec, reads)
+        fetch_first_half(room, early, p, x.v, first, segment, spec, DEPTH, reads)
     for step in range(gl.cdiv(segment.length, SIDE)):
         s, predicted, recalled = advance(segment, step, spec), None, None
         decayed: "tuple" = ()
-        await_first_half(room, step, p, s, spec, DEPTH)
-        for b in gl.static_range(spec.level_blocks):
+        if wide:
+            make_operands(room, step, x, s, weights, spec, reads)
+        else:
+            await_first_half(room, step, p, s, spec, DEPTH)
+        for b in gl.static_range(blocks):
             rounded = state[b].to(spec.operand)
             predicted = start_product(rounded, transposed(block_at(room.keys, step, b, spec)), spec, predicted)
             if reads:
                 recalled = start_product(rounded, transposed(block_at(room.queries, step, b, spec)), spec, recalled)
             if b == 0:
-                fetch_second_half(room, step + ahead - 1, p, segment, spec, reads)
+                fetch_second_half(room, step + ahead - 1, x, p, segment, spec, reads)
             decayed += (state[b] * decay(room, step, b, spec),)
             if RESULTS:
                 keep_state(out.states, s, first, b, rounded, spec)
-            if b == spec.level_blocks - 1:
-                values = transposed(tile_at(room.tokens, step)).load(PRODUCT)
-            if b == spec.level_blocks - 1 or spec.level_blocks > 2:  # Else the rounded tiles would be spilled.
+            if b == blocks - 1:
+                values = transposed(tile_at(room.tokens, step)).load(product_layout(state[b].shape[0], SIDE))
+            if b == blocks - 1 or blocks > 2:  # Else the rounded tiles would be spilled.
                 if reads:
                     predicted, recalled = finish((predicted, recalled), spec)
                 else:
@@ -112,7 +122,7 @@ def carry(
         surprise = widen(values) - predicted * factor(room, step, 1, spec)
         await_half(room)
         errors = start_product(surprise, transposed(tile_at(room.inverse, step)), spec)
-        fetch_first_half(room, step + ahead, p, v, first, segment, spec, DEPTH, reads)
+        fetch_first_half(room, step + ahead, p, x.v, first, segment, spec, DEPTH, reads)
         errors = finish((errors,), spec)[0]
         if reads:
             o = product(errors, transposed(tile_at(room.scores, step)), spec, recalled * factor(room, step, 0, spec))
@@ -139,11 +149,12 @@ def scan(
     DEPTH: gl.constexpr,
     LEAD: gl.constexpr,
 ) -> None:
-    lane, first, last = find_work(spec.value_blocks + (0 if out.transitions is None else spec.level_blocks), LEAD)
+    identity: gl.constexpr = 0 if out.transitions is None else spec.level_blocks
+    lane, first, last = find_work(blocks_of(spec.V, gl.num_warps()) + identity, LEAD)
     segment, state = locate(table, lane, T, size, spec), load_state(start, out, lane, first, spec)
     if LEAD:
         run_up, segment = legs(segment, last, spec, LEAD, BACK=False)
-        state = carry(state, run_up, first, x.v, p, out, spec, DEPTH, RESULTS=False)
-    state = carry(state, segment, first, x.v, p, out, spec, DEPTH, RESULTS=True)
+        state = carry(state, run_up, first, x, p, out, spec, DEPTH, RESULTS=False)
+    state = carry(state, segment, first, x, p, out, spec, DEPTH, RESULTS=True)
     if last:
         store_state(out, lane, first, state, spec)

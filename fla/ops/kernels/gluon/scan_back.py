@@ -5,16 +5,19 @@ from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs
 from fla.ops.kernels.gluon.moves import await_fetches, close_group, store_block
+from fla.ops.kernels.gluon.operands import make_operands, sum_weights
 from fla.ops.kernels.gluon.pipeline import (
     Room,
     await_first_half,
     await_half,
     block_at,
+    blocks_of,
     decay,
     factor,
     fetch_keys,
     fetch_square,
     fetch_values,
+    is_wide,
     new_room,
     tile_at,
 )
@@ -47,7 +50,7 @@ def fetch_first_half(
     DEPTH: gl.constexpr,
 ) -> None:
     s = from_end(segment, step, spec)
-    if DEPTH > 0:
+    if DEPTH > 0 and not is_wide(gl.num_warps()):
         fetch_keys(room.writes, step, p.writes, s, spec)
     fetch_square(room.scores, step, p.scores, s)
     fetch_keys(room.queries, step, p.queries, s, spec)
@@ -55,11 +58,13 @@ def fetch_first_half(
 
 
 @gluon.jit
-def fetch_second_half(room: Room, step: gl.tensor, p: Prepared, segment: Span, spec: gl.constexpr) -> None:
+def fetch_second_half(room: Room, step: gl.tensor, x: Inputs, p: Prepared, segment: Span, spec: gl.constexpr) -> None:
     s = from_end(segment, step, spec)
     fetch_square(room.inverse, step, p.inverse, s)
     if spec.per_channel:
         fetch_keys(room.keys, step, p.keys, s, spec)
+    if is_wide(gl.num_warps()):
+        fetch_keys(room.gates, step, x.g, s, spec)
     close_group()
 
 
@@ -69,6 +74,7 @@ def carry_back(
     segment: Span,
     first: gl.tensor,
     do: Rows,
+    x: Inputs,
     p: Prepared,
     out: ScanResults,
     spec: gl.constexpr,
@@ -76,34 +82,39 @@ def carry_back(
     RESULTS: gl.constexpr,
 ) -> tuple:
     """The gradient of the state before the segment."""
-    room = new_room(spec, DEPTH)
+    wide: gl.constexpr = is_wide(gl.num_warps())
+    blocks: gl.constexpr = len(state_grad)
+    room, weights = new_room(x, spec, DEPTH), sum_weights(spec) if wide else None
     ahead: gl.constexpr = room.tokens.shape[0]
     for early in gl.static_range(ahead):
         if early > 0:
-            fetch_second_half(room, early - 1, p, segment, spec)
+            fetch_second_half(room, early - 1, x, p, segment, spec)
         fetch_first_half(room, early, p, do, first, segment, spec, DEPTH)
     for step in range(gl.cdiv(segment.length, SIDE)):
         s, carried = from_end(segment, step, spec), None
         decayed: "tuple" = ()
-        await_first_half(room, step, p, s, spec, DEPTH)
+        if wide:
+            make_operands(room, step, x, s, weights, spec, READS=True)
+        else:
+            await_first_half(room, step, p, s, spec, DEPTH)
 
         # dV = Y^T (Aqw^T dO + Wd dS);  dS = decay dS + Qg^T dO - Kg^T dV
         output_grad = transposed(tile_at(room.tokens, step))
-        for b in gl.static_range(spec.level_blocks):
+        for b in gl.static_range(blocks):
             rounded = state_grad[b].to(spec.operand)
             carried = start_product(rounded, transposed(block_at(room.writes, step, b, spec)), spec, carried)
             if b == 0:
-                fetch_second_half(room, step + ahead - 1, p, segment, spec)
+                fetch_second_half(room, step + ahead - 1, x, p, segment, spec)
             decayed += (state_grad[b] * decay(room, step, b, spec),)
             if RESULTS:
                 keep_state(out.states, s, first, b, rounded, spec)
-            if b == spec.level_blocks - 1 or spec.level_blocks > 2:
+            if b == blocks - 1 or blocks > 2:
                 carried = finish((carried,), spec)[0]
         total = start_product(output_grad, tile_at(room.scores, step), spec, carried * factor(room, step, 2, spec))
         updated = start_update(decayed, read(output_grad) * factor(room, step, 0, spec), room.queries, step, spec)
         done = finish(updated + (total,), spec)
         await_half(room)
-        dv = start_product(done[spec.level_blocks], tile_at(room.inverse, step), spec)
+        dv = start_product(done[blocks], tile_at(room.inverse, step), spec)
         fetch_first_half(room, step + ahead, p, do, first, segment, spec, DEPTH)
         dv = finish((dv,), spec)[0]
         updated = start_update(done, dv * -factor(room, step, 1, spec), room.keys, step, spec)
@@ -128,11 +139,11 @@ def scan_back(
     DEPTH: gl.constexpr,
     LEAD: gl.constexpr,
 ) -> None:
-    lane, first, last = find_work(spec.value_blocks, LEAD)
+    lane, first, last = find_work(blocks_of(spec.V, gl.num_warps()), LEAD)
     segment, state_grad = locate(table, lane, T, size, spec), load_state(start, out, lane, first, spec)
     if LEAD:
         run_up, segment = legs(segment, last, spec, LEAD, BACK=True)
-        state_grad = carry_back(state_grad, run_up, first, do, p, out, spec, DEPTH, RESULTS=False)
-    state_grad = carry_back(state_grad, segment, first, do, p, out, spec, DEPTH, RESULTS=True)
+        state_grad = carry_back(state_grad, run_up, first, do, x, p, out, spec, DEPTH, RESULTS=False)
+    state_grad = carry_back(state_grad, segment, first, do, x, p, out, spec, DEPTH, RESULTS=True)
     if last:
         store_state(out, lane, first, state_grad, spec)

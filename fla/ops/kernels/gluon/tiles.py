@@ -1,19 +1,30 @@
 """The layouts of a program's tiles, in registers and in shared memory. The compiler places the barriers."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.runtime.gluon import reinterpret
 
+
+@gluon.constexpr_function
+def product_layout(rows: int, columns: int) -> Any:
+    """Of a product's result. Each warp has 16 rows."""
+    return gl.NVMMADistributedLayout([3, 0], [rows // 16, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def lines_layout(columns: int, warps: int) -> Any:
+    """For global memory: eight numbers in a row to a thread."""
+    return gl.BlockedLayout([1, 8], [4, 8] if columns >= 64 else [8, 4], [warps, 1], [1, 0])
+
+
 SIDE = gl.constexpr(64)  # Tokens in a chunk, and channels in a block
-PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # Of a product's result
-LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # For global memory: 16 bytes a thread
-HALF_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))  # Likewise, for 32 columns
+PRODUCT = gl.constexpr(product_layout(64, 64))
+LINES = gl.constexpr(lines_layout(64, 4))
 COLUMNS = gl.constexpr(gl.BlockedLayout([16, 1], [1, 32], [1, 4], [1, 0]))  # One column a thread
 VECTOR = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # One number a token, all of them in each warp
-SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # One number a thread
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # In shared memory: a tile of 16-bit numbers
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # And a vector
 
@@ -31,9 +42,9 @@ def column_index(layout: gl.constexpr, size: gl.constexpr = SIDE) -> gl.tensor:
 
 
 @gluon.jit
-def column_parts() -> tuple:
+def column_parts(layout: gl.constexpr = PRODUCT) -> tuple:
     """The row j, which takes 16 registers, as a sum with no common bits: constants, and one number for each thread."""
-    j = column_index(PRODUCT)[None, :]
+    j = column_index(layout)[None, :]
     return j & ~6, j & 6
 
 
@@ -56,8 +67,8 @@ def by_row(vector: Shared) -> gl.tensor:
 
 
 @gluon.jit
-def by_column(vector: Shared) -> gl.tensor:
-    return vector.load(gl.SliceLayout(0, PRODUCT))
+def by_column(vector: Shared, layout: gl.constexpr = PRODUCT) -> gl.tensor:
+    return vector.load(gl.SliceLayout(0, layout))
 
 
 @gluon.jit
@@ -78,8 +89,8 @@ def share(tile: gl.tensor, dtype: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def new_tiles(count: gl.constexpr, spec: gl.constexpr) -> Shared:
-    return gl.allocate_shared_memory(spec.operand, [count, SIDE, SIDE], SWIZZLED)
+def new_tiles(count: gl.constexpr, columns: gl.constexpr, spec: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(spec.operand, [count, SIDE, columns], SWIZZLED)
 
 
 @gluon.jit
@@ -100,16 +111,16 @@ def widen(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def read(tile: Shared) -> gl.tensor:
-    return widen(tile.load(PRODUCT))
+    return widen(tile.load(product_layout(tile.shape[0], tile.shape[1])))
 
 
 @gluon.jit
-def columns_before(bound: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+def columns_before(bound: gl.tensor, dtype: gl.constexpr, layout: gl.constexpr = PRODUCT) -> gl.tensor:
     """1 where j < bound[i] and 0 elsewhere, two entries to an instruction.
 
     It is marked impure so that it stays inside loops: kept across one, it would take 16 registers.
     """
-    fixed, own = column_parts()
+    fixed, own = column_parts(layout)
     j, bound = gl.broadcast(fixed.to(gl.float16), (bound[:, None] - own).to(gl.float16))
     if dtype == gl.float16:
         return gl.inline_asm_elementwise("set.lt.f16x2.f16x2 $0,$1,$2;", "=r,r,r", [j, bound], gl.float16, False, 2)

@@ -1,0 +1,76 @@
+"""KDA's wide scans, which make Qg, Kg and Wd themselves. `--kernels wide` gives them all the other tests too."""
+
+import pytest
+import torch
+
+from fla.runtime.card import card_of
+from tests.ops.cases import DEVICE, assert_matches, assert_same_bits, draw, floats, op, results
+from tests.ops.conftest import choose_kernels, spy_on_launches
+from tests.ops.test_compile import assert_compiles
+from tests.ops.test_plan import break_kernel
+from tests.ranks import LENGTHY
+
+WIDE_STEP = [("channel_prepare", 4), ("scan", 8), ("scan", 8), ("scan_back", 8), ("channel_grads", 4)]
+ODD = {"T": 200, "H": 1, "K": 96, "V": 144, "offsets": [0, 0, 190, 195], "raw": True}
+
+
+def test_matches(monkeypatch):
+    choose_kernels("wide", monkeypatch)
+    launched = spy_on_launches(monkeypatch)
+    assert_matches(op("kda", impl="fused"), draw("kda", **ODD))
+    assert launched() == WIDE_STEP
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "call",
+    [
+        ODD,
+        {"B": 2, "T": 1000},
+        {"B": 2, "T": 330, "HV": 4, "raw": True, "gates": "strong", "state": False},
+        {"T": 330, "raw": True, "lower_bound": -5.0, "state_v_first": True},
+        {"T": 330, "V": 256, "raw": True, "dtype": torch.float16},
+    ],
+)
+def test_they_change_no_bit(call, monkeypatch):
+    x, function = draw("kda", **{"K": 128, "V": 128} | call), op("kda", impl="fused")
+    x["g"][:, 64:128] /= 100
+    choose_kernels("gluon", monkeypatch)
+    narrow = results(function, x)
+    choose_kernels("wide", monkeypatch)
+    launched = spy_on_launches(monkeypatch)
+    assert_same_bits(assert_matches(function, x), narrow)
+    assert launched() == WIDE_STEP
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_full_card_chooses_them_and_repeats_its_bits(raw, monkeypatch):
+    if card_of(DEVICE).capability != 90:
+        pytest.skip("only Hopper has wide scans")
+    choose_kernels("gluon", monkeypatch)
+    x, function = draw("kda", B=10, T=1000, H=16, K=128, V=128, raw=raw), op("kda")
+    launched = spy_on_launches(monkeypatch)
+    first = results(function, x)
+    assert launched() == WIDE_STEP
+    for _ in range(10):
+        assert_same_bits(results(function, x), first)
+    one = results(function, x | {name: y[:1] for name, y in floats(x).items() if y.ndim > 2})
+    assert torch.equal(one["o"], first["o"][:1])
+
+
+@pytest.mark.parametrize("kernel", ["scan", pytest.param("scan_back", marks=LENGTHY)])
+@pytest.mark.parametrize("disable_recompute", [pytest.param(False, marks=LENGTHY), True])
+def test_the_plain_scans_take_over_if_one_fails(kernel, disable_recompute, monkeypatch):
+    choose_kernels("wide", monkeypatch)
+    break_kernel(kernel, "99.0.0", monkeypatch)
+    with pytest.warns(UserWarning, match="plain Triton kernels for scans"):
+        assert_matches(op("kda", impl="fused", disable_recompute=disable_recompute), draw("kda", T=70, H=1))
+
+
+@pytest.mark.parametrize("disable_recompute", [pytest.param(value, marks=LENGTHY) for value in (False, True)])
+def test_compiled(disable_recompute, monkeypatch):
+    choose_kernels("wide", monkeypatch)
+    x, function = draw("kda", H=1, K=128, V=128), op("kda", impl="fused", disable_recompute=disable_recompute)
+    assert_same_bits(results(function, x), results(op("kda", impl="fused"), x))
+    assert_compiles(function, [draw("kda", T=T, H=1, K=128, V=128) for T in (70, 130)], graphs=2)
