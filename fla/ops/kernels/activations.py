@@ -64,21 +64,21 @@ def load_parameters(gate: Gate, head: tl.tensor, channel: tl.tensor) -> Gate:
 
 
 @triton.jit
-def activate_gate(raw: tl.tensor, gate: Gate, spec: tl.constexpr) -> tuple:
-    """The log decay, and its derivatives by the raw input and by A_log. `gate` is from `load_parameters`."""
+def activate_gate(raw: tl.tensor, gate: Gate, spec: tl.constexpr, SCALE: tl.constexpr = 1.0) -> tuple:
+    """SCALE times the log decay, and that log's derivatives by `raw` and by A_log. `gate` is from `load_parameters`."""
     x = raw.to(tl.float32)
     if spec.gate != "none":
         x += tl.cast(gate.dt_bias, tl.float32)
         rate = tl.exp(tl.minimum(tl.cast(gate.A_log, tl.float32), MAX_A_LOG, tl.PropagateNan.ALL))
     if spec.gate == "softplus":
-        g = -rate * (tl.maximum(x, 0.0) + log1p(tl.exp2(-LOG2E * tl.abs(x)), spec))
-        return g, -rate * sigmoid_and_slope(x)[0], g
+        softplus = tl.maximum(x, 0.0) + log1p(tl.exp2(-LOG2E * tl.abs(x)), spec)
+        return -SCALE * rate * softplus, -rate * sigmoid_and_slope(x)[0], -rate * softplus
     elif spec.gate == "bounded":
         sigmoid, slope = sigmoid_and_slope(rate * x)
         slope *= gate.lower_bound * rate
-        return gate.lower_bound * sigmoid, slope, slope * x
+        return SCALE * gate.lower_bound * sigmoid, slope, slope * x
     else:
-        return x, 1.0, 0.0
+        return SCALE * x, 1.0, 0.0
 
 
 @triton.jit
@@ -110,8 +110,8 @@ def load_gate(x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexpr
 
 @triton.jit
 def floored_gate(raw: tl.tensor, gate: Gate, live: tl.tensor, spec: tl.constexpr) -> tuple:
-    g, by_raw, by_A_log = activate_gate(raw, gate, spec)
-    g = tl.maximum(g * LOG2E, MIN_LOG2_DECAY, tl.PropagateNan.ALL)
+    g, by_raw, by_A_log = activate_gate(raw, gate, spec, LOG2E)
+    g = tl.maximum(g, MIN_LOG2_DECAY, tl.PropagateNan.ALL)
     varies = live & (g > MIN_LOG2_DECAY)
     return tl.where(live, g, 0.0), tl.where(varies, by_raw, 0.0), tl.where(varies, by_A_log, 0.0)
 

@@ -128,8 +128,10 @@ def gluon_scan_config(spec: Spec, card: Card, lanes: int, tokens: int, reads: bo
     return {"DEPTH": depth, "LEAD": RELAY_LEAD if relay else 0, **ALL_REGISTERS}
 
 
-def wide_scan_pays(card: Card, sequences: int, heads: int, K: int, V: int, packed: bool) -> bool:
-    return min(K, V) > 64 and sequences * heads * cdiv(V, 64) > card.multiprocessors
+def wide_scan_pays(card: Card, lanes: int, K: int, V: int) -> bool:
+    """A wide program takes a multiprocessor for itself, and as long whether the others are busy or idle."""
+    places = cdiv(lanes, card.multiprocessors) * card.multiprocessors
+    return min(K, V) > 64 and V <= WIDE.value and 5 * lanes >= 3 * places
 
 
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:

@@ -99,7 +99,7 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
 
 def scans_wide(x: Tensors, rule: Rule, options: Options) -> bool:
     """Whether a call is one for gluon/operands.py. `new_saved` asks too, so sizes may be symbolic."""
-    card, (HV, V), K = card_for(x.q.device), x.v.shape[2:], x.k.shape[3]
+    card, (B, _, HV, V), K = card_for(x.q.device), x.v.shape, x.k.shape[3]
     if card.capability != 90 or rule.erase != "beta" or options.split_size or options.group_name or switched_off():
         return False
     C, K, V = map(index, (options.chunk_size, K, V))
@@ -109,7 +109,7 @@ def scans_wide(x: Tensors, rule: Rule, options: Options) -> bool:
         or limits_passed(card, x.q.dtype, True, True, C, K, V)["scans"]
     ):
         return False
-    return configs.wide_scan_pays(card, x.sequences, HV, K, V, packed=x.cu_seqlens is not None)
+    return configs.wide_scan_pays(card, B * HV, K, V)  # A packed row counts once, since one sequence may fill it.
 
 
 def gluon_setting() -> str:

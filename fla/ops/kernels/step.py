@@ -13,7 +13,7 @@ from fla.ops.kernels.activations import (
     activate_gate,
     bias_index,
     gate_of,
-    inverse_norm,
+    inverse_root,
     load_parameters,
 )
 from fla.ops.kernels.packing import CHECKED, sequence_bounds, zero_tail
@@ -89,7 +89,8 @@ def step_kernel(
             error *= load_token(x.w, batch, head, token, values)
 
         if spec.l2norm:
-            q, k = q * inverse_norm(q), k * inverse_norm(k)
+            q_norm, k_norm = tl.split(inverse_root(tl.sum(tl.join(q * q, k * k), 0)))  # The warps meet once for both.
+            q, k = q * q_norm, k * k_norm
         decay = tl.exp(activate_gate(g, gate, spec)[0])
         state *= decay[None, :] if spec.per_channel else decay
         if spec.erase == "channel":
