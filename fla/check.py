@@ -49,6 +49,7 @@ class Shape(NamedTuple):
     lower_bound: float | None = None
     max_beta: int = 1
     as_layer: bool = False  # With the gate and beta's sigmoid in the kernels, as our layers call them
+    batch: int = 1  # One shape has enough sequences to fill an H100, which then takes the wide scans.
 
     def __str__(self) -> str:
         heads = f"{self.key_heads} key and {self.value_heads} value heads of {self.K} and {self.V} channels"
@@ -61,7 +62,7 @@ SHAPES = [
     Shape("OLMo-Hybrid", "gdn", 30, 30, 96, 192, max_beta=2),
     Shape("GatedDeltaNet's defaults", "gdn", 6, 6, 256, 512, as_layer=True),
     Shape("Kimi-Linear", "kda", 32, 32, 128, 128, packed=True),
-    Shape("Kimi K3, GLM-5.3, Ling-3.0 (bounded gate)", "kda", 32, 32, 128, 128, lower_bound=-5.0),
+    Shape("Kimi K3, GLM-5.3, Ling-3.0 (bounded gate)", "kda", 32, 32, 128, 128, lower_bound=-5.0, batch=3),
     Shape("Ai2's KDA", "kda", 16, 16, 128, 256),
 ]
 
@@ -99,12 +100,12 @@ def draw(shape: Shape, device: torch.device) -> dict[str, Any]:
     """An op's arguments, the same on every machine. The gates start as the layers initialise them."""
     generator = torch.Generator().manual_seed(0)
     normal, uniform = (partial(f, generator=generator) for f in (torch.randn, torch.rand))
-    (_, rule, H, HV, K, V, packed, lower_bound, max_beta, as_layer), T = shape, TOKENS
+    (_, rule, H, HV, K, V, packed, lower_bound, max_beta, as_layer, B), T = shape, TOKENS
     channels = (HV, K) if rule == "kda" else (HV,)
-    x: dict[str, Any] = {name: normal(1, T, H, K).bfloat16() for name in "qk"}
-    x |= {"v": normal(1, T, HV, V).bfloat16(), "beta": max_beta * normal(1, T, HV).sigmoid()}
-    x["initial_state"] = normal(len(OFFSETS) - 1 if packed else 1, HV, K, V)
-    raw, A_log = normal(1, T, *channels), (1 + 15 * uniform(HV)).log()
+    x: dict[str, Any] = {name: normal(B, T, H, K).bfloat16() for name in "qk"}
+    x |= {"v": normal(B, T, HV, V).bfloat16(), "beta": max_beta * normal(B, T, HV).sigmoid()}
+    x["initial_state"] = normal(len(OFFSETS) - 1 if packed else B, HV, K, V)
+    raw, A_log = normal(B, T, *channels), (1 + 15 * uniform(HV)).log()
     dt_bias = (uniform(channels).flatten() * 4.6 - 6.9).exp().expm1().log()
     if as_layer:
         x |= {"beta": x["beta"].logit().bfloat16(), "use_beta_sigmoid_in_kernel": True}

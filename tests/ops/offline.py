@@ -85,12 +85,12 @@ def run_modules(dtype):
         model(ids[:, :1], past_key_values=model(ids).past_key_values)
 
 
-def problems(card, dtype, args):
+def problems(card, dtype, args, T=RELAY_TOKENS):
     with compiling_for(card) as compiled:
         if "modules" in args.rules:
             run_modules(dtype)
         for rule in filter(RULES.__contains__, args.rules):
-            x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=True, T=RELAY_TOKENS, offsets=[0, RELAY_TOKENS])
+            x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=not args.activated, T=T, offsets=[0, T])
             options = {name: getattr(args, name) for name in ("chunk_size", "split_size", "disable_recompute")}
             results(op(rule, impl="fused", **options), x)
             op(rule, "fused_recurrent", impl="fused")(**x)
@@ -117,6 +117,7 @@ def main():
     parser.add_argument("--chunk-size", type=int, default=64)
     parser.add_argument("--split-size", type=int, default=64, help="0 leaves out the kernels that splitting adds")
     parser.add_argument("--narrow", action="store_true", help="the scans for few sequences: in relay, if not split")
+    parser.add_argument("--activated", action="store_true", help="unit keys and float32 gates, and not raw ones")
     parser.add_argument("--disable-recompute", action="store_true")
     args = parser.parse_args()
     torch.set_float32_matmul_precision("high" if args.dtype == "tf32" else "highest")

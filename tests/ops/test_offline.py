@@ -43,7 +43,8 @@ def gluon_kernels(card, *flags, **env):
 def test_the_gluon_kernels_compile(release):
     """For both kinds of product, in relay, wide and split. Heads of 16 leave dead code, on which some releases fail."""
     assert gluon_kernels(90, "--split-size", 0, "--narrow", **release) == GLUON_KERNELS
-    assert re.search("gluon scan_back +8 warps", compile_for(90, ["kda"], "--split-size", 0, FLA_GLUON="1", **release))
+    wide = compile_for(90, ["kda"], "--split-size", 0, "--activated", FLA_GLUON="1", **release)
+    assert re.search("gluon scan_back +8 warps", wide)  # With float32 gates it takes all the shared memory there is.
     assert "gluon head_grads" in compile_for(89, ["gdn"], "--K", 16, "--V", 16, FLA_GLUON="1", **release)
 
 

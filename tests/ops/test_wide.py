@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from fla.runtime.card import card_of
+from fla.ops.kernels import plan
+from fla.runtime import card
 from tests.ops.cases import DEVICE, assert_matches, assert_same_bits, draw, floats, op, results
-from tests.ops.conftest import choose_kernels, spy_on_launches
+from tests.ops.conftest import checked, choose_kernels, spy_on_launches
 from tests.ops.test_compile import assert_compiles
 from tests.ops.test_plan import break_kernel
 from tests.ranks import LENGTHY
@@ -46,10 +47,10 @@ def test_they_change_no_bit(call, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("raw", [False, True])
 def test_a_full_card_chooses_them_and_repeats_its_bits(raw, monkeypatch):
-    if card_of(DEVICE).capability != 90:
+    if card.card_of(DEVICE).capability != 90:
         pytest.skip("only Hopper has wide scans")
     choose_kernels("gluon", monkeypatch)
-    x, function = draw("kda", B=10, T=1000, H=16, K=128, V=128, raw=raw), op("kda")
+    x, function = draw("kda", B=8, T=1000, H=16, K=128, V=128, raw=raw), op("kda")
     launched = spy_on_launches(monkeypatch)
     first = results(function, x)
     assert launched() == WIDE_STEP
@@ -57,6 +58,32 @@ def test_a_full_card_chooses_them_and_repeats_its_bits(raw, monkeypatch):
         assert_same_bits(results(function, x), first)
     one = results(function, x | {name: y[:1] for name, y in floats(x).items() if y.ndim > 2})
     assert torch.equal(one["o"], first["o"][:1])
+
+
+@pytest.mark.parametrize(
+    ("call", "wide"),
+    [
+        ({}, True),
+        ({"B": 5}, True),
+        ({"B": 16, "K": 96, "dtype": torch.float16}, True),
+        ({"B": 4}, False),
+        ({"B": 9}, False),  # The second wave would be almost empty.
+        ({"B": 1, "offsets": list(range(9))}, False),
+        ({"K": 64}, False),
+        ({"V": 256}, False),
+        ({"dtype": torch.float32}, False),
+        ({"rule": "gdn"}, False),
+        ({"rule": "gdn2"}, False),
+        ({"capability": 100}, False),
+    ],
+)
+def test_when_they_are_chosen(call, wide, monkeypatch):
+    sizes = {"rule": "kda", "B": 8, "T": 8, "H": 16, "K": 128, "V": 128} | call
+    chosen = card.Card(sizes.pop("capability", 90), 132, 227 * card.KIB)
+    monkeypatch.undo()  # Of `--kernels`
+    choose_kernels("gluon", monkeypatch)
+    monkeypatch.setattr(card, "card_of", lambda device: chosen)
+    assert plan.plan_call(*checked(sizes["rule"], draw(**sizes))).wide == wide
 
 
 @pytest.mark.parametrize("kernel", ["scan", pytest.param("scan_back", marks=LENGTHY)])

@@ -131,7 +131,7 @@ def gluon_scan_config(spec: Spec, card: Card, lanes: int, tokens: int, reads: bo
 def wide_scan_pays(card: Card, lanes: int, K: int, V: int) -> bool:
     """A wide program takes a multiprocessor for itself, and as long whether the others are busy or idle."""
     places = cdiv(lanes, card.multiprocessors) * card.multiprocessors
-    return min(K, V) > 64 and V <= WIDE.value and 5 * lanes >= 3 * places
+    return min(K, V) > 64 and max(K, V) <= WIDE.value and 5 * lanes >= 3 * places
 
 
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:

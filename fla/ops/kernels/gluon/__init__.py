@@ -1,8 +1,9 @@
 """The chunked ops' kernels again, in Gluon. Their prepare and scans fill the same tensors.
 
 Gluon fixes each tile's layout and its place in shared memory, which spares the conversions and spills that bound the
-Triton kernels. A program is four warps, and works on 64 x 64 tiles of 16-bit numbers. Larger heads take several, and a
-head's last tile is filled up with zeros. Only products.py knows which card it is compiled for.
+Triton kernels. A program is four warps, and works on 64 x 64 tiles of 16-bit numbers; a wide scan (pipeline.py) has
+twice the warps and the channels. Larger heads take several tiles, and a head's last is filled up with zeros. Only
+products.py knows which card it is compiled for.
 """
 
 from fla.ops.kernels.gluon.channel_grads import channel_grads
