@@ -14,7 +14,7 @@ from fla.ops.cp.context import FLACPContext, check_share
 from fla.ops.inputs import Impl, Options, Tensors, working_dtype
 from fla.ops.rules import Rule
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
-from fla.ops.splitting import choose_split_size
+from fla.ops.splitting import choose_split_size, scans_wide
 from fla.runtime.autograd import needs_grad
 from fla.runtime.tracing import is_eager, is_transformed
 
@@ -67,7 +67,7 @@ def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> t
         raise ValueError(
             "return_intermediate_states=True has no backward, but an input requires a gradient: use torch.no_grad()"
         )
-    return x, options._replace(
+    options = options._replace(
         chunk_size=size,
         split_size=choose_split_size(x, rule, size, split_size) if options.impl == Impl.FUSED else 0,
         fastmath=bool(chunks.fastmath),
@@ -75,6 +75,9 @@ def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> t
         group_name=group_name,
         saves_all=bool(chunks.disable_recompute) and needs_grad(x),
     )
+    if options.saves_all and options.impl == Impl.FUSED:  # Chosen here, so that a compiled graph's cache key holds it.
+        options = options._replace(saves_operands=not scans_wide(x, rule, options))
+    return x, options
 
 
 def chunk(rule: Rule, given: Tensors, common: Common, chunks: Chunks) -> ChunkResult:

@@ -63,6 +63,7 @@ class Options(NamedTuple):
     fastmath: bool = False
     group_name: str = ""  # Of the ranks that share the tokens, if there are several
     saves_all: bool = False  # Whether the forward keeps what the kernels' backward would otherwise find again
+    saves_operands: bool = False  # Whether that includes Qg, Kg and Wd, which wide scans never store
 
 
 class Saved(NamedTuple):
@@ -71,7 +72,7 @@ class Saved(NamedTuple):
     What a call does not use is None. The reference saves only the scores, the inverse and `handed`.
     """
 
-    factors: Any = None  # What turns each token's q, k and k into Qg, Kg and Wd, but for a decay per channel
+    factors: Any = None  # What turns each token's q, k and k into Qg, Kg and Wd, leaving out any decay per channel
     decay: Any = None  # Over each chunk
     scores: Any = None  # Aqw
     inverse: Any = None  # Y

@@ -8,6 +8,7 @@ import filelock
 import pytest
 import torch
 
+from fla.ops import splitting
 from fla.ops.checks import Common, activated, check_inputs
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.which import RULES
@@ -65,7 +66,7 @@ def checked(rule, given, impl="fused"):
 
 def choose_kernels(language, monkeypatch):
     """Run Gluon wherever it applies, "wide" scans wherever they can, "portable" as for sm_89, or "triton" alone."""
-    from fla.ops.kernels import INTERPRETED, configs, plan
+    from fla.ops.kernels import INTERPRETED, plan
     from fla.runtime.replay import forget_recordings
 
     if language != "triton" and INTERPRETED:
@@ -75,7 +76,7 @@ def choose_kernels(language, monkeypatch):
     if language == "wide":
         if card.card_of(DEVICE).capability != 90:
             pytest.skip("only Hopper has wide scans")
-        monkeypatch.setattr(configs, "wide_scan_pays", lambda *args, **kwargs: True)
+        monkeypatch.setattr(splitting, "wide_scans_pay", lambda *args: True)
     monkeypatch.setattr(plan, "gluon_setting", lambda: "portable" if language == "portable" else "1")
     monkeypatch.setattr(plan, "switched_off", lambda: "a test chose plain Triton" if language == "triton" else None)
     monkeypatch.setattr(plan, "failures", {})

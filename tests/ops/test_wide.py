@@ -3,7 +3,11 @@
 import pytest
 import torch
 
+from fla.ops.checks import Common
+from fla.ops.dispatch import Chunks, check_chunk
+from fla.ops.inputs import Tensors
 from fla.ops.kernels import plan
+from fla.ops.which import RULES
 from fla.runtime import card
 from tests.ops.cases import DEVICE, assert_matches, assert_same_bits, draw, floats, op, results
 from tests.ops.conftest import checked, choose_kernels, spy_on_launches
@@ -12,7 +16,7 @@ from tests.ops.test_plan import break_kernel
 from tests.ranks import LENGTHY
 
 WIDE_STEP = [("channel_prepare", 4), ("scan", 8), ("scan", 8), ("scan_back", 8), ("channel_grads", 4)]
-ODD = {"T": 200, "H": 1, "K": 96, "V": 144, "offsets": [0, 0, 190, 195], "raw": True}
+ODD = {"T": 200, "H": 1, "K": 96, "V": 80, "offsets": [0, 0, 190, 195], "raw": True}
 
 
 def test_matches(monkeypatch):
@@ -30,7 +34,8 @@ def test_matches(monkeypatch):
         {"B": 2, "T": 1000},
         {"B": 2, "T": 330, "HV": 4, "raw": True, "gates": "strong", "state": False},
         {"T": 330, "raw": True, "lower_bound": -5.0, "state_v_first": True},
-        {"T": 330, "V": 256, "raw": True, "dtype": torch.float16},
+        {"T": 330, "raw": True, "dtype": torch.float16},
+        {"T": 330, "K": 80, "V": 112, "dtype": torch.float16},
     ],
 )
 def test_they_change_no_bit(call, monkeypatch):
@@ -84,6 +89,31 @@ def test_when_they_are_chosen(call, wide, monkeypatch):
     choose_kernels("gluon", monkeypatch)
     monkeypatch.setattr(card, "card_of", lambda device: chosen)
     assert plan.plan_call(*checked(sizes["rule"], draw(**sizes))).wide == wide
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, *(pytest.param(x, marks=LENGTHY) for x in (torch.float32, torch.float16, torch.bfloat16))]
+)
+def test_gates_of_any_dtype(dtype, monkeypatch):
+    choose_kernels("wide", monkeypatch)
+    launched, x = spy_on_launches(monkeypatch), draw("kda", T=70, H=1, K=128, V=128)
+    assert_matches(op("kda", impl="fused"), x | {"g": x["g"].to(dtype)})
+    assert (launched() == WIDE_STEP) == (dtype != torch.float64)
+
+
+@pytest.mark.parametrize(("traced", "run"), [("triton", "wide"), ("wide", "triton")])
+def test_what_a_graph_saves_does_not_depend_on_where_it_runs(traced, run, monkeypatch):
+    """torch.compile's disk cache hands a graph to processes with other settings, and to other cards."""
+    choose_kernels(traced, monkeypatch)
+    given = draw("kda", T=5, H=1, K=128, V=128)
+    tensors = Tensors(**{name: y.requires_grad_() for name, y in given.items()})
+    x, options = check_chunk(tensors, RULES["kda"], Common(impl="fused"), Chunks(disable_recompute=True))
+    found = []
+    for kernels in traced, run:
+        choose_kernels(kernels, monkeypatch)
+        found.append([y.shape for y in torch.ops.fla.chunk(*x, *RULES["kda"], *options)])
+    assert found[0] == found[1] and options.saves_operands == (traced == "triton")
+    assert not (options.saves_operands and plan.plan_call(x, RULES["kda"], options).wide)
 
 
 @pytest.mark.parametrize("kernel", ["scan", pytest.param("scan_back", marks=LENGTHY)])

@@ -9,7 +9,6 @@ from fla.ops.inputs import Options, Results, Saved, Tensors, new_handed, new_sta
 from fla.ops.kernels import configs
 from fla.ops.kernels.grads import Scanned
 from fla.ops.kernels.packing import zero_tails
-from fla.ops.kernels.plan import scans_wide
 from fla.ops.kernels.scan import ScanResults
 from fla.ops.kernels.stages import Stages
 from fla.ops.kernels.tiles import Rows, contiguous, like, rows, states
@@ -21,23 +20,23 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
     """Also the op's fake, so sizes may be symbolic."""
     (_, _, HV, V), K, C = x.v.shape, int(x.k.shape[3]), int(options.chunk_size)
     delta, per_channel, simple = rule.delta, rule.per_channel(K), rule.simple(K)
-    new, wide = x.q.new_empty, torch.float32
+    new, exact = x.q.new_empty, torch.float32
     spec, slots = configs.make_spec(C, 0, K), span_slots(x.q, x.cu_seqlens, C)
     transitions = starts = None
     side = 1 if simple else K
     if options.split_size:
         segments = segment_slots(x, options)
-        transitions, starts = new((segments, HV, side, side), dtype=wide), new((segments, HV, V, K), dtype=wide)
+        transitions, starts = new((segments, HV, side, side), dtype=exact), new((segments, HV, V, K), dtype=exact)
         if x.cu_seqlens is not None:
             starts.zero_()  # Empty slots stay zero.
     elif options.group_name:
-        transitions = new((1, HV, side, side), dtype=wide)
+        transitions = new((1, HV, side, side), dtype=exact)
     saved = Saved(
-        factors=new((slots, HV, 3, C), dtype=wide) if rule.erase == "beta" else None,
-        decay=None if simple else new((slots, HV, spec.padded_key if per_channel else 1), dtype=wide),
+        factors=new((slots, HV, 3, C), dtype=exact) if rule.erase == "beta" else None,
+        decay=None if simple else new((slots, HV, spec.padded_key if per_channel else 1), dtype=exact),
         scores=None if simple else new((slots, HV, C, C)),
         inverse=new((slots, HV, C, C)) if delta else None,
-        norms=new((slots, HV, 2, C), dtype=wide) if rule.l2norm else None,
+        norms=new((slots, HV, 2, C), dtype=exact) if rule.l2norm else None,
         closed_at=new((slots, HV, spec.level_blocks.value, C), dtype=torch.int8) if per_channel else None,
         transitions=transitions,
         starts=starts,
@@ -45,7 +44,7 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
     )
     if not options.saves_all:
         return saved
-    keys, stored = (*x.v.shape[:3], K), per_channel and not scans_wide(x, rule, options)
+    keys, stored = (*x.v.shape[:3], K), per_channel and options.saves_operands
     return saved._replace(
         queries=new(keys) if stored else None,
         keys=new(keys) if stored and delta else None,

@@ -128,19 +128,13 @@ def gluon_scan_config(spec: Spec, card: Card, lanes: int, tokens: int, reads: bo
     return {"DEPTH": depth, "LEAD": RELAY_LEAD if relay else 0, **ALL_REGISTERS}
 
 
-def wide_scan_pays(card: Card, lanes: int, K: int, V: int) -> bool:
-    """A wide program takes a multiprocessor for itself, and as long whether the others are busy or idle."""
-    places = cdiv(lanes, card.multiprocessors) * card.multiprocessors
-    return min(K, V) > 64 and max(K, V) <= WIDE.value and 5 * lanes >= 3 * places
-
-
 def scan_config(spec: Spec, card: Card, lanes: int) -> dict[str, int]:
     """For both scans. `lanes` counts the pairs of a segment and a head."""
     if spec.exact:
         rows, warps = 16, 8
-    elif card.capability == 90:  # Wide blocks read each chunk fewer times, which pays once narrow ones would queue.
-        wide = spec.V > 64 and spec.C == 64 and lanes * cdiv(spec.V, 64) > card.multiprocessors
-        rows, warps = (128, 8) if wide else (64, 4)
+    elif card.capability == 90:  # Large blocks read each chunk fewer times, which pays once small ones would queue.
+        large = spec.V > 64 and spec.C == 64 and lanes * cdiv(spec.V, 64) > card.multiprocessors
+        rows, warps = (128, 8) if large else (64, 4)
     elif spec.whole_key > 128:  # Without Hopper's warpgroup products every warp holds all the rows.
         rows, warps = 32, 8
     else:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
-from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from fla.ops.kernels.prepare import channel_prepare, head_prepare
 from fla.ops.kernels.scan import scan, scan_back
 from fla.ops.kernels.tiles import cdiv
 from fla.ops.rules import Rule
+from fla.ops.splitting import scans_wide
 from fla.runtime import card as cards
 from fla.runtime import compiler
 from fla.runtime.replay import forget_recordings
@@ -55,7 +55,7 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     found = obstacles(x.q.device, x.q.dtype, rule.delta, spec.per_channel, spec.C, spec.K, spec.V)
     gluon = {stage for stage, reasons in found.items() if not reasons}
     fast: Any = load_gluon() if gluon else None
-    wide = {"prepare", "scans"} <= gluon and scans_wide(x, rule, options)
+    wide = {"prepare", "scans"} <= gluon and not options.saves_operands and scans_wide(x, rule, options)
     target = {} if card == cards.card_of(x.q.device) else {"arch": f"sm{card.capability}"}
 
     def planned(kernel: Any, config: dict[str, Any], width: int = 0) -> Launch:
@@ -95,21 +95,6 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     return Plan(
         spec, gluon, wide, prepare if "prepare" in found else None, forward, states, chaining, back, scores, gradients
     )
-
-
-def scans_wide(x: Tensors, rule: Rule, options: Options) -> bool:
-    """Whether a call is one for gluon/operands.py. `new_saved` asks too, so sizes may be symbolic."""
-    card, (B, _, HV, V), K = card_for(x.q.device), x.v.shape, x.k.shape[3]
-    if card.capability != 90 or rule.erase != "beta" or options.split_size or options.group_name or switched_off():
-        return False
-    C, K, V = map(index, (options.chunk_size, K, V))
-    if (
-        configs.WIDE.value < K
-        or not rule.per_channel(K)
-        or limits_passed(card, x.q.dtype, True, True, C, K, V)["scans"]
-    ):
-        return False
-    return configs.wide_scan_pays(card, B * HV, K, V)  # A packed row counts once, since one sequence may fill it.
 
 
 def gluon_setting() -> str:
@@ -213,3 +198,11 @@ def scans_at_once(
         16 if dtype == torch.float32 else 128 if obstacles(device, dtype, delta, per_channel, C, K, V)["scans"] else 64
     )
     return cards.card_of(device).multiprocessors // cdiv(V, rows)
+
+
+def wide_scans_at_once(device: torch.device, dtype: torch.dtype, C: int, K: int, V: int) -> int:
+    """The same for KDA's wide scans, or 0 where those cannot run."""
+    card = card_for(device)
+    if card.capability != 90 or configs.WIDE.value < K or switched_off():
+        return 0
+    return 0 if limits_passed(card, dtype, True, True, C, K, V)["scans"] else card.multiprocessors
