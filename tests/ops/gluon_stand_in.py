@@ -83,11 +83,10 @@ def assembly(code, constraints, args, dtype, is_pure, pack):
 def jit(function, **options):
     function.__globals__["tl"] = tl  # The interpreter looks for it there.
     jitted = triton.jit(function, **options)
-    run = jitted.run
 
     def run_with_warps(*args, num_warps=4, **config):
         LANGUAGE.num_warps = lambda: num_warps
-        return run(*args, **config)
+        return type(jitted).run(jitted, *args, **config)
 
     jitted.run = run_with_warps
     return jitted

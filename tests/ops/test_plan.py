@@ -16,7 +16,7 @@ plan = pytest.importorskip("fla.ops.kernels.plan")
 from fla.ops.kernels import stages  # noqa: E402
 from fla.runtime import card, compiler  # noqa: E402
 
-IMPORT_GLUON, SWITCHED_OFF = plan.load_gluon.__wrapped__, plan.switched_off
+IMPORT_GLUON, SWITCHED_OFF, GLUON_SETTING = plan.load_gluon.__wrapped__, plan.switched_off, plan.gluon_setting
 STAGES = {"prepare": "prepare", "scan": "scans", "back": "scans", "grads": "gradients"}  # By a kernel's last word
 
 
@@ -98,6 +98,7 @@ def test_the_switch(monkeypatch):
     monkeypatch.setattr(compiler, "INTERPRETED", False)
     monkeypatch.setattr(compiler, "RELEASE", "99.0.0")
     monkeypatch.setattr(plan, "switched_off", SWITCHED_OFF)
+    monkeypatch.setattr(plan, "gluon_setting", GLUON_SETTING)
 
     def set_switch(setting):
         monkeypatch.setenv("FLA_GLUON", setting)

@@ -85,7 +85,6 @@ def test_a_full_card_chooses_them_and_repeats_its_bits(raw, monkeypatch):
 def test_when_they_are_chosen(call, wide, monkeypatch):
     sizes = {"rule": "kda", "B": 8, "T": 8, "H": 16, "K": 128, "V": 128} | call
     chosen = card.Card(sizes.pop("capability", 90), 132, 227 * card.KIB)
-    monkeypatch.undo()  # Of `--kernels`
     choose_kernels("gluon", monkeypatch)
     monkeypatch.setattr(card, "card_of", lambda device: chosen)
     assert plan.plan_call(*checked(sizes["rule"], draw(**sizes))).wide == wide
