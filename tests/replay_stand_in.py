@@ -42,7 +42,7 @@ def install(monkeypatch):
         rebuild = describe((*args, *(config[name] for name in kernel.arg_names[len(args) :])))
 
         def launch(x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, *args):
-            interpret(kernel, *rebuild(args), grid=(x, y, z), warmup=False)
+            kernel.run(*rebuild(args), grid=(x, y, z), warmup=False, num_warps=config.get("num_warps", 4))
 
         return Variant(launch)
 

@@ -86,7 +86,7 @@ def jit(function, **options):
 
     def run_with_warps(*args, num_warps=4, **config):
         LANGUAGE.num_warps = lambda: num_warps
-        return type(jitted).run(jitted, *args, **config)
+        return type(jitted).run(jitted, *args, num_warps=num_warps, **config)
 
     jitted.run = run_with_warps
     return jitted
