@@ -34,6 +34,11 @@ def require_kernels(device_type: str) -> None:
         )
 
 
+@torch.compiler.assume_constant_result
+def wide_scans_at_once(*args: Any) -> int:
+    return load_kernels().wide_scans_at_once(*args)
+
+
 def resolve_impl(impl: Impl | str | None, device: torch.device) -> Impl:
     """The implementation that runs on this device. Raises rather than fall back."""
     if impl not in (None, "fused", "reference"):

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from torch import Tensor
 
 from fla.ops import library
-from fla.ops.backend import backend, resolve_impl
+from fla.ops.backend import backend, resolve_impl, wide_scans_at_once
 from fla.ops.checks import INTEGERS, Common, cast, check_chunk_size, check_inputs, check_tensor
 from fla.ops.cp.context import FLACPContext, check_share
 from fla.ops.inputs import Impl, Options, Tensors, working_dtype
 from fla.ops.rules import Rule
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
-from fla.ops.splitting import choose_split_size, scans_wide
+from fla.ops.splitting import choose_split_size
+from fla.ops.widening import scans_wide
 from fla.runtime.autograd import needs_grad
 from fla.runtime.tracing import is_eager, is_transformed
 
@@ -76,7 +77,7 @@ def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> t
         saves_all=bool(chunks.disable_recompute) and needs_grad(x),
     )
     if options.saves_all and options.impl == Impl.FUSED:  # Chosen here, so that a compiled graph's cache key holds it.
-        options = options._replace(saves_operands=not scans_wide(x, rule, options))
+        options = options._replace(saves_operands=not scans_wide(x, rule, options, wide_scans_at_once))
     return x, options
 
 

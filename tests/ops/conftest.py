@@ -8,11 +8,11 @@ import filelock
 import pytest
 import torch
 
-from fla.ops import splitting
+from fla.ops import widening
 from fla.ops.checks import Common, activated, check_inputs
 from fla.ops.inputs import Impl, Tensors
-from fla.ops.splitting import wide_scans_pay
 from fla.ops.which import RULES
+from fla.ops.widening import wide_scans_pay
 from fla.runtime import card
 from tests.ops.cases import DEVICE, IMPLS, op
 
@@ -76,7 +76,7 @@ def choose_kernels(language, monkeypatch):
         monkeypatch.setattr(plan, "load_gluon", gluon_stand_in.load_gluon)
     if language == "wide" and card.card_of(DEVICE).capability != 90:
         pytest.skip("only Hopper has wide scans")
-    monkeypatch.setattr(splitting, "wide_scans_pay", (lambda *args: True) if language == "wide" else wide_scans_pay)
+    monkeypatch.setattr(widening, "wide_scans_pay", (lambda *args: True) if language == "wide" else wide_scans_pay)
     monkeypatch.setattr(plan, "gluon_setting", lambda: "portable" if language == "portable" else "1")
     monkeypatch.setattr(plan, "switched_off", lambda: "a test chose plain Triton" if language == "triton" else None)
     monkeypatch.setattr(plan, "failures", {})

@@ -17,7 +17,7 @@ from fla.ops.kernels.prepare import channel_prepare, head_prepare
 from fla.ops.kernels.scan import scan, scan_back
 from fla.ops.kernels.tiles import cdiv
 from fla.ops.rules import Rule
-from fla.ops.splitting import scans_wide
+from fla.ops.widening import scans_wide
 from fla.runtime import card as cards
 from fla.runtime import compiler
 from fla.runtime.replay import forget_recordings
@@ -55,7 +55,8 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     found = obstacles(x.q.device, x.q.dtype, rule.delta, spec.per_channel, spec.C, spec.K, spec.V)
     gluon = {stage for stage, reasons in found.items() if not reasons}
     fast: Any = load_gluon() if gluon else None
-    wide = {"prepare", "scans"} <= gluon and not options.saves_operands and scans_wide(x, rule, options)
+    may_widen = {"prepare", "scans"} <= gluon and not options.saves_operands
+    wide = may_widen and scans_wide(x, rule, options, wide_scans_at_once)
     target = {} if card == cards.card_of(x.q.device) else {"arch": f"sm{card.capability}"}
 
     def planned(kernel: Any, config: dict[str, Any], width: int = 0) -> Launch:
