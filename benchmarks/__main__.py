@@ -52,6 +52,12 @@ def make_plan(patterns: list[str], sides: list[str]) -> Plan:
     return {side: cases for side, cases in plan.items() if cases}
 
 
+def sides_to_tune(sides: list[str]) -> list[str]:
+    if not (peers := [side for side in sides if side in PEERS]):
+        raise ValueError(f"--tune-only tunes {' and '.join(PEERS)}, but --sides names neither")
+    return peers
+
+
 def fit_to_card(plan: Plan, capability: tuple[int, int]) -> Plan:
     unfit = [side for side in plan if (SIDES[side].variant_of or side == "cudnn") and capability != (9, 0)]
     if len(unfit) == len(plan):
@@ -91,7 +97,7 @@ def run(plan: Plan, task: str, start: Callable[[str, str, list[str]], Client], p
 
 
 def benchmark(args: argparse.Namespace) -> dict[str, Any]:
-    plan = make_plan(args.cases, PEERS if args.tune_only else args.sides)
+    plan = make_plan(args.cases, sides_to_tune(args.sides) if args.tune_only else args.sides)
     if not torch.cuda.is_available():
         raise ValueError("the benchmark needs an NVIDIA GPU, and torch finds none; only --report works without one")
     plan = fit_to_card(plan, torch.cuda.get_device_capability())

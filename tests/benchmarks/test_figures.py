@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import calls, cases, measure, ops, report
-from benchmarks.__main__ import fit_to_card, main, make_plan
+from benchmarks.__main__ import fit_to_card, main, make_plan, sides_to_tune
 from benchmarks.sides import PEERS, SIDES
 
 
@@ -76,6 +76,12 @@ def test_cudnn_gets_our_inputs_as_one_packed_row(rule, name, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "cudnn.linear_attention.ops", Mock(**{name: stand_in}))
     torch.testing.assert_close(draw(shape, theirs=True).function(**x)[0], ours(**x)[0])
+
+
+def test_only_the_chosen_peers_are_tuned():
+    assert sides_to_tune(list(SIDES)) == PEERS and sides_to_tune(["ours", "peer"]) == ["peer"]
+    with pytest.raises(ValueError, match="--sides names neither"):
+        sides_to_tune(["ours"])
 
 
 def test_only_hopper_runs_without_its_products(capsys):
