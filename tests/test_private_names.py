@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 import fla
 
@@ -84,6 +85,8 @@ def test_torch_with_cuda_has_it(owner, name):
 
 @each(IN_THE_SOURCE_OF)
 def test_the_library_uses_it(owner, name):
+    if name == "_mask_length" and Version(find("transformers").__version__) < Version("5.27"):
+        pytest.skip("5.17 lacks it, and we read it only where it is set")
     assert re.search(rf"\.{name}\b", inspect.getsource(find(owner)))
 
 

@@ -73,4 +73,6 @@ def test_options_do_not_cancel_each_other(on_cpu, monkeypatch, options):
 
 @pytest.mark.slow
 def test_inductor_keeps_the_checkpointing_of_sharded_blocks(on_cpu, monkeypatch):
+    if torch.cuda.is_available():
+        torch.cuda.init()  # Or inductor would do so inside a checkpoint, which torch refuses.
     assert effects_of(THREE, monkeypatch, "inductor") == set(THREE)
