@@ -6,7 +6,6 @@ import torch
 from fla.ops.checks import Common
 from fla.ops.dispatch import Chunks, check_chunk
 from fla.ops.inputs import Tensors
-from fla.ops.kernels import plan
 from fla.ops.which import RULES
 from fla.runtime import card
 from tests.ops.cases import DEVICE, assert_matches, assert_same_bits, draw, floats, op, results
@@ -15,6 +14,7 @@ from tests.ops.test_compile import assert_compiles
 from tests.ops.test_plan import break_kernel
 from tests.ranks import LENGTHY
 
+plan = pytest.importorskip("fla.ops.kernels.plan")
 WIDE_STEP = [("channel_prepare", 4), ("scan", 8), ("scan", 8), ("scan_back", 8), ("channel_grads", 4)]
 ODD = {"T": 200, "H": 1, "K": 96, "V": 80, "offsets": [0, 0, 190, 195], "raw": True}
 
@@ -130,3 +130,25 @@ def test_compiled(disable_recompute, monkeypatch):
     x, function = draw("kda", H=1, K=128, V=128), op("kda", impl="fused", disable_recompute=disable_recompute)
     assert_same_bits(results(function, x), results(op("kda", impl="fused"), x))
     assert_compiles(function, [draw("kda", T=T, H=1, K=128, V=128) for T in (70, 130)], graphs=2)
+
+
+@pytest.mark.parametrize(
+    ("disable_recompute", "graphs"), [pytest.param(*case, marks=LENGTHY) for case in ((False, 1), (True, 2))]
+)
+def test_a_dynamic_batch_on_both_sides_of_the_choice(disable_recompute, graphs, monkeypatch):
+    choose_kernels("gluon", monkeypatch)
+    small = card.card_of(DEVICE)._replace(multiprocessors=6)
+    if small.capability != 90:
+        pytest.skip("only Hopper has wide scans")
+    monkeypatch.setattr(card, "card_of", lambda device: small)
+    torch.compiler.reset()
+    function, traced = op("kda", impl="fused", disable_recompute=disable_recompute), []
+    compiled = torch.compile(
+        function, backend=lambda graph, _: traced.append(graph) or graph, dynamic=True, fullgraph=True
+    )
+    for B in 2, 3, 4:
+        x, launched = draw("kda", B=B, T=7, H=1, K=128, V=128), spy_on_launches(monkeypatch)
+        got = results(compiled, x)
+        assert (("scan", 8) in launched()) == (B == 4)
+        assert_same_bits(got, results(function, x))
+    assert len(traced) == graphs
