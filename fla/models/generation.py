@@ -76,7 +76,7 @@ class DeltaGenerationMixin(GenerationMixin):
             raise ValueError(f"the prompt is empty, of shape {tuple(prompt.shape)}: {NEEDS_A_TOKEN}")
         return prompt, *rest
 
-    def _expand_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _expand_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """Given positions are read here, once: in pieces, or continued past padding, they would seem to restart."""
         if (positions := kwargs.get("position_ids")) is not None:
             kwargs |= {"position_ids": None, "attention_mask": last_documents(positions, kwargs)}

@@ -133,7 +133,7 @@ def _config_class(model_type: object) -> Any:
         )
     if (kind := CONFIG_MAPPING[model_type]) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"model.model_type {model_type!r} has no causal language model")
-    text = kind.sub_configs.get("text_config")
+    text: Any = kind.sub_configs.get("text_config")
     takes_text = text and getattr(MODEL_FOR_CAUSAL_LM_MAPPING[kind], "config_class", None) is text
     return text if takes_text and text in MODEL_FOR_CAUSAL_LM_MAPPING else kind
 
