@@ -79,6 +79,8 @@ def compile_blocks(model: Any) -> None:
 
     This comes after sharding, which gives each block a new class: only that class's `forward` does the checkpointing.
     """
+    if torch.cuda.is_available():
+        torch.cuda.init()  # Even for a run on the CPU the compiler would, and torch refuses that inside a checkpoint.
     for block in blocks_of(model, "compile"):
         # Our softmax attention runs each document alone, which a graph cannot: it would do every pair of tokens.
         part = block.mlp if isinstance(block, DeltaBlock) and isinstance(block.attn, Attention) else block

@@ -5,8 +5,10 @@ import itertools
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 
 from fla.train import Trainer
+from fla.train.build import compile_blocks
 from tests.train.common import small_config
 
 OPTIONS = {
@@ -73,6 +75,22 @@ def test_options_do_not_cancel_each_other(on_cpu, monkeypatch, options):
 
 @pytest.mark.slow
 def test_inductor_keeps_the_checkpointing_of_sharded_blocks(on_cpu, monkeypatch):
-    if torch.cuda.is_available():
-        torch.cuda.init()  # Or inductor would do so inside a checkpoint, which torch refuses.
     assert effects_of(THREE, monkeypatch, "inductor") == set(THREE)
+
+
+def test_a_cpu_run_beside_a_gpu_can_compile_and_checkpoint(on_cpu, monkeypatch):
+    """The stand-in for the compiler starts CUDA at its first call, as the real one does wherever there is a GPU."""
+    model = Trainer(small_config()).model
+
+    def start_cuda():
+        monkeypatch.setattr(torch.cuda, "_initialized", True)
+
+    monkeypatch.setattr(torch.cuda, "_initialized", False)
+    monkeypatch.setattr(DefaultDeviceType, "get_device_type", lambda: "cuda")
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *args, **kwargs: start_cuda() or f(*args, **kwargs))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "init", start_cuda)
+        compile_blocks(model)
+    ids = torch.ones(1, 8, dtype=torch.long)
+    assert checkpoint(model, ids, labels=ids, use_reentrant=False).loss.isfinite()
