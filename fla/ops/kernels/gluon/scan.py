@@ -61,9 +61,9 @@ def fetch_second_half(
     room: Room, step: gl.tensor, x: Inputs, p: Prepared, segment: Span, spec: gl.constexpr, READS: gl.constexpr
 ) -> None:
     s = advance(segment, step, spec)
-    fetch_square(room.inverse, step, p.inverse, s)
+    fetch_square(room.inverse, step, p.inverse, s, spec)
     if READS:
-        fetch_square(room.scores, step, p.scores, s)
+        fetch_square(room.scores, step, p.scores, s, spec)
     if is_wide(gl.num_warps()):
         fetch_keys(room.gates, step, x.g, s, spec)
     elif spec.per_channel:

@@ -52,7 +52,7 @@ def fetch_first_half(
     s = from_end(segment, step, spec)
     if DEPTH > 0 and not is_wide(gl.num_warps()):
         fetch_keys(room.writes, step, p.writes, s, spec)
-    fetch_square(room.scores, step, p.scores, s)
+    fetch_square(room.scores, step, p.scores, s, spec)
     fetch_keys(room.queries, step, p.queries, s, spec)
     fetch_values(room, step, p, do, first, s, spec)
 
@@ -60,7 +60,7 @@ def fetch_first_half(
 @gluon.jit
 def fetch_second_half(room: Room, step: gl.tensor, x: Inputs, p: Prepared, segment: Span, spec: gl.constexpr) -> None:
     s = from_end(segment, step, spec)
-    fetch_square(room.inverse, step, p.inverse, s)
+    fetch_square(room.inverse, step, p.inverse, s, spec)
     if spec.per_channel:
         fetch_keys(room.keys, step, p.keys, s, spec)
     if is_wide(gl.num_warps()):
