@@ -110,11 +110,13 @@ def fetch_keys(ring: Shared, step: gl.tensor, x: Rows, s: Span, spec: gl.constex
 
 @gluon.jit
 def fetch_square(ring: Shared, step: gl.tensor, x: gl.tensor, s: Span, spec: gl.constexpr) -> None:
-    """The quarter above the diagonal is known to be zero. Past 128 keys, skipping it makes a scan slower."""
+    """The quarter above the diagonal is known to be zero. Skipping it pays, except on Hopper past 128 keys."""
     layout: gl.constexpr = lines_layout(SIDE, gl.num_warps())
     i, j = row_index(layout)[:, None], column_index(layout)[None, :]
     at, needed = square_at(x, s)[0], s.length > 0
-    fetch_into(tile_at(ring, step), (at, needed & ((i & 32 != 0) | (j < 32)) if spec.K <= 128 else needed))
+    if spec.K <= 128 or not spec.warpgroups:
+        needed = needed & ((i & 32 != 0) | (j < 32))
+    fetch_into(tile_at(ring, step), (at, needed))
 
 
 @gluon.jit
