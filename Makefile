@@ -28,7 +28,7 @@ ALL_TRITONS := $(TRITONS) $(if $(SETUP),$(VENV)/with/triton-3.7 $(VENV)/with/tri
 endif
 
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
-USES_TRANSFORMERS := tests/modules tests/layers tests/models tests/train tests/evals tests/test_import.py
+USES_TRANSFORMERS := tests/modules tests/layers tests/models tests/data tests/train tests/evals tests/test_import.py
 WITH_OLD_TRANSFORMERS := tests/ops/test_arguments.py tests/modules tests/frameworks tests/test_requirements.py
 
 .PHONY: train test test-all bench lint

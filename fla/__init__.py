@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from fla import installation, requirements
 
-__version__ = "0.8.0"
+__version__ = "0.9.0"
 
 __all__ = [
     "GatedDeltaNet",

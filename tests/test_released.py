@@ -15,7 +15,7 @@ import torch
 import yaml
 
 import fla
-from fla.train.tokenizer import byte_tokenizer
+from fla.data.tokenizer import byte_tokenizer
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())
 HOMES = {name: module for module, names in RELEASED["modules"].items() for name in names.split()}

@@ -58,7 +58,7 @@ def test_no_code_is_made_or_found_from_a_string():
     banned = {"exec", "eval", "__import__", "import_module"}
     names = [(path, node.id) for path, node in nodes() if isinstance(node, ast.Name)]
     names += [(path, node.attr) for path, node in nodes() if isinstance(node, ast.Attribute) and node.attr != "eval"]
-    assert [(str(path), name) for path, name in names if name in banned] == [("train/imports.py", "import_module")]
+    assert [(str(path), name) for path, name in names if name in banned] == [("cli/imports.py", "import_module")]
 
 
 def test_a_forward_is_at_most_eight_frames_from_its_launches(replays, monkeypatch):

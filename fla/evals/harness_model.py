@@ -10,8 +10,8 @@ import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
+from fla.data.tokenizer import document_marks
 from fla.train.model import explain_missing_model
-from fla.train.tokenizer import document_marks
 from fla.utils import check_flags, check_sizes
 
 NO_LIMIT = 2**40

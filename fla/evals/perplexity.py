@@ -19,18 +19,18 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
+from fla.cli.atomic import writing
+from fla.cli.flags import Parser
+from fla.cli.imports import IMPORTS_FLAG, import_all
+from fla.data.encoding import encode
+from fla.data.sources import FLAGS, Document, Source, TokenIds
+from fla.data.tokenizer import document_marks, vocabulary_size
 from fla.evals import limits
 from fla.models.decoder import CACHE_KEY
-from fla.train.atomic import writing
+from fla.reporting.plot import save_plot
+from fla.reporting.table import format_table
 from fla.train.build import with_fused_mixers
-from fla.train.data.encoding import encode
-from fla.train.data.sources import FLAGS, Document, Source, TokenIds
-from fla.train.flags import Parser
-from fla.train.imports import IMPORTS_FLAG, import_all
 from fla.train.model import choose_tokenizer, saved_config
-from fla.train.plot import save_plot
-from fla.train.table import format_table
-from fla.train.tokenizer import document_marks, vocabulary_size
 from fla.utils import check_sizes
 
 __all__ = ["evaluate"]

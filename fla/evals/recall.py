@@ -20,9 +20,9 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+from fla.cli.atomic import writing
+from fla.cli.flags import Parser
 from fla.layers.delta import DeltaLayer
-from fla.train.atomic import writing
-from fla.train.flags import Parser
 from fla.utils import check_choice, check_positive, check_sizes
 
 __all__ = ["main"]

@@ -17,15 +17,15 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
+from fla.cli.flags import Parser
+from fla.cli.imports import IMPORTS_FLAG, import_all
+from fla.data.entries import from_command
+from fla.data.sources import FLAGS
 from fla.models import GatedDeltaNetConfig, KDAConfig
 from fla.train import TrainConfig, Trainer, load_config
 from fla.train.build import with_fused_mixers
 from fla.train.config import parse_override
 from fla.train.config_file import shipped_configs
-from fla.train.data.entries import from_command
-from fla.train.data.sources import FLAGS
-from fla.train.flags import Parser
-from fla.train.imports import IMPORTS_FLAG, import_all
 from fla.train.model import position_limit
 from fla.train.origin import Origin
 

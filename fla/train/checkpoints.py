@@ -20,14 +20,14 @@ from transformers import PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from fla.cli.atomic import atomic_folder
+from fla.data.tokenizer import document_marks
 from fla.models.config import DeltaConfig
 from fla.models.patching.families import is_stock
-from fla.train.atomic import atomic_folder
 from fla.train.build import load_on_host
 from fla.train.optim import Optimizers
 from fla.train.parallel import Processes
 from fla.train.sharding import fill, whole
-from fla.train.tokenizer import document_marks
 
 FORMAT = 3
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
 
+from fla.cli.flags import Parser
+from fla.data.settings import read_value
+from fla.reporting.history import Step, read_history
+from fla.reporting.plot import Panel, save_panels
+from fla.reporting.table import format_table
 from fla.train.checkpoints import Progress, read_progress
-from fla.train.config_file import read_value
-from fla.train.flags import Parser
-from fla.train.history import Step, read_history
-from fla.train.plot import Panel, save_panels
-from fla.train.table import format_table
 
 __all__ = ["main"]
 

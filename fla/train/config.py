@@ -11,11 +11,12 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
+from fla.cli.imports import import_all
+from fla.data.entries import Entry, parse_entries
+from fla.data.settings import read_settings, read_value
+from fla.data.sources import Source
 from fla.models.config import DeltaConfig
-from fla.train.config_file import find_config, read_settings, read_value
-from fla.train.data.entries import Entry, parse_entries
-from fla.train.data.sources import Source
-from fla.train.imports import import_all
+from fla.train.config_file import find_config
 
 _TINY_KDA = {
     "model_type": "kda",

@@ -14,11 +14,11 @@ from typing import Any
 
 import filelock
 
-from fla.train import atomic
+from fla.cli import atomic
+from fla.data.entries import OPTIONS
+from fla.data.settings import format_settings
 from fla.train.checkpoints import Damaged, Progress, read_progress, verify
 from fla.train.config import TrainConfig, load_config
-from fla.train.config_file import format_settings
-from fla.train.data.entries import OPTIONS
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fla.data.batches import Batch
 from fla.models import graphs
 from fla.models.config import is_ours
 from fla.runtime.capture import Capturer, write_all
 from fla.train.config import TrainConfig
-from fla.train.data.batches import Batch
 from fla.train.losses import OwnLoss
 from fla.train.parallel import Processes
 

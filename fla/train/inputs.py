@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fla.data.batches import Batch
 from fla.modules.loss import IGNORED
 from fla.ops.cp import build_cp_context
 from fla.runtime.tracing import mark_dynamic
 from fla.train.config import TrainConfig
-from fla.train.data.batches import Batch
 from fla.train.parallel import Processes
 
 

@@ -14,21 +14,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
+from fla.cli import atomic
+from fla.cli.imports import import_all
+from fla.data.batches import Batch
+from fla.data.mix import Mix
 from fla.models.config import DeltaConfig
 from fla.ops.backend import resolve_impl
-from fla.train import atomic, checkpoints, graphs, memory, usage
+from fla.reporting.plot import save_plot
+from fla.train import checkpoints, graphs, memory, usage
 from fla.train.build import build_model, compile_blocks
 from fla.train.config import TrainConfig
-from fla.train.data.batches import Batch
-from fla.train.data.mix import Mix
 from fla.train.folder import RunFolder, check_output, take_folder
-from fla.train.imports import import_all
 from fla.train.losses import ForeignLoss, OwnLoss
 from fla.train.model import build_model_config, check_positions, fit_built_model, section_of
 from fla.train.optim import Optimizers, learning_rate_at
 from fla.train.origin import Origin
 from fla.train.parallel import Processes
-from fla.train.plot import save_plot
 from fla.train.sharding import reshard, whole
 from fla.train.trackers import check_trackers, log, start_trackers
 

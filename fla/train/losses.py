@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fla.data.batches import Batch
 from fla.modules.loss import IGNORED, cross_entropy
 from fla.runtime.tracing import mark_dynamic
 from fla.train import varlen
 from fla.train.config import TrainConfig
-from fla.train.data.batches import Batch
 from fla.train.inputs import ModelInputs
 from fla.train.memory import is_out_of_memory
 from fla.train.model import position_limit

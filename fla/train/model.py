@@ -21,10 +21,10 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from fla.data.tokenizer import document_marks, load_tokenizer, vocabulary_size
 from fla.models.config import DeltaConfig
 from fla.modules.backend import IMPLS
 from fla.train.config import check_keys, check_type, nearest
-from fla.train.tokenizer import document_marks, load_tokenizer, vocabulary_size
 from fla.utils import check_choice
 
 _TOKEN_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}

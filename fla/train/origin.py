@@ -5,13 +5,13 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from fla.data.mix import Data, Mix, seen_before
+from fla.data.sources import RULES
+from fla.data.tokenizer import BYTES
 from fla.train import checkpoints
 from fla.train.config import TrainConfig
-from fla.train.data.mix import Data, Mix, seen_before
-from fla.train.data.sources import RULES
 from fla.train.folder import resume_point
 from fla.train.model import choose_tokenizer
-from fla.train.tokenizer import BYTES
 
 logger = logging.getLogger(__name__)
 

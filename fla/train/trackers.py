@@ -10,7 +10,7 @@ from typing import Any
 
 from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
-from fla.train.atomic import write_file
+from fla.cli.atomic import write_file
 from fla.train.config import TrainConfig
 
 

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, ByT5Tokenizer
 
+from fla.data import encoding
+from fla.data.tokenizer import byte_tokenizer
 from fla.evals import perplexity
 from fla.evals.perplexity import evaluate, main
-from fla.train.data import encoding
-from fla.train.tokenizer import byte_tokenizer
 from tests.evals.test_perplexity import DOCUMENTS, build
 from tests.models.patching.common import MODELS, families, stock_model
 

@@ -12,8 +12,8 @@ import torch
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, ByT5Tokenizer, PreTrainedTokenizerFast
 
+from fla.data.tokenizer import SEPARATOR, byte_tokenizer
 from fla.evals.harness import main
-from fla.train.tokenizer import SEPARATOR, byte_tokenizer
 from tests.models.common import VARIANTS, greedy_by_full_passes, tiny_model
 
 ROOT = Path(__file__).parents[2]

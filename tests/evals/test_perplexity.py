@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
+from fla.data import encoding
+from fla.data.tokenizer import byte_tokenizer
 from fla.evals.perplexity import evaluate, main
-from fla.train.data import encoding
 from fla.train.model import build_model_config
-from fla.train.tokenizer import byte_tokenizer
 
 DOCUMENTS = ["The state carries over from piece to piece.\n" * 2, "né\n"]
 

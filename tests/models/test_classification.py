@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from fla.train.tokenizer import byte_tokenizer
+from fla.data.tokenizer import byte_tokenizer
 from tests.layers.common import assert_agree
 from tests.models.common import pad, tiny_model, tokens
 from tests.test_import import run

@@ -13,7 +13,7 @@ import pytest
 import torch
 from transformers.utils.import_utils import is_serve_available
 
-from fla.train.tokenizer import byte_tokenizer
+from fla.data.tokenizer import byte_tokenizer
 from tests.models.common import greedy_by_full_passes, tiny_model
 from tests.models.patching.common import pair
 

@@ -22,13 +22,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fla.data import shards
+from fla.data.tokenizer import byte_tokenizer
 from fla.train import Trainer
 from fla.train.build import build_model
-from fla.train.data import shards
 from fla.train.model import build_model_config
 from fla.train.parallel import Processes
 from fla.train.sharding import Parked, shard, whole
-from fla.train.tokenizer import byte_tokenizer
 from tests.train.common import HYBRID, MODEL_TYPES, ROOT, foreign_config, free_port, small_config
 
 # Odd sizes: the processes get unequal shares of a batch and of the held-out part, and one of them runs out.

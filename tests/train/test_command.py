@@ -13,8 +13,8 @@ import yaml
 from fla.train import Trainer
 from fla.train.__main__ import main
 from fla.train.folder import RunFolder
+from tests.data.test_shards import learned_tokenizer
 from tests.train.common import column, file_size_limit, finish, read_metrics, small_config, start, write_config
-from tests.train.data.test_shards import learned_tokenizer
 
 GENERATE = """
 import fla

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from fla.reporting.history import read_history
 from fla.train.compare import lay_out, main
-from fla.train.history import read_history
 from tests.train.common import finish, read_metrics, run, small_config, start, write_documents
 
 RELEASED = Path(__file__).parent / "format-1/run"

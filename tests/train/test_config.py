@@ -5,10 +5,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from fla.data.tokenizer import byte_tokenizer
 from fla.train import TrainConfig, load_config
 from fla.train.config_file import shipped_configs
 from fla.train.model import build_model_config
-from fla.train.tokenizer import byte_tokenizer
 from tests.train.common import ROOT
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from fla.data.batches import Batch
 from fla.train import Trainer, graphs
-from fla.train.data.batches import Batch
 from tests.train.common import HYBRID, MODEL_TYPES, foreign_config, read_metrics, run, small_config
 
 FUSED = {"impl": "fused"}

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from transformers import CONFIG_MAPPING
 
+from fla.cli.imports import import_all
 from fla.evals import perplexity
 from fla.train import compare, load_config
 from fla.train.__main__ import main
-from fla.train.imports import import_all
 from tests.train.common import finish, free_port, read_metrics, run, small_config, start, write_config
 
 pytestmark = pytest.mark.usefixtures("on_cpu")

@@ -19,10 +19,10 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 
+from fla.data.tokenizer import byte_tokenizer
 from fla.train import TrainConfig, Trainer, load_config, usage
 from fla.train.__main__ import main
 from fla.train.model import build_model_config
-from fla.train.tokenizer import byte_tokenizer
 from tests.train.common import (
     FOREIGN,
     HYBRID,

@@ -11,14 +11,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from fla.data.shards import load_corpus
+from fla.data.sources import Source
+from fla.data.tokenizer import byte_tokenizer
 from fla.train import Trainer, load_config
 from fla.train.__main__ import main
-from fla.train.data.shards import load_corpus
-from fla.train.data.sources import Source
-from fla.train.tokenizer import byte_tokenizer
+from tests.data.test_shards import learned_tokenizer
 from tests.train import hub
 from tests.train.common import read_metrics, run, small_config, write_config, write_documents, zero_tail
-from tests.train.data.test_shards import learned_tokenizer
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from fla.train.tokenizer import byte_tokenizer
+from fla.data.tokenizer import byte_tokenizer
 from tests.layers.common import assert_agree
 from tests.models.common import VARIANTS, tiny_model
 from tests.models.patching.common import MAIN, stock_model

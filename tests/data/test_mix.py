@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fla.train.data.batches import Sequences
-from fla.train.data.entries import parse_entries
-from fla.train.data.mix import Data, Mix, seen_before, whose_turn
-from fla.train.data.shards import load_corpus
-from fla.train.data.sources import Source
-from fla.train.tokenizer import byte_tokenizer
+from fla.data.batches import Sequences
+from fla.data.entries import parse_entries
+from fla.data.mix import Data, Mix, seen_before, whose_turn
+from fla.data.shards import load_corpus
+from fla.data.sources import Source
+from fla.data.tokenizer import byte_tokenizer
 from tests.train import hub
 from tests.train.common import write_documents
 

@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fla.train.data.encoding import encode
-from fla.train.data.shards import load_corpus
-from fla.train.data.sources import Source
-from fla.train.tokenizer import byte_tokenizer
+from fla.data.encoding import encode
+from fla.data.shards import load_corpus
+from fla.data.sources import Source
+from fla.data.tokenizer import byte_tokenizer
+from tests.data.test_shards import documents_of, learned_tokenizer
+from tests.data.test_sources import TEXTS, json_lines, read
 from tests.train import hub
 from tests.train.common import write_documents
-from tests.train.data.test_shards import documents_of, learned_tokenizer
-from tests.train.data.test_sources import TEXTS, json_lines, read
 
 
 def write_table(name, table):

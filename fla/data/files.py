@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from fla.train.data.text import COMPRESSED
+from fla.data.text import COMPRESSED
 
 logger = logging.getLogger(__name__)
 

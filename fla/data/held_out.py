@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from fla.train.data.shards import Corpus
+from fla.data.shards import Corpus
 
 Span = tuple[int, int]  # the first token, and the one after the last
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from fla.train.data.entries import from_command, parse_entries
-from fla.train.data.sources import Source
+from fla.data.entries import from_command, parse_entries
+from fla.data.sources import Source
 
 
 def test_each_source_has_its_own_options_or_else_those_of_the_config():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from fla.train.atomic import writing
+from fla.cli.atomic import writing
 
 Curves = Mapping[str, Mapping[float, float]]  # Each maps x to y, and is named in the legend.
 

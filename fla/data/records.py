@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fla.train.data import text
+from fla.data import text
 
 logger = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from fla.train.data.shards import load_corpus
-from fla.train.data.sources import Source
-from fla.train.tokenizer import byte_tokenizer
+from fla.data.shards import load_corpus
+from fla.data.sources import Source
+from fla.data.tokenizer import byte_tokenizer
+from tests.data.test_sources import read
 from tests.train.common import write_documents
-from tests.train.data.test_sources import read
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
 SPLITS = "train-0.jsonl train-1.jsonl validation-0.jsonl test-0.jsonl README.md"

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fla.train.data import text
-from fla.train.data.shards import load_corpus
-from fla.train.data.sources import Source
-from fla.train.tokenizer import byte_tokenizer
+from fla.data import text
+from fla.data.shards import load_corpus
+from fla.data.sources import Source
+from fla.data.tokenizer import byte_tokenizer
 from tests.train import hub
 
 TEXT = "naïve café, 日本語 🙂\n\n\tindented \nlast line\n"

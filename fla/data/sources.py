@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fla.train.data import records, tables, text
-from fla.train.data.files import check_downloaded, choose_files, standard_library, suffix
+from fla.data import records, tables, text
+from fla.data.files import check_downloaded, choose_files, standard_library, suffix
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fla.train.data.held_out import Span, evenly_spaced_sequences, held_out_spans
-from fla.train.data.shards import Corpus
-from fla.train.data.sources import RULES
+from fla.data.held_out import Span, evenly_spaced_sequences, held_out_spans
+from fla.data.shards import Corpus
+from fla.data.sources import RULES
 
 
 class Batch(NamedTuple):

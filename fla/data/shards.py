@@ -15,10 +15,10 @@ import numpy as np
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from fla.train.atomic import atomic_folder, write_file
-from fla.train.data.encoding import encode
-from fla.train.data.sources import Source
-from fla.train.tokenizer import document_marks, fingerprint, vocabulary_size
+from fla.cli.atomic import atomic_folder, write_file
+from fla.data.encoding import encode
+from fla.data.sources import Source
+from fla.data.tokenizer import document_marks, fingerprint, vocabulary_size
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fla.train.config_file import read_value
-from fla.train.data.sources import FLAGS, Source
+from fla.data.settings import read_value
+from fla.data.sources import FLAGS, Source
 
 # These are also keys of the config, where they hold for each source of `data` that lacks its own.
 OPTIONS = (*(key for key in FLAGS if key != "data"), "max_tokens")

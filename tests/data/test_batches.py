@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from fla.train.data import shards
-from fla.train.data.batches import Sequences
-from fla.train.data.shards import load_corpus
-from fla.train.data.sources import Source
-from fla.train.tokenizer import byte_tokenizer
+from fla.data import shards
+from fla.data.batches import Sequences
+from fla.data.shards import load_corpus
+from fla.data.sources import Source
+from fla.data.tokenizer import byte_tokenizer
 from tests.train.common import write_documents
 
 

@@ -9,8 +9,8 @@ import huggingface_hub
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
-from fla.train.data.records import Records, find_column
-from fla.train.data.text import decompressed
+from fla.data.records import Records, find_column
+from fla.data.text import decompressed
 
 _ROWS_AT_ONCE = 256
 

@@ -9,10 +9,10 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
-from fla.train.data import encoding, shards
-from fla.train.data.shards import load_corpus
-from fla.train.data.sources import Source
-from fla.train.tokenizer import byte_tokenizer, document_marks, fingerprint, load_tokenizer
+from fla.data import encoding, shards
+from fla.data.shards import load_corpus
+from fla.data.sources import Source
+from fla.data.tokenizer import byte_tokenizer, document_marks, fingerprint, load_tokenizer
 from tests.train.common import ROOT, write_documents, zero_tail
 
 PROSE = inspect.getsource(json.decoder)

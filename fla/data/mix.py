@@ -12,10 +12,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fla.train.data.batches import Batch, Sequences, pack
-from fla.train.data.entries import Entry
-from fla.train.data.shards import Corpus, digest_of, load_corpus
-from fla.train.data.sources import RULES
+from fla.data.batches import Batch, Sequences, pack
+from fla.data.entries import Entry
+from fla.data.shards import Corpus, digest_of, load_corpus
+from fla.data.sources import RULES
 
 logger = logging.getLogger(__name__)
 

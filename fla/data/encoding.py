@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from fla.train.data.sources import Document, TokenIds
-from fla.train.tokenizer import document_marks, is_bytes, vocabulary_size
+from fla.data.sources import Document, TokenIds
+from fla.data.tokenizer import document_marks, is_bytes, vocabulary_size
 
 logger = logging.getLogger(__name__)
 

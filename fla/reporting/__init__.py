@@ -1,0 +1,1 @@
+"""Tables, plots and the histories of runs, for the trainer and the evals."""
