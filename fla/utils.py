@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -12,6 +12,23 @@ __all__ = ["tensor_cache"]
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+
+# What transformers and its Trainer hand down to every layer. They concern the loss, the outputs that a model collects,
+# a cache that is passed separately or flash attention's launch, so none can change what an op or a layer computes.
+HARMLESS_KEYWORDS = frozenset(
+    {
+        "cache_position",
+        "max_length_k",
+        "max_length_q",
+        "num_items_in_batch",
+        "output_attentions",
+        "output_hidden_states",
+        "output_router_logits",
+        "return_dict",
+        "shift_labels",
+        "use_cache",
+    }
+)
 
 
 def tensor_cache(fn: Callable[Params, Result]) -> Callable[Params, Result]:
@@ -56,6 +73,14 @@ def check_flags(**flags: object) -> None:
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
+
+
+def check_keywords(keywords: Mapping[str, object], harmless: Collection[str] = ()) -> None:
+    """Refuse what is left in a `**kwargs`, unless it cannot change a result. None asks for nothing."""
+    for name, value in keywords.items():
+        if name in HARMLESS_KEYWORDS or name in harmless or value is None or (name == "is_causal" and value is True):
+            continue
+        raise TypeError(f"unexpected keyword argument '{name}': fla does not implement it here, and will not ignore it")
 
 
 @functools.cache
