@@ -1,8 +1,5 @@
 """Whether a compiler, a transform or a CUDA graph is watching a call, and what to tell it."""
 
-import contextlib
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -35,9 +32,3 @@ def mark_static_address(x: Tensor) -> None:
 def mark_dynamic(x: Tensor, axis: int) -> None:
     """Tell `torch.compile` that this size of x will vary, which spares compiling once for the first."""
     torch._dynamo.maybe_mark_dynamic(x, axis)
-
-
-def release_allocator(pool: Any) -> None:
-    """Stop the allocator from capturing into a CUDA graph's pool."""
-    with contextlib.suppress(RuntimeError):  # Raised if it has stopped already.
-        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)

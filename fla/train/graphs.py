@@ -1,7 +1,6 @@
 """A micro-batch's forward and backward as one CUDA graph, which spares the host some thousands of launches."""
 
 import functools
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from fla.data.batches import Batch
 from fla.models import graphs
 from fla.models.config import is_ours
-from fla.runtime.capture import Capturer, write_all
+from fla.runtime.graphs import GraphRunner, write_all
 from fla.train.config import TrainConfig
 from fla.train.losses import OwnLoss
 from fla.train.parallel import Processes
@@ -57,7 +56,8 @@ class GraphedPasses:
     """
 
     def __init__(self, model: Any, loss: OwnLoss, in_bf16: bool) -> None:
-        self._model, self._loss, self._capturer = model, loss, Capturer()
+        self._model, self._loss = model, loss
+        self._runner = GraphRunner(model.device, "cuda_graphs=false", trains=True)
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._grads = [torch.empty_like(p) for p in self._trained.values()]  # Every graph writes to these.
         self._matrices = cast_matrices(model) if in_bf16 else {}
@@ -66,28 +66,16 @@ class GraphedPasses:
             for name, p in self._matrices.items()
         }
         self._leaves = [self._copies.get(name, p) for name, p in self._trained.items()]
-        self._graphs: dict[Hashable, tuple[dict[str, Tensor], Callable[[], None], Tensor]] = {}
-        self._is_warm = False
 
     def __call__(self, batch: Batch, share: float, adds: bool) -> Tensor:
         """The batch's loss. The gradients of `share` times that take the place of the parameters', or add to them."""
         inputs = self._loss.inputs(with_empty_documents(batch))
-        run = functools.partial(self._pass, inputs, share, adds)
-        if self._is_warm:
-            key = share, adds, *(x.shape for x in inputs.values())
-            if key not in self._graphs:
-                self._graphs[key] = inputs, *self._capturer.capture(run)
-            buffers, replay, loss = self._graphs[key]
-            for name, x in inputs.items():
-                buffers[name].copy_(x)
-            replay()
-        else:
-            loss, self._is_warm = self._capturer.warm_up(run), True
+        loss = self._runner(functools.partial(self._pass, share, adds), inputs, key=(share, adds))
         for parameter, grad in zip(self._trained.values(), self._grads, strict=True):
             parameter.grad = grad
         return loss
 
-    def _pass(self, inputs: dict[str, Tensor], share: float, adds: bool) -> Tensor:
+    def _pass(self, share: float, adds: bool, **inputs: Tensor) -> Tensor:
         if not adds:
             write_all(list(self._copies.values()), list(self._matrices.values()), adds=False)
         loss = self._loss.of(self._model, inputs, self._copies)

@@ -5,7 +5,6 @@ import pytest
 import torch
 from transformers import CompileConfig
 
-from fla.models.graphs import GraphedStep
 from tests.layers.common import assert_agree
 from tests.models.common import pad, tiny_model, tokens
 
@@ -15,8 +14,9 @@ WITH_CACHE = {"return_dict_in_generate": True}
 def test_a_gpu_gets_a_graph_unless_asked_to_compile(monkeypatch):
     model = tiny_model("kda", "cpu")
     monkeypatch.setattr(type(model), "device", torch.device("cuda"))
-    assert isinstance(model.get_compiled_call(None), GraphedStep)
-    assert not isinstance(model.get_compiled_call(CompileConfig()), GraphedStep)
+    monkeypatch.setattr("fla.models.graphs.GraphRunner.__call__", lambda *_: "replayed")
+    assert model.get_compiled_call(None)() == "replayed"
+    assert model.get_compiled_call(CompileConfig()).__module__ != "fla.models.graphs"
 
 
 @pytest.mark.gpu

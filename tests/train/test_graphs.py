@@ -13,15 +13,16 @@ from tests.train.common import HYBRID, MODEL_TYPES, foreign_config, read_metrics
 FUSED = {"impl": "fused"}
 
 
-class CapturerOnTheCpu:
-    """As in a graph, a replay sees only the tensors of its capture, and writes to that capture's result."""
+class RunnerOnTheCpu:
+    """As in a graph, a call sees only the function and the tensors of the first with its key and shapes."""
 
-    def warm_up(self, function):
-        return function()
+    def __init__(self, *args, **kwargs):
+        self.graphs = {}
 
-    def capture(self, function):
-        result = torch.zeros(())
-        return lambda: result.copy_(function()), result
+    def __call__(self, function, inputs, key):
+        key = key, *(x.shape for x in inputs.values())
+        function, buffers = self.graphs.setdefault(key, (function, {name: x.clone() for name, x in inputs.items()}))
+        return function(**{name: buffer.copy_(inputs[name]) for name, buffer in buffers.items()})
 
 
 def assert_same_run(config, rel):
@@ -34,7 +35,7 @@ def assert_same_run(config, rel):
 
 @pytest.mark.parametrize("precision", ["float32", "bf16"])
 def test_graphs_take_each_batch_and_add_up_uneven_micro_batches(on_cpu, monkeypatch, precision):
-    monkeypatch.setattr(graphs, "Capturer", CapturerOnTheCpu)
+    monkeypatch.setattr(graphs, "GraphRunner", RunnerOnTheCpu)
     monkeypatch.setattr(graphs, "obstacle", lambda *args: None)
     keys = {"steps": 6, "batch_size": 5, "micro_batch_size": 2, "eval_every": 3, "eval_tokens": 64}
     assert_same_run(small_config(precision=precision, **keys), 1e-5)
@@ -42,7 +43,7 @@ def test_graphs_take_each_batch_and_add_up_uneven_micro_batches(on_cpu, monkeypa
 
 def test_frozen_matrices_have_copies_like_their_neighbours(on_cpu, monkeypatch):
     """Projections of two dtypes would not be fused."""
-    monkeypatch.setattr(graphs, "Capturer", CapturerOnTheCpu)
+    monkeypatch.setattr(graphs, "GraphRunner", RunnerOnTheCpu)
     monkeypatch.setattr(graphs, "obstacle", lambda *args: None)
     trainer, seen = Trainer(small_config(precision="bf16", steps=2)), set()
     frozen = trainer.model.model.layers[0].attn.k_proj.requires_grad_(False)

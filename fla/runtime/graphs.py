@@ -1,0 +1,97 @@
+"""Replay a function as a CUDA graph: a step of decoding, or a forward and a backward pass."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The streams and graphs of finished runners, for each GPU. Torch does not soon free a graph's pool of memory, nor
+# cuBLAS a stream's workspace, so a new runner takes over an old one's.
+RETIRED: dict[torch.device, list[tuple[Any, Any]]] = defaultdict(list)
+
+
+class GraphRunner:
+    """Captures a graph for each set of input shapes. They share memory, so a result is good only until the next call.
+
+    A runner that `trains` runs its first call as it is, because cuBLAS sets itself up for the backward's thread, which
+    a graph cannot hold. Its memory is too large to hand on, and goes with it. `advice` is added to a capture's error.
+    """
+
+    def __init__(self, device: torch.device, advice: str, trains: bool = False) -> None:
+        self._device, self._advice, self._trains = device, advice, trains
+        self._graphs: dict[Hashable, tuple[Any, dict[str, Tensor], Any]] = {}
+        self._stream: Any = None
+        self._last: Any = None  # A graph that keeps the pool alive
+
+    def __call__(self, function: Callable, inputs: dict[str, Any], key: Hashable = None) -> Any:
+        """`function(**inputs)`. All but the inputs' tensors must be the same in each call with this `key`."""
+        tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
+        key = key, *((name, x.shape) for name, x in tensors.items())
+        with torch.cuda.device(self._device):
+            if self._stream is None:
+                retired = [] if self._trains else RETIRED[self._device]
+                self._stream, self._last = retired.pop() if retired else (torch.cuda.Stream(), None)
+                if self._trains:
+                    return self._warm_up(function, inputs)
+            if key not in self._graphs:
+                buffers = {name: torch.empty_like(x) for name, x in tensors.items()}
+                graph, result = self._capture(function, inputs | buffers)
+                if not (self._trains or self._graphs):
+                    weakref.finalize(self, RETIRED[self._device].append, (self._stream, graph))
+                self._graphs[key], self._last = (graph, buffers, result), graph
+            graph, buffers, result = self._graphs[key]
+            for name, buffer in buffers.items():
+                buffer.copy_(tensors[name])
+            graph.replay()
+        return result
+
+    def _warm_up(self, function: Callable, inputs: dict[str, Any]) -> Any:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            result = function(**inputs)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return result
+
+    def _capture(self, function: Callable, inputs: dict[str, Any]) -> tuple[Any, Any]:
+        """Not by `torch.cuda.graph`, which always waits for the device and does not recover from a failure."""
+        if self._trains:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # The pool cannot use what the first call left there.
+        graph, pool = torch.cuda.CUDAGraph(), self._last.pool() if self._last else torch.cuda.graph_pool_handle()
+        try:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(pool=pool, capture_error_mode="relaxed")  # A kernel's first launch loads it.
+                try:
+                    return graph, function(**inputs)
+                finally:
+                    end_capture(graph, pool)
+        except RuntimeError as error:
+            error.add_note(f"This step was being captured as a CUDA graph; {self._advice} runs it as it is.")
+            raise
+
+
+def end_capture(graph: Any, pool: Any) -> None:
+    """If the capture failed, torch leaves its allocator and generator capturing: no later call could free or sample."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with contextlib.suppress(RuntimeError):  # Raised if the allocator has stopped already.
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        trivial = torch.cuda.CUDAGraph()  # Only a capture that succeeds releases the generator.
+        trivial.capture_begin(capture_error_mode="relaxed")
+        torch.zeros(1, device="cuda")
+        trivial.capture_end()
+        raise
+
+
+@torch.no_grad()
+def write_all(targets: Sequence[Tensor], sources: Sequence[Tensor], adds: bool) -> None:
+    """Copy or add each source to its target. Torch takes a few launches for all, if they have one dtype."""
+    write = torch._foreach_add_ if adds else torch._foreach_copy_
+    for dtype in dict.fromkeys(source.dtype for source in sources):
+        chosen = [index for index, source in enumerate(sources) if source.dtype == dtype]
+        write([targets[index] for index in chosen], [sources[index] for index in chosen])
