@@ -1,4 +1,4 @@
-"""Cuts a corpus into sequences, holds some out, and packs the rest into batches."""
+"""Cuts a corpus into sequences, and packs them into batches."""
 
 import bisect
 import hashlib
@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fla.data.held_out import Span, evenly_spaced_sequences, held_out_spans
+from fla.data.held_out import Division, Span, gaps
 from fla.data.shards import Corpus
-from fla.data.sources import RULES
 
 
 class Batch(NamedTuple):
@@ -42,37 +41,17 @@ class _Row:
 class Sequences:
     """The corpus as numbered sequences of one length: those to train on, and then those held out.
 
-    The last to train on is filled up from the first. The last held out may be short. With no `eval_tokens`, all
-    are held out.
+    The last to train on is filled up from the first. The last held out may be short.
     """
 
-    def __init__(self, corpus: Corpus, length: int, eval_tokens: int | None, rules: int = RULES) -> None:
-        self.corpus, self.length = corpus, length
-        if eval_tokens is None:
-            spans = [(0, corpus.size)]
-        elif corpus.size < 2 * length:
-            raise ValueError(
-                f"the data has {corpus.size} tokens, and one training and one held-out sequence need {2 * length}; "
-                "give more text or a smaller seq_len"
-            )
-        elif rules == 1:
-            spans = evenly_spaced_sequences(corpus, eval_tokens, length)
-        else:
-            spans = held_out_spans(corpus, eval_tokens)
-        edges = [0, *itertools.chain(*spans), corpus.size]
-        self._trained, self._held = _Row(zip(edges[::2], edges[1::2], strict=True)), _Row(spans)
+    def __init__(self, corpus: Corpus, length: int, division: Division) -> None:
+        self.corpus, self.length, self.division = corpus, length, division
+        self._trained, self._held = _Row(gaps(division.untrained, corpus.size)), _Row(division.scored)
         self.train_count, self.held_out_tokens = -(-self._trained.size // length), self._held.size
         self.held_out = [self.train_count + index for index in range(-(-self._held.size // length))]
 
-    def of_step(self, step: int, batch_size: int, seed: int) -> list[int]:
-        """The sequences of a step, counted from 1, over all processes.
-
-        Each epoch is a new shuffle, and a batch may span epochs. Nothing depends on earlier calls or on the processes.
-        """
-        return [self.drawn(turn, seed) for turn in range((step - 1) * batch_size, step * batch_size)]
-
     def drawn(self, turn: int, seed: int) -> int:
-        """The sequence that is trained on after `turn` others."""
+        """The sequence that is trained on after `turn` others. Each epoch is a new shuffle."""
         epoch, index = divmod(turn, self.train_count)
         return _shuffled(index, self.train_count, f"{seed} {epoch}")
 

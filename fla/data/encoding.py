@@ -1,17 +1,18 @@
 """Tokenizes a stream of documents, on all cores and in bounded memory."""
 
+import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from fla.data.sources import Document, TokenIds
-from fla.data.tokenizer import document_marks, is_bytes, vocabulary_size
+from fla.data.sources import RULES, Document, TokenIds
+from fla.data.tokenizer import chat_marks, document_marks, is_bytes, vocabulary_size
 
 logger = logging.getLogger(__name__)
 
@@ -26,44 +27,75 @@ class Piece(NamedTuple):
 
     text: str
     before: str  # the character before it; none at the document's start
+    locate: Callable[[int], int] = int  # Once it is tokenized: the number of its tokens before one of its characters
 
 
 Encoded = Iterator[tuple[Piece, np.ndarray]]
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document], spell: bool = True) -> Encoded:
-    """Each piece of each document, and its ids. No special token is added.
-
-    Documents that come as ids are decoded for their text only if `spell` is true.
-    """
+def encode(tokenizer: PreTrainedTokenizerBase, documents: Iterable[Document], rules: int = RULES) -> Encoded:
+    """Each piece of each document, and its ids. No special token is added. Documents that come as ids are decoded."""
     parts = (part for document in documents for part in _cut(document))
     for kind, run in itertools.groupby(parts, type):
         if kind is TokenIds:
-            yield from _checked_ids(tokenizer, run, spell)
+            yield from _checked_ids(tokenizer, run, rules)
         else:
             yield from _tokenized(tokenizer, run)
 
 
-def _checked_ids(tokenizer: PreTrainedTokenizerBase, records: Iterator[Any], spell: bool) -> Encoded:
-    """A record may be packed or padded, so each stretch between start, end and padding tokens is a document."""
-    largest, (start, end) = vocabulary_size(tokenizer) - 1, document_marks(tokenizer)
-    padding = end if tokenizer.pad_token_id in (None, tokenizer.unk_token_id) else tokenizer.pad_token_id
-    for ids, where in records:
-        if len(outside := ids[(ids < 0) | (ids > largest)]):
+def _checked_ids(tokenizer: PreTrainedTokenizerBase, records: Iterator[Any], rules: int) -> Encoded:
+    """A record may be packed or padded, so start, end and padding tokens part documents, except within a chat."""
+    largest, pad, unknown = vocabulary_size(tokenizer) - 1, tokenizer.pad_token_id, tokenizer.unk_token_id
+    marks = {*document_marks(tokenizer), *([] if pad in (None, unknown) else [pad])}
+    in_turns, signs = chat_marks(tokenizer) if rules > 2 else (set(), set())
+    for ids, where, numbers in records:
+        # Padding that is also the unknown token shows only by its place, unless a mask tells.
+        at_edges = marks | ({pad} if rules > 2 and numbers is None and pad is not None else set())
+        numbers = np.ones(len(ids), int) if numbers is None else numbers
+        if len(outside := ids[((ids < 0) | (ids > largest)) & (numbers > 0)]):
             raise ValueError(
                 f"{where}: the token id {outside[0]} is not among the tokenizer's, 0 to {largest}; "
                 "name the one that made the ids with --tokenizer"
             )
-        is_text = (ids != start) & (ids != end) & (ids != padding)
-        for first, last in np.flatnonzero(np.diff(is_text, prepend=False, append=False)).reshape(-1, 2):
-            part = ids[first:last].astype(np.uint32)
-            text = tokenizer.decode(part.tolist(), clean_up_tokenization_spaces=False) if spell else ""
-            yield Piece(str(text), ""), part
+        is_chat = not signs or _among(ids, signs).any()
+        numbers, is_edge = numbers * ~_among(ids, marks - in_turns if is_chat else marks), _among(ids, at_edges)
+        for first, last in itertools.pairwise(np.flatnonzero(np.diff(numbers, prepend=0, append=0))):
+            if numbers[first] and len(kept := np.flatnonzero(~is_edge[first:last])):
+                # A chat may open with the start token, as part of its first turn.
+                start = 0 if is_chat and ids[first] in in_turns & signs else kept[0]
+                part = ids[first + start : first + kept[-1] + 1].astype(np.uint32)
+                text = str(tokenizer.decode(part.tolist(), clean_up_tokenization_spaces=False)) if rules > 2 else ""
+                yield Piece(text, "", _locator(tokenizer, text)), part
+
+
+def _among(ids: np.ndarray, marks: set[int]) -> np.ndarray:
+    return (ids[:, None] == np.array(list(marks), int)).any(1)
+
+
+def _locator(
+    tokenizer: PreTrainedTokenizerBase, text: str, encoding: Any = None, lead: tuple[int, int] = (0, 0)
+) -> Callable[[int], int]:
+    """For `Piece.locate`. `lead` counts the characters and the tokens of `text` that come before the piece."""
+
+    def locate(character: int) -> int:
+        nonlocal encoding
+        if not tokenizer.is_fast:
+            return len(_tokenize(tokenizer, [text[: lead[0] + character]]).input_ids[0]) - lead[1]
+        encoding = encoding or _tokenize(tokenizer, [text]).encodings[0]
+        tokens = map(encoding.char_to_token, range(lead[0] + character, len(text)))  # A space may be in none.
+        return next((token for token in tokens if token is not None), len(encoding)) - lead[1]
+
+    return locate
+
+
+def _bytes_before(text: str, character: int) -> int:
+    return len(text[:character].encode())
 
 
 def _tokenized(tokenizer: PreTrainedTokenizerBase, pieces: Iterator[Any]) -> Encoded:
     if is_bytes(tokenizer):
-        yield from ((piece, np.frombuffer(piece.text.encode(), np.uint8)) for piece in pieces)
+        for text, before, _ in pieces:
+            yield Piece(text, before, functools.partial(_bytes_before, text)), np.frombuffer(text.encode(), np.uint8)
         return
 
     unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
@@ -74,7 +106,7 @@ def _tokenized(tokenizer: PreTrainedTokenizerBase, pieces: Iterator[Any]) -> Enc
         batch = _take_batch(pieces)
         while batch:
             job, following = pool.submit(_encode_batch, tokenizer, batch), _take_batch(pieces)
-            for piece, ids in zip(batch, job.result(), strict=True):
+            for piece, ids in job.result():
                 unknown_count += 0 if unknown is None else int((ids == unknown).sum())
                 mark_count += int(((ids == start) | (ids == end)).sum())
                 yield piece, ids
@@ -119,19 +151,22 @@ def _take_batch(pieces: Iterator[Piece]) -> list[Piece]:
     return batch
 
 
-def _encode_batch(tokenizer: PreTrainedTokenizerBase, batch: list[Piece]) -> list[np.ndarray]:
-    def tokenize(texts: list[str]) -> list[list[int]]:
-        return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
+def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> Any:
+    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
 
+
+def _encode_batch(tokenizer: PreTrainedTokenizerBase, batch: list[Piece]) -> list[tuple[Piece, np.ndarray]]:
     # Many tokenizers put a space before a text. A character before the piece takes it, and is then removed:
     # the document's own or, if that merges with the piece, one that seldom merges with anything.
     characters = sorted({piece.before for piece in batch} | {"\n", "0", ""})
-    leads = dict(zip(characters, tokenize(characters), strict=True))
-    encoded = []
-    for piece, ids in zip(batch, tokenize([piece.before + piece.text for piece in batch]), strict=True):
-        lead, others = leads[piece.before], iter(("\n", "0", ""))
-        while ids[: len(lead)] != lead:
+    leads = dict(zip(characters, _tokenize(tokenizer, characters).input_ids, strict=True))
+    encoded, whole = [], _tokenize(tokenizer, [piece.before + piece.text for piece in batch])
+    for index, piece in enumerate(batch):
+        character, result, others = piece.before, whole, iter(("\n", "0", ""))
+        while (ids := result.input_ids[index])[: len(lead := leads[character])] != lead:
             character = next(others)
-            lead, (ids,) = leads[character], tokenize([character + piece.text])
-        encoded.append(np.array(ids[len(lead) :], np.uint32))
+            result, index = _tokenize(tokenizer, [character + piece.text]), 0
+        encoding = result.encodings[index] if result.encodings else None
+        locate = _locator(tokenizer, character + piece.text, encoding, (len(character), len(lead)))
+        encoded.append((piece._replace(locate=locate), np.array(ids[len(lead) :], np.uint32)))
     return encoded

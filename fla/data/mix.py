@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,16 +13,16 @@ from transformers import PreTrainedTokenizerBase
 
 from fla.data.batches import Batch, Sequences, pack
 from fla.data.entries import Entry
+from fla.data.held_out import ByPosition, Division, Lineage, divide, untrained_part
 from fla.data.shards import Corpus, digest_of, load_corpus
 from fla.data.sources import RULES
-
-logger = logging.getLogger(__name__)
 
 Record = Mapping[str, Any]  # What a checkpoint keeps of a source: see `Mix.records`.
 
 
 class Data:
     """The tokens of `data` and then of `eval_data`. A run that resumes passes the rules and records that it stored.
+    `lineage` is that of the model that the run began with.
 
     `digest` stands for what is trained on: the tokens, their order and their shares, and no path or name. With one
     source it is that corpus's own. `full_digest` adds what is only scored.
@@ -36,38 +35,43 @@ class Data:
         tokenizer: PreTrainedTokenizerBase,
         rules: int = RULES,
         records: Sequence[Record] = (),
+        lineage: Lineage | None = None,
     ) -> None:
-        self.entries, self.rules = [*trained, *scored], rules
-        self.corpora = []
+        self.entries, self.tokenizer, self.rules, self.stored = [*trained, *scored], tokenizer, rules, records
+        self.corpora, self.source_rules = [], [rules] * len(trained)
         for entry in trained:
             with _in_one_source("data", entry) if len(trained) > 1 else contextlib.nullcontext():
-                self.corpora.append(_load(entry, tokenizer, rules, records))
+                self.corpora.append(_load(entry, tokenizer, rules, records, is_trained=True))
+        self.lineage = (lineage or Lineage()).settled(self.corpora)
         weights = [Fraction(str(e.weight or corpus.size)) for e, corpus in zip(trained, self.corpora, strict=True)]
         self.shares = [weight / sum(weights) for weight in weights]
+        kept = {record["path"]: record.get("rules", 2) for record in records if not record["share"]}
         for entry in scored:
+            self.source_rules.append(kept.get(_path(entry), RULES))
             with _in_one_source("eval_data", entry):
-                self.corpora.append(_load(entry, tokenizer, RULES, records))
+                self.corpora.append(_load(entry, tokenizer, self.source_rules[-1], records, is_trained=False))
         self._check_apart()
         parts = [(corpus.digest, str(share)) for corpus, share in zip(self.corpora, self.shares, strict=False)]
         self.digest = self.corpora[0].digest if len(trained) == 1 else digest_of(parts)
         self.full_digest = digest_of([self.digest, *(corpus.digest for corpus in self.corpora)])
 
     def _check_apart(self) -> None:
-        for (entry, corpus), (later, other) in itertools.combinations(zip(self.entries, self.corpora, strict=True), 2):
-            both, trained = corpus.origins & other.origins, self.entries[: len(self.shares)]
-            if entry in trained and (both or corpus.digest == other.digest):
+        pairs, count = list(zip(self.entries, self.corpora, strict=True)), len(self.shares)
+        for (entry, corpus), (scored, other) in itertools.product(pairs[:count], pairs[count:]):
+            if (both := corpus.origins & other.origins) or corpus.digest == other.digest:
                 cause = f"{entry.name} in data " + (f"also reads {min(map(str, both))}" if both else "is the same text")
-                if later not in trained:
-                    raise ValueError(f"eval_data: {later.name} is not held out, since {cause}")
-                logger.warning("the held-out loss of %s may be too low, since %s", later.name, cause)
+                raise ValueError(f"eval_data: {scored.name} is not held out, since {cause}")
 
 
-def _load(entry: Entry, tokenizer: PreTrainedTokenizerBase, rules: int, records: Sequence[Record]) -> Corpus:
+def _load(
+    entry: Entry, tokenizer: PreTrainedTokenizerBase, rules: int, records: Sequence[Record], is_trained: bool
+) -> Corpus:
     """A hub dataset stays at the commit that the run recorded, unless the config now names another revision."""
     source = entry.source
     own = [record for record in records if record["commit"] and record["path"] == _path(entry)]
     own = [record for record in own if record["revision"] == source.revision] or ([] if source.revision else own)
-    source = dataclasses.replace(source, revision=own[0]["commit"] if own else source.revision, rules=rules)
+    revision = own[0]["commit"] if own else source.revision
+    source = dataclasses.replace(source, revision=revision, rules=rules, is_trained=is_trained)
     return load_corpus(source, tokenizer, entry.max_tokens, records[0]["digest"] if records else None)
 
 
@@ -81,7 +85,7 @@ def _in_one_source(key: str, entry: Entry) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        option = next((name for name in ("column", "encoding") if f"--{name}" in str(error)), None)
+        option = next((name for name in ("column", "encoding", "split") if f"--{name}" in str(error)), None)
         advice = f". For one source of {key}, that is written {{path: {entry.path}, {option}: ...}}" if option else ""
         raise ValueError(f"{key}: {error}{advice}") from error
 
@@ -90,15 +94,36 @@ class Mix:
     """The sequences of all sources under one numbering: with n sources, sequence k of source i is number k n + i."""
 
     def __init__(self, data: Data, length: int, eval_tokens: int) -> None:
-        self.data, self.parts = data, []
+        self._length, self._eval_tokens = length, eval_tokens
+        self.use(data)
+
+    def use(self, data: Data) -> None:
+        """Divide the data into what is trained on and what is scored."""
+        self.data, count, length = data, len(data.shares), self._length
         whole = math.lcm(*(share.denominator for share in data.shares))
         self._weights = [int(share * whole) for share in data.shares]
-        for index, (entry, corpus) in enumerate(zip(data.entries, data.corpora, strict=True)):
-            held = eval_tokens if index < len(data.shares) else None
-            try:
-                self.parts.append(Sequences(corpus, length, held, data.rules))
-            except ValueError as error:
-                raise ValueError(f"{entry.name}: {error}") from None
+        trained = data.corpora[:count]
+        for entry, corpus in zip(data.entries, trained, strict=False):
+            if corpus.size < 2 * length:
+                raise ValueError(
+                    f"{entry.name}: the data has {corpus.size} tokens, and one training and one held-out sequence need "
+                    f"{2 * length}; give more text or a smaller seq_len"
+                )
+        if data.rules > 2:
+            divisions, self.lineage = divide(trained, self._eval_tokens, data.lineage)
+        else:
+            spans = map(ByPosition(data.rules, self._eval_tokens, length).spans, trained)
+            divisions = [Division(own, own) for own in spans]
+        for corpus in data.corpora[count:]:
+            everything = [(0, corpus.size)]
+            scored = untrained_part(corpus, trained, data.lineage, self.lineage) if data.rules > 2 else everything
+            divisions.append(Division(scored, everything))
+        self.parts = [Sequences(corpus, length, own) for corpus, own in zip(data.corpora, divisions, strict=True)]
+        for index, (entry, part) in enumerate(zip(data.entries, self.parts, strict=True)):
+            if index < count and not part.train_count:
+                raise ValueError(f"data: all of {entry.name} is text that another source or an earlier phase holds out")
+            if index >= count and not part.held_out:
+                raise ValueError(f"eval_data: {entry.name} is not held out: this run or an earlier phase trains on it")
 
     def of_step(self, step: int, batch_size: int, seed: int) -> list[int]:
         """The sequences of a step, counted from 1, over all processes. Nothing depends on earlier calls."""
@@ -110,29 +135,46 @@ class Mix:
         return pack((self.parts[index], number) for number, index in places)
 
     def evaluate(self, mean_loss: Callable[[list[int], int], float]) -> dict[str, float]:
-        """The held-out metrics. `mean_loss` is given a source's sequences and their number of tokens."""
-        losses = [
-            mean_loss([number * len(self.parts) + index for number in part.held_out], part.held_out_tokens)
+        """The held-out metrics. `mean_loss` is given a source's sequences and their number of tokens.
+
+        A source that holds out nothing has no loss, and then the mix has no `eval_loss`.
+        """
+        losses = {
+            index: mean_loss([number * len(self.parts) + index for number in part.held_out], part.held_out_tokens)
             for index, part in enumerate(self.parts)
-        ]
-        metrics = {"eval_loss": sum(loss * float(share) for loss, share in zip(losses, self.data.shares, strict=False))}
-        named = [(f"eval_loss/{entry.name}", loss) for entry, loss in zip(self.data.entries, losses, strict=True)]
-        return metrics | dict(named[1:] if len(self.data.shares) == 1 else named)
+            if part.held_out
+        }
+        shares, metrics = self.data.shares, {}
+        if all(index in losses for index in range(len(shares))):
+            metrics["eval_loss"] = sum(losses[index] * float(share) for index, share in enumerate(shares))
+        named = [index for index in losses if index or len(shares) > 1]
+        return metrics | {f"eval_loss/{self.data.entries[index].name}": losses[index] for index in named}
 
     def records(self) -> list[dict[str, Any]]:
-        """Plain data for a checkpoint, a source each. One that is only scored has no share."""
-        return [
+        """Plain data for a checkpoint, a source each. One that is only scored has no share.
+
+        The first also has the lineage of the model that the run began with, and that of its own.
+        """
+        data = self.data
+        records = [
             {
                 "name": entry.name,
                 "path": _path(entry),
                 "digest": part.corpus.digest,
                 "share": share,
                 "held_out_tokens": part.held_out_tokens,
+                "held_out_digest": digest_of(part.division),
                 "revision": entry.source.revision,
                 "commit": part.corpus.commit,
+                "rules": rules,
             }
-            for entry, part, share in itertools.zip_longest(self.data.entries, self.parts, map(float, self.data.shares))
+            for entry, part, rules, share in itertools.zip_longest(
+                data.entries, self.parts, data.source_rules, map(float, data.shares)
+            )
         ]
+        if data.rules > 2:
+            records[0] |= {"lineage_before": data.lineage.record(), "lineage": self.lineage.record()}
+        return records
 
     def describe(self, sequences: int) -> str:
         """A line for each source, in a run of so many sequences."""
@@ -143,22 +185,23 @@ class Mix:
                 line += f", {part.held_out_tokens:,} of them held out; "
                 line += f"{100 * float(shares[index]):.3g}% of the mix, " if len(shares) > 1 else ""
                 line += f"{float(sequences * shares[index] / part.train_count):.2f} epochs"
+                line += "" if part.held_out else f"; no held-out loss, since {self._why_unscored(part.corpus)}"
+            elif left_out := part.corpus.size - part.held_out_tokens:
+                line += f", of which {left_out:,} are not scored, since the model is trained on the same text"
             lines.append(f"{'data' if index < len(shares) else 'eval_data'}: {line}")
         return "\n".join(lines)
 
-
-def seen_before(before: Sequence[Record], now: Sequence[Record], same_rules: bool) -> str | None:
-    """Why a run with the records `before` may have trained on text that is now held out, if it may."""
-    digests = [{record["digest"] for record in records} for records in (before, now)]
-    for old, new in itertools.product(before, now):
-        if old["digest"] != new["digest"]:
-            if old["path"] == new["path"] and old["digest"] not in digests[1] and new["digest"] not in digests[0]:
-                return f"{new['path']} or its max_tokens has changed since"
-        elif not same_rules:
-            return "version 0.7 held out other text"
-        elif (count := old["held_out_tokens"]) < new["held_out_tokens"]:
-            return f"it held out only {count} tokens of {new['path']}; lower eval_tokens to that"
-    return None
+    def _why_unscored(self, corpus: Corpus) -> str:
+        before = self.data.lineage
+        if corpus.digest in before.positions:
+            cause = "the first phase trained on a copy of all that it held out"
+        elif not before.has_keys:
+            cause = "an earlier phase may have trained on any of it, and its record (from before 0.9) cannot tell"
+        elif not before.is_unseen(corpus.passages[0]).all():
+            cause = "an earlier phase may have trained on any of it"
+        else:
+            cause = "it has too little different text"
+        return f"{cause} (eval_data can name text to score)"
 
 
 def whose_turn(turn: int, weights: Sequence[int]) -> tuple[int, int]:

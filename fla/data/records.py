@@ -1,27 +1,34 @@
-"""Reads one column of text, JSON and CSV files. Each reader yields where a record is, and its value."""
+"""Reads one column of text, JSON and CSV files. Each reader yields where a record is, and its fields."""
 
 import contextlib
 import csv
 import functools
 import itertools
 import json
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fla.data import text
 
-logger = logging.getLogger(__name__)
+Records = Iterator[tuple[str, dict[str, Any]]]  # The text or the token ids come first.
 
-Records = Iterator[tuple[str, Any]]
+LAYOUT = ("attention_mask", "position_ids", "seq_lengths")  # These say where a row of token ids has its documents.
+QUOTED = 2**24  # characters in the further lines of a row of CSV
 
 _DELIMITERS = ",;\t|"
+_QUOTING = 'put quotes around a field that has one and write " as "" within it, or save the data as JSON Lines'
 # Objects become tuples of pairs: a dict would drop the first of two equal keys.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple)
 _VALUE = re.compile(r"[^ \t\n\ufeff]")  # Files that were joined have a byte order mark each.
 _ELEMENT = re.compile(r"[^ \t\n,]")
+
+
+class Options(NamedTuple):
+    column: str | None
+    encoding: str | None
+    strict: bool  # False for a stored run, which must get the tokens that it had, even from a file that was misread.
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,40 +52,51 @@ def find_column(names: tuple[str, ...], column: str | None, where: str = "") -> 
     raise ValueError(f"{where}{where and ': '}{cause}; name the right one with --column")
 
 
-def read_plain(path: Path, column: str | None, encoding: str | None) -> Iterator[str]:
-    blocks, record = text.plain_document(path, encoding), None
+def wanted_columns(names: tuple[str, ...], options: Options, where: str = "") -> list[str]:
+    name = names[find_column(names, options.column, where)]
+    has_layout = options.strict and name.strip().casefold() not in ("text", "content")
+    return [name, *(other for other in LAYOUT if has_layout and other in names and other != name)]
+
+
+def read_plain(path: Path, options: Options) -> Iterator[str]:
+    blocks, record = text.plain_document(path, options.encoding, options.strict), None
     first = next(blocks, "")
     with contextlib.suppress(ValueError, RecursionError):
         record = _DECODER.decode(first.partition("\n")[0])
-    if isinstance(record, tuple) and _matches(tuple(name for name, _ in record), column):
+    if isinstance(record, tuple) and _matches(tuple(name for name, _ in record), options.column):
         raise ValueError(f"{path}, line 1: this looks like JSON Lines; if it is, end the file's name in .jsonl")
     return itertools.chain([first], blocks)
 
 
-def read_json(path: Path, column: str | None, encoding: str | None) -> Records:
+def read_json(path: Path, options: Options) -> Records:
     """JSON Lines and JSON alike: a run of records or of arrays of records. A record is an object or a string."""
     strings = False  # Whether an array has held one.
-    for start, written, value in _json_values(path, encoding):
+    for start, written, value in _json_values(path, options):
         if (is_array := isinstance(value, list)) and strings:
             raise ValueError(f'{path}, line {start}: a second array of strings; write each document as {{"text": ...}}')
         for line, _, record in _scan(path, start, written[1:-1], _ELEMENT) if is_array else [(start, written, value)]:
             where, strings = f"{path}, line {line}", strings or (is_array and isinstance(record, str))
             if isinstance(record, tuple):
-                record = record[find_column(tuple(name for name, _ in record), column, where)][1]
-            elif column is not None:
-                raise ValueError(f"{where}: the record is not an object, so it has no column {column!r}")
-            yield where, record
+                fields = dict(record)
+                yield (
+                    where,
+                    {name: fields[name] for name in wanted_columns(tuple(x for x, _ in record), options, where)},
+                )
+            elif options.column is not None:
+                raise ValueError(f"{where}: the record is not an object, so it has no column {options.column!r}")
+            else:
+                yield where, {"": record}
 
 
-def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[int, str, Any]]:
+def _json_values(path: Path, options: Options) -> Iterator[tuple[int, str, Any]]:
     """Line by line, for as long as the lines are whole values. The rest is loaded at once."""
-    lines = text.decode(path, by_line=True, encoding=encoding)
-    for number, line in enumerate(lines, 1):
+    lines = text.lines(path, options.encoding, options.strict)
+    for number, line in lines:
         try:
             yield from list(_scan(path, number, line))
         except ValueError:
             rest, size = [line], len(line)
-            while size < text.MOST and (line := next(lines, "")):
+            while size < text.MOST and (line := next(lines, (0, ""))[1]):
                 rest.append(line)
                 size += len(line)
             if size >= text.MOST:
@@ -100,43 +118,63 @@ def _scan(path: Path, line: int, written: str, starts: re.Pattern[str] = _VALUE)
             cause, last = re.sub("( starting)? at$", "", error.msg), line + written.count("\n", start, error.pos)
             cause = cause.lower() + ("" if last == line else f" (found on line {last})")
             raise ValueError(f"{path}, line {line}: not valid JSON: {cause}") from None
+        except RecursionError:
+            raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from None
         yield line, written[start:end], value
 
 
-def read_csv(path: Path, column: str | None, encoding: str | None) -> Records:
+def read_csv(path: Path, options: Options) -> Records:
     """A header and rows. The delimiter is the one under which the header names the text column."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**30))
-    lines = text.decode(path, by_line=True, encoding=encoding)
+    lines = text.lines(path, options.encoding, options.strict)
     # Excel's own first line, "sep=;", says no more than the header does.
-    filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " \n") and line[:4] != "sep=")
+    filled = ((n, line) for n, line in lines if line.strip(_DELIMITERS + " \n") and line[:4] != "sep=")
     offset, first = next(filled, (0, "text"))
-    header, dialect = _read_header(first, column)
-    index = find_column(header, column, where := f"{path}, line {offset}, taken as the header")
-    if header[index].strip().casefold() == "input_ids":
-        raise ValueError(f"{where}: CSV holds only text; save token ids as JSON Lines, Parquet or Arrow")
-    rows, warned = csv.reader(lines, strict=True, **dialect), dialect["delimiter"] != "\t"
+    header, dialect = _read_header(first, options.column)
+    index = find_column(header, options.column, f"{path}, line {offset}, taken as the header")
+    where, further = "", 0  # The row under way, and its characters after its first line
+
+    def feed() -> Iterator[str]:
+        nonlocal where, further
+        for number, line in lines:
+            where, further = (where, further + len(line)) if where else (f"{path}, line {number}", 0)
+            if options.strict and further > QUOTED:
+                raise ValueError(f"{where}: a quote is still open after {QUOTED:,} characters; {_QUOTING}")
+            yield line
+
+    delimiter, is_quoted = dialect["delimiter"], not options.strict
     try:
-        while (where := f"{path}, line {offset + rows.line_num + 1}") and (row := next(rows, None)) is not None:
+        for row in csv.reader(feed(), strict=True, **dialect):
+            place, where = where, ""
             if not "".join(row).strip():
                 continue
             # Files that were joined repeat their header. With one column, only a byte order mark tells it from a text.
             names = (row[0].lstrip("\ufeff"), *row[1:])
             if (len(row) > 1 or names[0] != row[0]) and sorted(names) == sorted(header):
                 if names != header:
-                    raise ValueError(f"{where}: a second header with the columns in another order")
+                    raise ValueError(f"{place}: a second header with the columns in another order")
                 continue
             if len(row) != len(header):
-                advice = f"a field that holds {dialect['delimiter']!r} or a line break needs quotes"
-                raise ValueError(f"{where}: {len(row)} fields where the header has {len(header)}; {advice}")
-            # Many TSV files do not quote. In those, a text that opens with a quote would swallow the rows after it.
-            parts = "\t".join(row).split("\n") if not warned and "\n" in row[index] else []
-            if {part.count("\t") for part in parts} == {len(row) - 1}:
-                warned = True
-                logger.warning("%s: a quote joins lines that look like rows; if they are, quote each text", where)
-            yield where, row[index]
+                advice = f"a field that holds {delimiter!r} or a line break needs quotes"
+                raise ValueError(f"{place}: {len(row)} fields where the header has {len(header)}; {advice}")
+            if not is_quoted and any("\n" in field or delimiter in field for field in row):
+                if _looks_like_rows(row, delimiter):
+                    raise ValueError(f"{place}: a quote joins lines that look like rows; {_QUOTING}")
+                is_quoted = True  # The file's writer quotes, so its quotes are meant.
+            yield place, {header[index]: row[index]}
     except csv.Error as error:
         cause = "a quote is never closed" if "end of data" in str(error) else "text follows a closing quote"
-        raise ValueError(f'{where}: {cause}; within a quoted field, write " as ""') from None
+        raise ValueError(f"{where}: {cause}; {_QUOTING}") from None
+
+
+def _looks_like_rows(row: list[str], delimiter: str) -> bool:
+    """In a file that does not quote, a text that opens with a quote swallows the rows up to one that ends in one."""
+    lines = [line.split(delimiter) for line in delimiter.join(row).split("\n") if line]
+    if len(lines) < 2 or len(row) < 2 or any(len(line) != len(row) for line in lines):
+        return False
+    if delimiter == "\t":  # Tabs in a text mostly indent its lines.
+        return len({not line[0] for line in lines}) == 1
+    return any(all(field.strip().isdigit() for field in column) for column in zip(*lines, strict=True))
 
 
 def _read_header(line: str, column: str | None) -> tuple[tuple[str, ...], dict[str, Any]]:

@@ -1,22 +1,25 @@
 """Tokens on disk: written once, memory-mapped, and rebuilt when the data or the tokenizer changes."""
 
+import array
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 import numpy as np
+import pyarrow as pa
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from fla.cli.atomic import atomic_folder, write_file
 from fla.data.encoding import encode
+from fla.data.passages import Passages
 from fla.data.sources import Source
 from fla.data.tokenizer import document_marks, fingerprint, vocabulary_size
 
@@ -27,7 +30,10 @@ SHARD_TOKENS = 2**28
 
 
 class Corpus:
-    """The documents in a row, each after its start token."""
+    """The documents in a row, each after its start token.
+
+    `passages` has three rows, in the order of the first: each one's key, its first token and the token after its last.
+    """
 
     def __init__(self, folder: Path) -> None:
         manifest = json.loads((folder / "manifest.json").read_text())
@@ -38,9 +44,11 @@ class Corpus:
         for name, digest in manifest.get("tails", {}).items():
             if _tail_digest(folder / name) != digest:
                 raise ValueError(f"{name} does not end as it did")
-        self.starts = np.memmap(folder / "starts.bin", "<i8", "r", shape=manifest["documents"])
+        self.starts = _mapped(folder / "starts.bin", "<i8", manifest["documents"])
+        count = manifest.get("passages", 0)  # Older runs have none.
+        self.passages = (_mapped(folder / "passages.bin", "<i8", 3 * count) if count else np.empty(0)).reshape(3, count)
         self._shards = [
-            np.memmap(folder / f"tokens-{index:05}.bin", manifest["dtype"], "r", shape=min(self._shard_size, left))
+            _mapped(folder / f"tokens-{index:05}.bin", manifest["dtype"], min(self._shard_size, left))
             for index, left in enumerate(range(self.size, 0, -self._shard_size))
         ]
 
@@ -56,6 +64,12 @@ class Corpus:
             is_start[self.starts[first:last] - position + done] = True
             done += len(part)
         return ids, is_start
+
+
+def _mapped(path: Path, dtype: str, count: int) -> np.ndarray:
+    """Unlike numpy's memory map, Arrow's keeps no file open."""
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype, count)
 
 
 def load_corpus(
@@ -79,11 +93,13 @@ def _load(
     root, options = _cache_root(), [fingerprint(tokenizer), max_tokens]
 
     def folder_of(revision: str | None) -> Path:
-        return root / digest_of([_FORMAT, dataclasses.astuple(dataclasses.replace(named, revision=revision)), *options])
+        *fields, is_trained = dataclasses.astuple(dataclasses.replace(named, revision=revision))
+        newer = [is_trained, tokenizer.pad_token_id, tokenizer.chat_template] if source.rules > 2 else []
+        return root / digest_of([_FORMAT, fields, *options, *newer])
 
     # Version 0.7 recorded no commit, so a run that it began may have no other way to its tokens.
     first_format = root / digest_of([1, [named.data, named.column, named.subset, named.split], *options])
-    old = _open(first_format) if source.revision is None and source.encoding is None else None
+    old = _open(first_format) if source.rules < 3 and source.revision is None and source.encoding is None else None
     if old and old.digest == known_digest and (source.on_hub or old.version == digest_of(source.version())):
         return old
     folder = folder_of(source.revision)
@@ -109,7 +125,7 @@ def _load(
 def _open(folder: Path) -> Corpus | None:
     try:
         return Corpus(folder)
-    except (OSError, ValueError, KeyError) as error:
+    except (FileNotFoundError, ValueError, KeyError) as error:
         if folder.exists():
             logger.warning("the tokens in %s are damaged (%s), and are not used", folder, error)
         return None
@@ -132,41 +148,53 @@ def _current(
 
 def _write(folder: Path, source: Source, tokenizer: PreTrainedTokenizerBase, limit: int | None) -> dict[str, Any]:
     start_id, end_id = document_marks(tokenizer)
+    mark = np.array([start_id], np.uint32)
     dtype = "<u2" if vocabulary_size(tokenizer) <= 2**16 else "<u4"
     # Of the content, so that a resumed run can tell new text from a file that was only copied or touched.
     token_digest, start_digest = hashlib.sha256(), hashlib.sha256()
     size = documents = 0
+    passages, found = Passages(), array.array("q")  # Each one's key and first token
     with contextlib.ExitStack() as stack:
         starts, shard = stack.enter_context(open(folder / "starts.bin", "wb")), None
         bar = stack.enter_context(tqdm(desc="tokenizing", total=limit, unit=" tokens", unit_scale=True, mininterval=1))
-        for is_start, ids in _with_starts(source, tokenizer, start_id):
+        for piece, ids in encode(tokenizer, source.documents(), source.rules):
             if size == limit:
                 break
-            if is_start:
+            if is_start := not piece.before:
                 starts.write(size.to_bytes(8, "little"))
                 start_digest.update(size.to_bytes(8, "little"))
-                documents += 1
+                documents, ids = documents + 1, np.concatenate([mark, ids])
+                found.extend(itertools.chain(*passages.end_document(size)))
+            found.extend(itertools.chain(*passages.add(piece.text, size + is_start, piece.locate)))
             ids = ids[: None if limit is None else limit - size].astype(dtype)
             token_digest.update(ids.tobytes())
             bar.update(len(ids))
             while len(ids):
                 index, offset = divmod(size, SHARD_TOKENS)
                 if shard is None or offset == 0:
+                    if shard:
+                        shard.close()
                     shard = stack.enter_context(open(folder / f"tokens-{index:05}.bin", "wb"))
                 part, ids = ids[: SHARD_TOKENS - offset], ids[SHARD_TOKENS - offset :]
                 shard.write(part.tobytes())
                 size += len(part)
     if not size:
         raise ValueError(f"{source} holds no tokens but those that start, end or pad a document")
+    found.extend(itertools.chain(*passages.end_document(size)))
     digest = digest_of([token_digest.hexdigest(), start_digest.hexdigest(), end_id])
     counts = {"tokens": size, "documents": documents, "shard_tokens": SHARD_TOKENS}
+    counts["passages"] = _write_passages(folder / "passages.bin", np.frombuffer(found, np.int64).reshape(-1, 2), size)
     return counts | {"dtype": dtype, "end_id": end_id, "digest": digest}
 
 
-def _with_starts(source: Source, tokenizer: PreTrainedTokenizerBase, mark: int) -> Iterator[tuple[bool, np.ndarray]]:
-    marks = np.array([mark], np.uint32)
-    for piece, ids in encode(tokenizer, source.documents(), spell=False):
-        yield (False, ids) if piece.before else (True, np.concatenate([marks, ids]))
+def _write_passages(path: Path, found: np.ndarray, size: int) -> int:
+    keys, edges = found[:, 0], np.append(np.minimum.accumulate(found[::-1, 1])[::-1], size).clip(max=size)
+    order = np.argsort(keys, kind="stable")
+    order = order[(edges[1:] > edges[:-1])[order]]
+    with open(path, "wb") as file:
+        for row in (keys, edges[:-1], edges[1:]):
+            file.write(row[order].astype("<i8").data)
+    return len(order)
 
 
 def _cache_root() -> Path:

@@ -23,21 +23,26 @@ class TokenIds(NamedTuple):
 
     ids: np.ndarray
     where: str
+    numbers: np.ndarray | None = None  # Each token's document, or 0 for padding, if other columns tell
 
 
 Document = Iterable[str | TokenIds]  # Its ids, or its text in blocks: a document may be larger than memory.
 
-# A run keeps the rules that it began under. Under 1, it reads every file and holds out whole sequences.
-RULES = 2
+# A run keeps the rules that it began under. Under 1 (version 0.7) it reads the files of every split. Under 1 and 2
+# (version 0.8) it holds out by position, cuts token ids at every end token, and reads what 3 refuses as damaged.
+RULES = 3
 
 # The command-line flags that make a Source.
 FLAGS = {
     "data": ("PATH", "a file, a folder, a glob in quotes, or a hub dataset's owner/name"),
     "column": ("NAME", "the column that holds the text or token ids (default: text, content or input_ids)"),
     "subset": ("NAME", "a hub dataset's subset"),
-    "split": ("NAME", "the split of a hub dataset or of a folder in splits, or all (default: train)"),
+    "split": (
+        "NAME",
+        "the split of a hub dataset or of a folder in splits, or all (default: train; to score, validation)",
+    ),
     "revision": ("NAME", "a hub dataset's branch, tag or commit (default: the newest)"),
-    "encoding": ("NAME", "that of files with no byte order mark, such as cp1252 or utf-16-le (default: UTF-8)"),
+    "encoding": ("NAME", "the text encoding of files that have no byte order mark, such as cp1252 (default: UTF-8)"),
 }
 
 _TABLES = {".parquet": tables.read_parquet, ".pq": tables.read_parquet, ".arrow": tables.read_arrow}
@@ -46,6 +51,7 @@ _READERS = _TABLES | {
     **dict.fromkeys((".csv", ".tsv"), records.read_csv),
 }
 _UNREADABLE = (".7z", ".doc", ".docx", ".pdf", ".rtf", ".tar", ".tgz", ".xls", ".xlsx", ".zip")
+_IDS_AS_TEXT = re.compile(r"(?is)input_ids=.*|\w*(ids|tokens)=\[?\s*\d+[,\s][\d,\s]*]?")  # column=value
 _KIND_NAMES = {tuple: "an object", dict: "an object", int: "a number", float: "a number"}
 
 
@@ -60,6 +66,7 @@ class Source:
     encoding: str | None = None
     revision: str | None = None
     rules: int = RULES
+    is_trained: bool = False  # Otherwise it is scored, and with no `split` a held-out one is read.
 
     def __post_init__(self) -> None:
         if self.encoding is not None:
@@ -80,6 +87,10 @@ class Source:
         has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.data or "") is not None
         return has_form and not path.exists() and path.suffix.lower() not in (".txt", *_READERS, *text.COMPRESSED)
 
+    @property
+    def _is_scored(self) -> bool:
+        return self.rules > 2 and not self.is_trained
+
     @functools.cached_property
     def files(self) -> list[Path]:
         """The local files, in the order of their paths."""
@@ -89,7 +100,8 @@ class Source:
         if self.data is None:
             files = standard_library()
         else:
-            files = choose_files(self.data, "all" if self.rules == 1 else self.split, _READERS)
+            split = "all" if self.rules == 1 else self.split
+            files = choose_files(self.data, split, _READERS, self.rules > 2, self._is_scored)
         for path in files:
             if suffix(path) in _UNREADABLE:
                 raise ValueError(f"{path}: {suffix(path)} files cannot be read; give text, JSON, CSV, Parquet or Arrow")
@@ -124,33 +136,54 @@ class Source:
             raise ValueError(f"{self} holds no text")
 
     def _read(self) -> Iterator[tuple[str, Iterator[str | TokenIds]]]:
+        options = records.Options(self.column, self.encoding, strict=self.rules > 2)
         if self.on_hub:
-            rows = tables.read_hub(str(self), self.revision or self.version(), self.subset, self.split, self.column)
-            yield from _checked(rows)
+            split = self.split or (None if self._is_scored else "train")
+            rows = tables.read_hub(str(self), self.revision or self.version(), self.subset, split, options)
+            yield from _checked(rows, options.strict)
             return
         if 0 < len(plain := [path for path in self.files if suffix(path) not in _READERS]) < len(self.files):
             logger.warning("%d file(s) beside the records are read as plain text, such as %s", len(plain), plain[0])
+        # Among other files, such as a repository's, an empty text file is no shard.
+        shards = {*_READERS, *text.COMPRESSED, *([".txt"] if set(map(suffix, self.files)) == {".txt"} else [])}
+        for path in self.files if self.rules > 1 else ():  # First, since hours of tokenizing may come before it.
+            check_downloaded(path, may_be_empty=not options.strict or path.suffix.lower() not in shards)
         for path in self.files:
-            if self.rules > 1:
-                check_downloaded(path)
             if self.data is None:
                 with tokenize.open(path) as file:  # Python source may name its own encoding.
                     yield str(path), iter([file.read()])
             elif reader := _READERS.get(suffix(path)):
-                yield from _checked(reader(path, self.column, self.encoding))
+                yield from _checked(reader(path, options), options.strict)
             else:
-                yield str(path), records.read_plain(path, self.column, self.encoding)
+                yield str(path), records.read_plain(path, options)
 
 
-def _checked(values: records.Records) -> Iterator[tuple[str, Iterator[str | TokenIds]]]:
-    for where, value in values:
+def _checked(rows: records.Records, strict: bool) -> Iterator[tuple[str, Iterator[str | TokenIds]]]:
+    for where, fields in rows:
+        name, value = next(iter(fields.items()))
         if isinstance(value, list | np.ndarray):
             if not (value.dtype.kind in "iu" if isinstance(value, np.ndarray) else set(map(type, value)) <= {int}):
                 raise ValueError(f"{where}: the text is a list, and not of whole numbers, as token ids are")
-            value = TokenIds(np.asarray(value), where) if len(value) else ""
+            value = TokenIds(np.asarray(value), where, _numbers(fields, len(value), where)) if len(value) else ""
         elif not isinstance(value, str | None):
             kind = _KIND_NAMES.get(type(value), f"of type {type(value).__name__}")
             raise ValueError(f"{where}: the text is {kind}, not a string or a list of token ids")
+        elif strict and value and _IDS_AS_TEXT.fullmatch(f"{name.strip()}={value[:64]}"):
+            raise ValueError(f"{where}: {name} is a string; save token ids as lists, in JSON Lines, Parquet or Arrow")
         elif value and not value.isascii() and (half := re.search("[\ud800-\udfff]", value)):
             raise ValueError(f"{where}: {half[0]!a} is half of a character")
         yield where, iter([value or ""])
+
+
+def _numbers(fields: dict[str, Any], size: int, where: str) -> np.ndarray | None:
+    """A document starts where the mask's value changes, the positions do not rise, or one of the lengths ends."""
+    given = {name: np.asarray(fields[name]) for name in records.LAYOUT if fields.get(name) is not None}
+    for name, own in given.items():
+        if own.ndim != 1 or own.dtype.kind not in "biuf" or size != (own.sum() if name == "seq_lengths" else len(own)):
+            raise ValueError(f"{where}: {name} must be a list of numbers that fits the row's {size} token ids")
+    if not given:
+        return None
+    mask, positions = given.get("attention_mask", np.ones(size)), given.get("position_ids", np.arange(size))
+    starts = np.append(True, (mask[1:] != mask[:-1]) | (positions[1:] <= positions[:-1]))
+    starts |= np.isin(np.arange(size), np.cumsum(given.get("seq_lengths", [])))
+    return starts.cumsum() * (mask != 0)

@@ -1,6 +1,7 @@
-"""Streams one column of Parquet files, Arrow files and hub datasets. Only the last need `datasets`."""
+"""Streams the text or token ids of Parquet files, Arrow files and hub datasets. Only the last need `datasets`."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +10,34 @@ import huggingface_hub
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
-from fla.data.records import Records, find_column
+from fla.data.records import Options, Records, wanted_columns
 from fla.data.text import decompressed
 
 _ROWS_AT_ONCE = 256
 
-
-def read_parquet(path: Path, column: str | None, encoding: str | None) -> Records:
-    with open(path, "rb") as file, decompressed(path) as unpacked:
-        # In pandas' name .parquet.gzip, the ending tells how the pages inside are compressed.
-        yield from _rows(str(path), _parquet_column(file if file.peek(4)[:4] == b"PAR1" else unpacked, column))
+Batches = Iterator[dict[str, Any]]  # Columns, by name
 
 
-def read_arrow(path: Path, column: str | None, encoding: str | None) -> Records:
-    with decompressed(path) as file:
-        yield from _rows(str(path), _arrow_column(file, column))
+def read_parquet(path: Path, options: Options) -> Records:
+    with _opened(path, options) as file:
+        yield from _rows(str(path), _parquet_columns(file, options))
 
 
-def read_hub(name: str, revision: str | None, subset: str | None, split: str | None, column: str | None) -> Records:
-    return _rows(name, _hub_column(name, split or "train", column, name=subset, revision=revision))
+def read_arrow(path: Path, options: Options) -> Records:
+    with _opened(path, options) as file:
+        yield from _rows(str(path), _arrow_columns(file, options))
+
+
+@contextlib.contextmanager
+def _opened(path: Path, options: Options) -> Iterator[Any]:
+    """The name is kept from xopen: in .parquet.gz, it may only tell how the pages inside are compressed."""
+    with open(path, "rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+        yield decompressed(file, options.strict)
+
+
+def read_hub(name: str, revision: str | None, subset: str | None, split: str | None, options: Options) -> Records:
+    """With no `split`, the dataset's only one."""
+    return _rows(name, _hub_columns(name, split, options, name=subset, revision=revision))
 
 
 def hub_revision(name: str, revision: str | None = None) -> str | None:
@@ -44,46 +54,57 @@ def hub_revision(name: str, revision: str | None = None) -> str | None:
         raise ConnectionError(f"no file found at {name!r}, and the hub did not answer: {error}") from error
 
 
-def _rows(where: str, batches: Iterator[Iterable[Any]]) -> Records:
+def _rows(where: str, batches: Batches) -> Records:
     row = 0
     try:
         for batch in batches:
-            if isinstance(batch, pa.Array):  # Token ids come as arrays, which is far faster than as lists.
-                batch = batch.to_numpy(zero_copy_only=False) if batch.type.num_fields else batch.to_pylist()
-            for value in batch:
-                yield f"{where}, row {(row := row + 1)}", value
+            for values in zip(*map(_values, batch.values()), strict=True):
+                yield f"{where}, row {(row := row + 1)}", dict(zip(batch, values, strict=True))
     except Exception as error:  # Each format and file system has its own.
         raise ValueError(f"{where}{f', from row {row + 1} on,' if row else ''} could not be read: {error}") from error
 
 
-def _parquet_column(file: Any, column: str | None) -> Iterator[pa.Array]:
-    table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)  # By default it reads a whole row group at once.
-    name = (names := tuple(table.schema_arrow.names))[find_column(names, column)]
-    yield from (batch[name] for batch in table.iter_batches(_ROWS_AT_ONCE, columns=[name]))
+def _values(column: Any) -> Any:
+    if not isinstance(column, pa.Array):
+        return column
+    return column.to_numpy(zero_copy_only=False) if column.type.num_fields else column.to_pylist()  # Lists are slow.
 
 
-def _arrow_column(file: Any, column: str | None) -> Iterator[pa.Array]:
+def _parquet_columns(file: Any, options: Options) -> Batches:
+    # By default it reads a whole row group at once.
+    table = ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=options.strict)
+    names = wanted_columns(tuple(table.schema_arrow.names), options)
+    yield from ({name: batch[name] for name in names} for batch in table.iter_batches(_ROWS_AT_ONCE, columns=names))
+
+
+def _arrow_columns(file: Any, options: Options) -> Batches:
     reader = batches = (pa.ipc.open_file if file.peek(6)[:6] == b"ARROW1" else pa.ipc.open_stream)(file)
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
         batches = map(reader.get_batch, range(reader.num_record_batches))
-    index = find_column(tuple(reader.schema.names), column)
-    yield from (batch[index] for batch in batches)
+    names = wanted_columns(tuple(reader.schema.names), options)
+    yield from ({name: batch[name] for name in names} for batch in batches)
+    if options.strict and batches is reader and file.read(1):  # Zeros, as a failed download leaves, end a stream.
+        raise ValueError("its rows end before the file does, so it is damaged or was joined from several")
 
 
-def _hub_column(dataset: str, split: str, column: str | None, **options: Any) -> Iterator[Iterable[Any]]:
+def _hub_columns(dataset: str, split: str | None, options: Options, **which: Any) -> Batches:
     import datasets
 
+    if split is None:
+        split, *others = map(str, datasets.load_dataset_builder(dataset, **which).config.data_files or ["train"])
+        if others:
+            raise ValueError(f"it has the splits {', '.join([split, *others])}; name the one to score with --split")
     try:
-        rows = datasets.load_dataset(dataset, split=split, streaming=True, **options)
+        rows = datasets.load_dataset(dataset, split=split, streaming=True, **which)
         names = tuple(rows.column_names or next(iter(rows), ()))
     except ValueError as error:
         # datasets wants a type of its own for every column, and has none for Parquet's map and uuid.
-        builder = "datasets dtype equivalent" in str(error) and datasets.load_dataset_builder(dataset, **options)
+        builder = "datasets dtype equivalent" in str(error) and datasets.load_dataset_builder(dataset, **which)
         if not builder or builder.name != "parquet" or builder.config.filters or split not in builder.config.data_files:
             raise
         for url in builder.config.data_files[split]:
             with fsspec.open(url) as file:
-                yield from _parquet_column(file, column)
+                yield from _parquet_columns(file, options)
     else:
-        name = names[find_column(names, column)]
-        yield from (batch[name] for batch in rows.select_columns(name).iter(_ROWS_AT_ONCE))
+        wanted = wanted_columns(names, options)
+        yield from ({name: batch[name] for name in wanted} for batch in rows.select_columns(wanted).iter(_ROWS_AT_ONCE))

@@ -1,69 +1,94 @@
-"""Decodes a file as a stream."""
+"""Decompresses and decodes a file as a stream."""
 
 import bz2
 import codecs
-import gzip
+import functools
 import io
+import itertools
 import lzma
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
+import webencodings
+from xopen import xopen
 
-BLOCK = 2**18  # characters read at once
+BLOCK = 2**18  # bytes read at once
 MOST = 2**28  # characters in a line, or in JSON that is loaded whole
-COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".gzip": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-COMPRESSED |= dict.fromkeys((".zst", ".zstd"), lambda path, mode: io.BufferedReader(pa.input_stream(path, "zstd")))
-_ENDING_OF_SIGNATURE = {rb"\x1f\x8b": ".gz", rb"BZh\d1AY": ".bz2", rb"\xfd7zXZ": ".xz", rb"\(\xb5/\xfd": ".zst"}
+COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 
-_MARKED = ("UTF-32-LE", "UTF-32-BE", "UTF-16-LE", "UTF-16-BE", "UTF-8")  # The first's mark begins with the third's.
 _ADVICE = "save the file as UTF-8 or, if it is data, name its encoding with --encoding, such as utf-16-le or cp1252"
 # A decoding error knows no line. So a bad byte becomes a lone surrogate, which no text holds, to find later.
 codecs.register_error("fla.mark", lambda error: (chr(0xDC00 + error.object[error.start]), error.end))  # type: ignore
 _NOT_TEXT = re.compile("[\0\udc00-\udcff]")
+_LINE_FEEDS = re.compile("\n\n*")
 
 
-def decompressed(path: Path) -> Any:
-    """A format's signature wins over the name's ending."""
-    with open(path, "rb") as file:
-        signed = [ending for signature, ending in _ENDING_OF_SIGNATURE.items() if re.match(signature, file.peek(8))]
-    return COMPRESSED.get(signed[0] if signed else path.suffix.lower(), open)(path, "rb")
+def decompressed(file: Any, strict: bool = True) -> Any:
+    stream: Any = xopen(file, "rb", threads=0)
+    # Python takes a damaged later stream for trailing garbage and stops in silence. It has no public switch for that.
+    if strict and isinstance(stream, bz2.BZ2File | lzma.LZMAFile):
+        stream._buffer.raw._trailing_error = ()  # type: ignore[union-attr]
+    return stream
 
 
-def decode(path: Path, by_line: bool = False, encoding: str | None = None) -> Iterator[str]:
-    """The text in blocks or lines that end in line feeds. A byte order mark is dropped, and wins over `encoding`."""
-    line, file = 1, decompressed(path)
+def decode(path: Path, encoding: str | None = None, strict: bool = True) -> Iterator[str]:
+    """The text in blocks, with line feeds as its line ends. A byte order mark is dropped, and wins over `encoding`."""
+    named = webencodings.Encoding(encoding or "utf-8", codecs.lookup(encoding or "utf-8"))
+    decoder = webencodings.IncrementalDecoder(named, "fla.mark")
+    reader, line, begun = io.IncrementalNewlineDecoder(decoder, translate=True), 1, False
+    with decompressed(path, strict) as file:
+        for raw in itertools.chain(iter(functools.partial(_read, file, path), b""), [b""]):
+            try:
+                block = reader.decode(raw, final=not raw)
+            except UnicodeError:  # Python's UTF-16 and UTF-32 do not guess either.
+                raise ValueError(f"{path} has no byte order mark, which {encoding} needs; {_ADVICE}") from None
+            if bad := _NOT_TEXT.search(block):
+                line += block.count("\n", 0, bad.start())
+                cause = "a NUL character" if bad[0] == "\0" else f"byte 0x{ord(bad[0]) % 256:02x}"
+                name = decoder.encoding.name.upper()
+                raise ValueError(f"{path}, line {line}: {cause} is not valid {name} text; {_ADVICE}")
+            if block := block if begun else block.lstrip("\ufeff"):
+                line, begun = line + block.count("\n"), True
+                yield block
+
+
+def _read(file: Any, path: Path) -> bytes:
     try:
-        with file:
-            marked = (name for name in _MARKED if file.peek(4).startswith("\ufeff".encode(name)))
-            reader = io.TextIOWrapper(file, encoding := next(marked, encoding or "UTF-8"), "fla.mark")
-            for index, part in enumerate(iter(lambda: reader.readline(MOST) if by_line else reader.read(BLOCK), "")):
-                if len(part) == MOST:
-                    raise ValueError(f"{path}, line {line}: a line must be under {MOST:,} characters; use JSON Lines")
-                if bad := _NOT_TEXT.search(part):
-                    line += part.count("\n", 0, bad.start())
-                    cause = "a NUL character" if bad[0] == "\0" else f"byte 0x{ord(bad[0]) % 256:02x}"
-                    raise ValueError(f"{path}, line {line}: {cause} is not valid {encoding} text; {_ADVICE}")
-                yield part if index else part.lstrip("\ufeff")
-                line += part.count("\n")
-    except UnicodeError:  # Python's UTF-16 and UTF-32 do not guess either.
-        raise ValueError(f"{path} has no byte order mark, which {encoding} needs; {_ADVICE}") from None
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        cause = "is cut short, damaged or not compressed as its name says"
-        raise ValueError(f"{path}, from line {line} on: the file {cause} ({error})") from None
+        return file.read(BLOCK)
+    except Exception as error:  # Each decompressor has its own.
+        raise ValueError(f"{path} is cut short, damaged or not compressed as its name says ({error})") from None
 
 
-def plain_document(path: Path, encoding: str | None = None) -> Iterator[str]:
+def lines(path: Path, encoding: str | None = None, strict: bool = True) -> Iterator[tuple[int, str]]:
+    """Each line's number and text. Empty lines come with the line before them, so that millions cost no time."""
+    number, parts, size = 1, [], 0
+    for block in decode(path, encoding, strict):
+        start = 0
+        while start < len(block):
+            end = found.end() if (found := _LINE_FEEDS.search(block, start)) else len(block)
+            parts.append(block[start:end])
+            if (size := size + end - start) >= MOST:
+                raise ValueError(f"{path}, line {number}: a line must be under {MOST:,} characters; use JSON Lines")
+            if found:
+                yield number, "".join(parts)
+                number, parts, size = number + end - found.start(), [], 0
+            start = end
+    if parts:
+        yield number, "".join(parts)
+
+
+def plain_document(path: Path, encoding: str | None = None, strict: bool = True) -> Iterator[str]:
     """The file's text in blocks, less blank lines at either end, with a last newline. No blocks if that is nothing."""
-    held = None  # Line feeds, which count only if more text follows.
-    for block in decode(path, encoding=encoding):
-        block = block.lstrip("\n") if held is None else held + block
+    held = None  # The number of line feeds that count only if more text follows.
+    for block in decode(path, encoding, strict):
+        block = block.lstrip("\n") if held is None else block
         if text := block.rstrip("\n"):
+            yield from ("\n" * min(BLOCK, left) for left in range(held or 0, 0, -BLOCK))
             yield text
-        if block:
-            held = block[len(text) :]
+            held = 0
+        if held is not None:
+            held += len(block) - len(text)
     if held is not None:
         yield "\n"

@@ -65,6 +65,22 @@ def document_marks(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
     return (starts + ends)[0], (ends + starts)[0]
 
 
+def chat_marks(tokenizer: PreTrainedTokenizerBase) -> tuple[set[int], set[int]]:
+    """The start and end tokens that part a chat's turns and not documents, and the tokens that only a chat has."""
+    if not tokenizer.chat_template:
+        return set(), set()
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant") * 2]
+    try:
+        ids = tokenizer.encode(str(tokenizer.apply_chat_template(turns, tokenize=False)), add_special_tokens=False)
+    except Exception as error:  # A template is a program.
+        raise ValueError(f"token ids are cut by the tokenizer's chat template, which fails: {error}") from error
+    start, end = document_marks(tokenizer)
+    in_turns = {end} if end in ids and end != tokenizer.bos_token_id else set()
+    in_turns |= {start} if start != end and ids.count(start) >= len(turns) else set()
+    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return in_turns, (special & set(ids)) - {end, tokenizer.unk_token_id} - ({start} - in_turns)
+
+
 def is_bytes(tokenizer: PreTrainedTokenizerBase) -> bool:
     """With the byte tokenizer a corpus becomes its bytes, even where it spells the separator."""
     return len(tokenizer) == 257 and _rules(tokenizer) == _rules(byte_tokenizer())

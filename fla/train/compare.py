@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fla.cli.flags import Parser
 from fla.data.settings import read_value
@@ -118,17 +118,21 @@ def caveats(runs: Runs, logs: Mapping[str, Path]) -> Iterator[str]:
         yield f"the runs differ in length; --max-tokens {min(lengths)} compares them where the shortest ends"
     saved = {name: found for name, log in logs.items() if log.name == LOG and (found := _progress_of(log.parent))}
     trained = {}
-    scored: dict[str, dict[str, str]] = defaultdict(dict)
+    scored: dict[str, dict[str, Hashable]] = defaultdict(dict)
     for name, progress in saved.items():
-        trained[name] = progress.data_digest, *(x["held_out_tokens"] for x in progress.sources if x["share"])
+        trained[name] = progress.data_digest, *(_held_out(x, progress) for x in progress.sources if x["share"])
         for source in progress.sources:
             if not source["share"]:
-                scored[source["name"]][name] = source["digest"]
+                scored[source["name"]][name] = source["digest"], source["held_out_tokens"]
     if sides := _sides(trained):
         yield f"the runs differ in data, held-out part or tokenizer, so their losses may not compare: {sides}"
     for label, digests in scored.items():
         if sides := _sides(digests):
             yield f"the runs differ in the tokens of {label}, so their losses on it may not compare: {sides}"
+
+
+def _held_out(source: Mapping[str, Any], progress: Progress) -> Hashable:
+    return source["held_out_digest"] if progress.data_rules > 2 else (progress.data_rules, source["held_out_tokens"])
 
 
 def _sides(marks: Mapping[str, Hashable]) -> str | None:

@@ -72,7 +72,7 @@ class RunFolder:
         leftovers = {_LOCK, "config.yaml" + atomic.PARTIAL, "lost+found"}
         if not self.path.is_file() and {path.name for path in self.path.glob("*")} <= leftovers:
             return
-        if (before := _recorded_config(self.path)) is None:
+        if (before := recorded_config(self.path)) is None:
             raise FileExistsError(f"{self.path} exists and is not a run's folder; give another --output")
         if not (self.saved_steps() or self.final.exists() or any(self.read_metrics())):
             return  # That run never finished a step.
@@ -211,7 +211,7 @@ def _resumable(config: TrainConfig, data_digest: str | None = None) -> Iterator[
     else:
         folders = [RunFolder(Path(config.output).expanduser())]
     for folder in folders:
-        if (stored := folder.stored(config.steps)) or _recorded_config(folder.path) == config:
+        if (stored := folder.stored(config.steps)) or recorded_config(folder.path) == config:
             with contextlib.suppress(FileExistsError):
                 # With no output, to name other text is to ask for another run.
                 has_tokens = any(record and record.data_digest == data_digest for record in map(_record, stored))
@@ -234,7 +234,7 @@ def _record(path: Path) -> Progress | None:
     return None
 
 
-def _recorded_config(path: Path) -> TrainConfig | None:
+def recorded_config(path: Path) -> TrainConfig | None:
     """None if there is no config.yaml that a run wrote."""
     try:
         with open(path / "config.yaml", "rb") as file:

@@ -1,19 +1,21 @@
 """What a run starts from: its config and, if it resumes, what it recorded of things that may since have changed."""
 
-import logging
+import re
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from fla.data.mix import Data, Mix, seen_before
+from fla.data.held_out import ByPosition, Lineage
+from fla.data.mix import Data, Mix
 from fla.data.sources import RULES
 from fla.data.tokenizer import BYTES
 from fla.train import checkpoints
 from fla.train.config import TrainConfig
-from fla.train.folder import resume_point
+from fla.train.folder import recorded_config, resume_point
 from fla.train.model import choose_tokenizer
 
-logger = logging.getLogger(__name__)
+_PARENT_FILES = ("training.json", "model.safetensors")
+_DISOWN = "delete its training.json"
 
 
 class Origin:
@@ -27,6 +29,12 @@ class Origin:
         self.progress = checkpoints.read_progress(self.saved) if self.saved else None
         self.rules = self.progress.data_rules if self.progress else RULES
         self.init_from = self._kept(config.init_from)
+        if self.progress is None:
+            self._lineage = _lineage_of(config.init_from)
+        else:
+            self._lineage = (
+                Lineage.from_record(self.progress.sources[0]["lineage_before"]) if self.rules > 2 else Lineage()
+            )
 
     def _kept(self, name: str | None) -> str | None:
         """A run that resumes needs nothing that may since have changed on the hub, or been pruned by another run."""
@@ -40,9 +48,18 @@ class Origin:
         return choose_tokenizer(name, self.init_from)
 
     def load_data(self, tokenizer: PreTrainedTokenizerBase) -> Data:
-        return Data(*self.config.entries, tokenizer, self.rules, self.progress.sources if self.progress else ())
+        records = self.progress.sources if self.progress else ()
+        return Data(*self.config.entries, tokenizer, self.rules, records, self._lineage)
 
     def first_progress(self, mix: Mix) -> checkpoints.Progress:
+        """If the run to resume was only found by the data's digest, `mix` now takes its rules and its held-out text."""
+        if self.progress and not mix.data.stored:
+            mix.use(self.load_data(mix.data.tokenizer))
+        records = mix.records()
+        if self.progress and self.progress.data_digest == mix.data.digest:
+            for old, new in zip(self.progress.sources, records, strict=False):
+                if old["share"] and old.get("held_out_digest") not in (None, new["held_out_digest"]):
+                    raise ValueError(f"{new['name']} has the tokens that {self.saved} had, but from other text")
         config = self.config
         warmup = config.steps // 10 if config.warmup_steps is None else config.warmup_steps
         return checkpoints.Progress(
@@ -50,28 +67,40 @@ class Origin:
             warmup_steps=self.progress.warmup_steps if self.progress else warmup,
             data_digest=mix.data.digest,
             data_rules=self.rules,
-            sources=mix.records(),
+            sources=records,
         )
 
     def check_parent(self, progress: checkpoints.Progress) -> None:
-        """Check the model in `init_from`, if an earlier run wrote it and this one reads it."""
+        """Check the weights in `init_from`, if an earlier run wrote them and this one reads them."""
         parent = Path(self.init_from or "").expanduser()
-        if self.init_from and not self.saved and (parent / "training.json").is_file():
-            _check_parent(parent, progress)
+        if self.init_from and not self.saved and all((parent / name).is_file() for name in _PARENT_FILES):
+            try:
+                checkpoints.verify(parent, only="model.safetensors")
+            except checkpoints.Damaged as damage:
+                raise ValueError(f"{damage}; copy it again; if you changed it on purpose, {_DISOWN}") from None
 
 
-def _check_parent(folder: Path, progress: checkpoints.Progress) -> None:
+def _lineage_of(name: str | None, later: tuple[Path, ...] = ()) -> Lineage:
+    """Nothing is known of a model that no run of ours wrote, so it counts as trained on nothing."""
+    if not name or not ((folder := Path(name).expanduser().resolve()) / "training.json").is_file():
+        is_lost = later and re.search(r"(final|step-\d+)/?$", name or "")
+        return Lineage.by_position({}) if is_lost else Lineage()
     try:
-        before = checkpoints.read_progress(folder)
-    except ValueError:
-        logger.warning("%s has a training.json that this release cannot read, so its weights are not checked", folder)
-        return
-    if (folder / "model.safetensors").exists():
-        try:
-            checkpoints.verify(folder, only="model.safetensors")
-        except checkpoints.Damaged as damage:
-            raise ValueError(
-                f"{damage}; copy it again; if you changed it on purpose, delete its training.json"
-            ) from None
-    if cause := seen_before(before.sources, progress.sources, before.data_rules == progress.data_rules):
-        logger.warning("the held-out loss may be too low, since %s may have trained on that text: %s", folder, cause)
+        progress = checkpoints.read_progress(folder)
+    except ValueError as error:
+        raise ValueError(f"{error}. To start from it with no check of the held-out text, {_DISOWN}") from None
+    if progress.data_rules > 2:
+        return Lineage.from_record(progress.sources[0]["lineage"])
+
+    config = recorded_config(folder.parent) or recorded_config(folder.parent.parent)
+    trained = [source for source in progress.sources if source["share"]]
+    if progress.data_rules == 2:
+        own = {source["digest"]: ByPosition(2, source["held_out_tokens"], 0) for source in trained}
+    else:
+        own = {x["digest"]: ByPosition(1, config.eval_tokens, config.seq_len) for x in trained} if config else {}
+    # That run may itself have been a second phase. Then only what both held out is unseen.
+    earlier = _lineage_of(config.init_from, (*later, folder)) if config and folder not in later else Lineage()
+    if not earlier.has_keys:
+        pairs = ((digest, own[digest], earlier.positions[digest]) for digest in own.keys() & earlier.positions.keys())
+        own = {digest: min(a, b) for digest, a, b in pairs if a == b or a.rules == b.rules == 2}
+    return Lineage.by_position(own)

@@ -3,15 +3,25 @@ import pytest
 
 from fla.data import shards
 from fla.data.batches import Sequences
+from fla.data.held_out import ByPosition, Division
 from fla.data.shards import load_corpus
 from fla.data.sources import Source
 from fla.data.tokenizer import byte_tokenizer
 from tests.train.common import write_documents
 
 
+def by_position(corpus, length, eval_tokens, rules=2):
+    spans = ByPosition(rules, eval_tokens, length).spans(corpus)
+    return Sequences(corpus, length, Division(spans, spans))
+
+
+def of_step(sequences, step, batch_size, seed):
+    return [sequences.drawn(turn, seed) for turn in range((step - 1) * batch_size, step * batch_size)]
+
+
 def sequences_of(texts, length, eval_tokens=1, tokenizer=None):
     corpus = load_corpus(Source(write_documents("a.jsonl", texts)), tokenizer or byte_tokenizer())
-    return Sequences(corpus, length, eval_tokens)
+    return by_position(corpus, length, eval_tokens)
 
 
 def test_every_token_has_a_target_in_its_own_document(monkeypatch):
@@ -44,7 +54,7 @@ class Positions:
 
 def parts_of(corpus, length, eval_tokens):
     """The positions that an epoch trains on, and those held out."""
-    sequences = Sequences(corpus, length, eval_tokens)
+    sequences = by_position(corpus, length, eval_tokens)
     batches = [sequences.pack(numbers) for numbers in (range(sequences.train_count), sequences.held_out)]
     for ids, targets, offsets in batches:
         assert ((targets == ids + 1) | np.isin((ids + 1) % corpus.size, corpus.starts) & (targets == -1)).all()
@@ -71,28 +81,23 @@ def test_every_token_is_trained_on_or_held_out_whatever_the_length(name, eval_to
 
 
 def test_short_documents_are_held_out_whole_and_from_all_over():
-    sequences = Sequences(Positions([100] * 10_000), 64, 32_768)
+    sequences = by_position(Positions([100] * 10_000), 64, 32_768)
     documents, counts = np.unique(sequences.pack(sequences.held_out).input_ids // 100, return_counts=True)
     assert counts.tolist() == [100] * 327
     assert np.histogram(documents, 4, (0, 10_000))[0].min() > 40
 
 
-def test_too_little_data_is_refused():
-    with pytest.raises(ValueError, match=r"15 tokens.*seq_len"):
-        sequences_of(["x" * 14], 8)
-
-
 @pytest.mark.parametrize("count", [1, 2, 15, 16, 17, 64])
 def test_each_epoch_has_every_sequence_once(count):
     sequences = sequences_of(["x"] * (count + 1), 2)
-    numbers = [number for step in range(1, count + 1) for number in sequences.of_step(step, 3, 0)]
+    numbers = [number for step in range(1, count + 1) for number in of_step(sequences, step, 3, 0)]
     for epoch in range(3):
         assert sorted(numbers[epoch * count : (epoch + 1) * count] + sequences.held_out) == list(range(count + 1))
 
 
 def test_epochs_and_seeds_shuffle_differently_and_evenly():
     sequences = sequences_of(["x"] * 21, 2)
-    orders = [tuple(sequences.of_step(epoch, 20, seed)) for epoch in range(1, 201) for seed in (0, 1)]
+    orders = [tuple(of_step(sequences, epoch, 20, seed)) for epoch in range(1, 201) for seed in (0, 1)]
     assert len(set(orders)) == 400
     firsts = [order[0] for order in orders]
     assert all(6 < firsts.count(number) < 38 for number in orders[0])

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fla.data.batches import Sequences
 from fla.data.entries import parse_entries
-from fla.data.mix import Data, Mix, seen_before, whose_turn
+from fla.data.mix import Data, Mix, whose_turn
 from fla.data.shards import load_corpus
 from fla.data.sources import Source
 from fla.data.tokenizer import byte_tokenizer
+from tests.data.test_batches import by_position, of_step
 from tests.train import hub
 from tests.train.common import write_documents
 
@@ -29,7 +29,7 @@ def weighted(**weights):
     return [{"path": f"{letter}.jsonl", "name": letter, "weight": weight} for letter, weight in weights.items()]
 
 
-def mix_of(data, eval_data=None, records=(), rules=2):
+def mix_of(data, eval_data=None, records=(), rules=3):
     entries = parse_entries({"data": data, "eval_data": eval_data})
     return Mix(Data(*entries, byte_tokenizer(), rules, records), LENGTH, 8)
 
@@ -61,11 +61,11 @@ def test_the_order_that_stored_runs_depend_on():
 @pytest.mark.parametrize("rules", [1, 2])
 @pytest.mark.parametrize("eval_data", [None, "c.jsonl"])
 def test_one_source_gives_the_batches_and_the_digest_of_its_corpus(rules, eval_data):
-    alone = Sequences(load_corpus(Source("corpus.jsonl"), byte_tokenizer()), LENGTH, 8, rules)
+    alone = by_position(load_corpus(Source("corpus.jsonl"), byte_tokenizer()), LENGTH, 8, rules)
     mix = mix_of({"path": "corpus.jsonl", "weight": 0.3}, eval_data, rules=rules)
     assert mix.data.digest == alone.corpus.digest
     for step in (1, 2, 500):
-        np.testing.assert_equal(mix.pack(mix.of_step(step, 5, 3)), alone.pack(alone.of_step(step, 5, 3)))
+        np.testing.assert_equal(mix.pack(mix.of_step(step, 5, 3)), alone.pack(of_step(alone, step, 5, 3)))
 
 
 def test_each_source_comes_in_the_order_that_it_has_alone():
@@ -124,25 +124,13 @@ def test_the_digest_follows_the_tokens_and_the_shares_alone():
     assert first.digest not in [mix_of(data).data.digest for data in others]
 
 
-def test_text_that_is_trained_on_is_not_taken_as_held_out(caplog):
+def test_text_that_is_trained_on_is_not_taken_as_held_out():
     shutil.copy("a.jsonl", "copy.jsonl")
     with pytest.raises(ValueError, match=r"copy.jsonl is not held out, since a.jsonl in data is the same text"):
         mix_of(["b.jsonl", "a.jsonl"], "copy.jsonl")
     with pytest.raises(ValueError, match=r"b.jsonl is not held out, since \?.jsonl in data also reads .*/b.jsonl"):
         mix_of("?.jsonl", "b.jsonl")
     mix_of("a.jsonl", ["[bc].jsonl", "b.jsonl"])
-    assert not caplog.messages
-    mix_of(["?.jsonl", "b.jsonl"])
-    assert "the held-out loss of b.jsonl may be too low" in caplog.text
-
-
-def test_what_an_earlier_run_may_have_trained_on():
-    before = mix_of(["a.jsonl", "b.jsonl"], "c.jsonl").records()
-    assert seen_before(before, mix_of(["c.jsonl", "b.jsonl"]).records(), True) is None
-    assert "version 0.7" in seen_before(before, before, False)
-    assert "only 8 tokens of b.jsonl" in seen_before(before, mix_of("c.jsonl", "b.jsonl").records(), True)
-    shorter = mix_of({"path": "b.jsonl", "max_tokens": 99})
-    assert seen_before(before, shorter.records(), True) == "b.jsonl or its max_tokens has changed since"
 
 
 def test_the_advice_for_a_source_to_score_is_one_that_works():

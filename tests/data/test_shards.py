@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from fla.data import encoding, shards
@@ -23,6 +24,7 @@ def learned_tokenizer(style, size=600, **marks):
     backend = Tokenizer(models.BPE(unk_token="<unk>"))
     if style == "gpt":
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
     else:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first" if style == "metaspace" else "never")
     if style == "prepend":
@@ -157,6 +159,13 @@ def test_a_damaged_cache_is_made_again(caplog, damage, name):
     damage(corpus.folder / name)
     assert documents_of(load_corpus(Source("corpus.jsonl"), byte_tokenizer())) == expected
     assert "damaged" in caplog.text
+
+
+def test_a_corpus_keeps_no_file_open():
+    load_corpus(Source("corpus.jsonl"), byte_tokenizer())
+    before = psutil.Process().num_fds()
+    corpora = [load_corpus(Source("corpus.jsonl"), byte_tokenizer()) for _ in range(3)]
+    assert psutil.Process().num_fds() <= before and len(documents_of(corpora[0])) == 60
 
 
 def test_a_broken_file_leaves_no_tokens(monkeypatch):

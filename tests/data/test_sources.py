@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fla.data import text
+from fla.data import records, text
 from fla.data.shards import load_corpus
 from fla.data.sources import Source
 from fla.data.tokenizer import byte_tokenizer
@@ -24,15 +24,15 @@ RECORDS = [{"id": index, "text": value} for index, value in enumerate(TEXTS)]
 
 
 def read(data, **options):
-    return ["".join(document) for document in Source(str(data), **options).documents()]
+    return ["".join(document) for document in Source(str(data), **{"is_trained": True} | options).documents()]
 
 
 def zstd(raw):
     return pa.compress(raw, "zstd", asbytes=True)
 
 
-def json_lines(records, **options):
-    return "".join(json.dumps(record, **options) + "\n" for record in records)
+def json_lines(values, **options):
+    return "".join(json.dumps(value, **options) + "\n" for value in values)
 
 
 def table(header=("id", "text"), rows=None, **dialect):
@@ -53,7 +53,7 @@ SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-32": lambda text: text.encode("utf-32"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "no last newline": lambda text: text[:-1].encode(),
     "blank lines": lambda text: f"\n\n{text}\n\n\n".encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
@@ -76,9 +76,9 @@ def test_how_a_file_was_saved_does_not_matter(name, form, monkeypatch):
         assert read(path) == ([TEXT] if name == "a.txt" else TEXTS)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gzip"])
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd])
-def test_a_compressed_file_may_have_no_ending_or_the_wrong_one(name, compress):
+def test_a_compressed_file_may_have_no_ending_or_an_unusual_one(name, compress):
     Path(name).write_bytes(compress(FILES["a.jsonl"].encode()))
     assert read(name) == TEXTS
 
@@ -184,12 +184,12 @@ BROKEN = [
     ("a.txt", "one\ntwo".encode("utf-16")[:-1], "a.txt, line 2: .* UTF-16"),
     ("a.bin", b"one\ntwo\0\0\0\1", "a.bin, line 2: a NUL"),
     ("a.txt", b"Hello world, this is text.\n\0More text here.\n", "a.txt, line 2: a NUL.*--encoding"),
-    ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz, from line (1|101) on: the file is cut short"),
+    ("a.txt.gz", gzip.compress(b"one\n" * 100)[:-9], "a.txt.gz is cut short"),
     ("a.txt", b"\n\n", "a.txt holds no text"),
     ("a.csv", b"id,text\n", "a.csv holds no text"),
-    ("a.txt.gz", b"version 1\n", "a.txt.gz, from line 1 on: .* not compressed as its name says"),
-    ("a.txt.zst", b"version 1\n", "a.txt.zst, from line 1 on: .* not compressed as its name says"),
-    ("a.jsonl.zst", zstd(b'"one"\n' * 100)[:-3], r"a.jsonl.zst, from line \d+ on: the file is cut short"),
+    ("a.txt.gz", b"version 1\n", "a.txt.gz is .* not compressed as its name says"),
+    ("a.txt.zst", b"version 1\n", "a.txt.zst is .* not compressed as its name says"),
+    ("a.jsonl.zst", zstd(b'"one"\n' * 100)[:-3], "a.jsonl.zst is cut short"),
     ("a.jsonl", b'["1", "a"]\n["2", "b"]', "a.jsonl, line 2: a second array of strings"),
     ("a.csv", b"id,text\n1,a\ntext,id\nb,2\n", "a.csv, line 3: a second header"),
     ("a.zip", b"PK", r"a.zip: \.zip files cannot be read"),
@@ -206,13 +206,18 @@ BROKEN = [
     ("a.json", b'[\n"a",\n"b"\n', r"a.json, line 1: not valid JSON.*found on line 4"),
     ("a.json", b'[\n"a"\n"b"]', "a.json, line 1: not valid JSON: expecting ','.*found on line 3"),
     ("a.json", b'\n[{"text":\n"a"},\n\n{"text": 1}]', "a.json, line 5: the text is a number"),
-    ("a.csv", b'input_ids\n"[1, 2]"\n', "a.csv, line 1.*CSV holds only text"),
+    ("a.csv", b'input_ids\n"[1, 2]"\n', "a.csv, line 2: input_ids is a string"),
     ("a.csv", b"id,body\n1,a\n", r"a.csv, line 1, taken as the header: no column .* \['id', 'body'\]"),
     ("a.csv", b"Once upon a time\nThe end\n", "a.csv, line 1, taken as the header: no column"),
     ("a.csv", b'\nid,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 5: 3 fields where the header has 2"),
     ("a.csv", b"id;text\n1\n", "a.csv, line 2: 1 fields"),
     ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: a quote is never closed"),
     ("a.tsv", b'id\ttext\n1\t"No," she said\n', "a.tsv, line 2: text follows a closing quote"),
+    ("a.jsonl.gz", bz2.compress(b'"one"'), "a.jsonl.gz is .* not compressed as its name says"),
+    ("a.jsonl", b"[" * 10**5, "a.jsonl, line 1: the JSON is nested too deeply"),
+    ("a.jsonl", b'{"input_ids": "[72, 105]"}', "a.jsonl, line 1: input_ids is a string"),
+    ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [1]}', "line 1: attention_mask must .* 2 token ids"),
+    ("a.jsonl", b'{"input_ids": [1, 2], "seq_lengths": [1, 2]}', "line 1: seq_lengths must"),
 ]
 
 
@@ -244,10 +249,71 @@ def test_empty_documents_are_counted(caplog):
     assert caplog.messages == ["left out 2 empty document(s), the first at a.jsonl, line 2"]
 
 
-def test_a_quote_that_may_swallow_rows_is_reported(caplog):
-    Path("a.tsv").write_text('id\ttext\n1\t"It was late\n2\tSecond\n3\tthat was all."\n')
-    assert len(read("a.tsv")) == 1
-    assert "a.tsv, line 2: a quote joins lines" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"It was late\n2\tSecond\n3\tthat was all."\n'),
+        ("a.tsv", 'title\ttext\n"Late\tOne\n\nAll"\tTwo\n'),
+        ("a.csv", 'text,id\n"It was late,1\nSecond,2\nthat was all.",3\n'),
+    ],
+)
+def test_a_quote_that_swallows_rows_is_refused_except_in_a_stored_run(name, written):
+    Path(name).write_text(written)
+    with pytest.raises(ValueError, match=f"{name}, line 2: a quote joins lines"):
+        read(name)
+    assert len(read(name, rules=2)) == 1
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_a_text_of_several_lines_is_not_taken_for_rows(delimiter):
+    texts = ["Dear Bob\nHello, there" if delimiter == "," else "def f():\n\treturn 1", f"Sum\n2{delimiter}000"]
+    Path("a.csv").write_text(table(rows=list(enumerate(texts)), delimiter=delimiter))
+    assert read("a.csv") == texts
+
+
+def test_an_open_quote_is_refused_before_the_file_is_in_memory(monkeypatch):
+    monkeypatch.setattr(records, "QUOTED", 1000)
+    Path("a.csv").write_text("id,text\n" + "1,a\n" * 500 + '2,"b\n' + "3,c\n" * 500)
+    with pytest.raises(ValueError, match="line 502: a quote is still open after 1,000 characters"):
+        read("a.csv")
+
+
+def test_token_ids_as_text_are_refused_under_another_name():
+    Path("a.csv").write_text('tokens,year\n"[72, 105]",1999 2000\n')
+    with pytest.raises(ValueError, match="line 2: tokens is a string"):
+        read("a.csv", column="tokens")
+    assert read("a.csv", column="year") == ["1999 2000"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "compress"), [("bz2", bz2.compress), ("xz", lzma.compress), ("gz", gzip.compress), ("zst", zstd)]
+)
+def test_damage_to_a_later_stream_loses_no_document_in_silence(ending, compress):
+    parts = [[f"{part} {number}" for number in range(20)] for part in range(3)]
+    first, second, third = (compress(json_lines(part).encode()) for part in parts)
+    (path := Path(f"a.jsonl.{ending}")).write_bytes(first + second + third)
+    whole, refused = read(path), 0
+    assert len(whole) == 60
+    for index in range(4 if ending == "zst" else len(second)):  # Arrow writes zstd with no checksum.
+        path.write_bytes(first + second[:index] + bytes([second[index] ^ 0x55]) + second[index + 1 :] + third)
+        try:
+            assert read(path) == whole
+        except ValueError as error:
+            refused += "damaged" in str(error)
+    assert refused > 3
+
+
+def test_a_stored_run_keeps_what_it_got_from_a_damaged_file():
+    Path("a.jsonl.bz2").write_bytes(bz2.compress(b'"one"\n') + bz2.compress(b'"two"\n').replace(b"1AY", b"xxx"))
+    assert read("a.jsonl.bz2", rules=2) == ["one"]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+def test_empty_lines_cost_neither_memory_nor_a_step_each(name):
+    Path(name).write_text(('"text"' + "\n" * 20_000_000) * 2 + '"text"\n')
+    assert sum(1 for _ in text.lines(Path(name))) < 200
+    sizes = [len(block) for document in Source(name).documents() for block in document]
+    assert max(sizes) <= text.BLOCK and sum(sizes) == {"a.txt": 40_000_019, "a.jsonl": 12, "a.csv": 8}[name]
 
 
 def test_file_folder_and_glob(tmp_path, caplog):
@@ -325,3 +391,14 @@ def test_standard_library_leaves_out_packages_and_tests(tmp_path, monkeypatch):
 
 def test_standard_library_is_megabytes_of_text():
     assert 5e6 < sum(len(block) for document in Source().documents() for block in document) < 3e7
+
+
+def test_a_hub_dataset_in_splits_is_not_scored_on_train_unasked(monkeypatch):
+    Path("books").mkdir()
+    Path("books/train.jsonl").write_text(json_lines([{"text": "a"}]))
+    hub.serve(monkeypatch, main="books")
+    assert read("lab/books", is_trained=False) == ["a"]
+    Path("books/test.jsonl").write_text(json_lines([{"text": "b"}]))
+    with pytest.raises(ValueError, match="has the splits train, test; name the one to score"):
+        read("lab/books", is_trained=False)
+    assert (read("lab/books"), read("lab/books", split="test", is_trained=False)) == (["a"], ["b"])

@@ -48,6 +48,14 @@ def test_an_arrow_file_that_is_cut_short_is_refused():
         read("a.arrow")
 
 
+def test_an_arrow_file_that_ends_in_zeros_is_refused():
+    table = pa.table({"text": TEXTS})
+    whole, first = (Path(write_table("a.arrow", part)).read_bytes() for part in (table, table[:4]))
+    Path("a.arrow").write_bytes(first[:-8].ljust(len(whole), b"\0"))
+    with pytest.raises(ValueError, match="its rows end before the file does"):
+        read("a.arrow")
+
+
 def test_a_folder_from_save_to_disk(monkeypatch, caplog):
     datasets = pytest.importorskip("datasets")
     splits = {"train": TEXTS, "extra": ["other"]}
@@ -56,11 +64,17 @@ def test_a_folder_from_save_to_disk(monkeypatch, caplog):
     datasets.load_from_disk("books").map(lambda row: {"text": "cached"})
     assert list(Path("books/train").glob("cache-*.arrow"))
 
+    datasets.DatasetDict(train=saved["train"], test=saved["extra"]).save_to_disk("usual")
+
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert read("books") == read("books/train") == read("books/train/*") == TEXTS
     assert read("books", split="extra") == ["other"]
     assert read("books", split="all") == ["other", *TEXTS]
     assert not caplog.messages
+    with pytest.raises(ValueError, match="has the splits train, extra; name the one to score"):
+        read("books", is_trained=False)
+    assert read("usual", is_trained=False) == ["other"] and "scoring its test split" in caplog.text
+    assert read("usual", is_trained=False, rules=2) == TEXTS
     with pytest.raises(ValueError, match="books has no split 'test'; it has all, train, extra"):
         read("books", split="test")
     os.remove("books/train/data-00001-of-00003.arrow")
@@ -93,6 +107,51 @@ def test_token_ids_give_the_corpus_of_their_text(name, layout, tokenizer):
     write_table(name, pa.table({"input_ids": pa.array(rows, pa.list_(pa.uint16()))}))
     expected = load_corpus(Source(write_documents("a.jsonl", TEXTS)), tokenizer)
     assert load_corpus(Source(name), tokenizer).digest == expected.digest
+
+
+def documents_from(columns, tokenizer, name="ids.jsonl", **options):
+    corpus = load_corpus(Source(write_table(name, pa.table(columns)), **options), tokenizer)
+    return [document[1:] for document in documents_of(corpus)]
+
+
+@pytest.mark.parametrize(
+    ("opening", "marks"),
+    [
+        ("<turn>", {}),
+        ("<turn>", {"bos_token": None, "pad_token": "<pad>"}),  # as Qwen
+        ("<turn>", {"pad_token": "</s>"}),
+        ("<s>", {"pad_token": "</s>"}),  # as SmolLM2
+        ("", {}),
+    ],
+)
+def test_a_tokenized_chat_is_one_document_as_its_text_is(opening, marks):
+    tokenizer = learned_tokenizer("gpt", extra_special_tokens=["<turn>"], **marks)
+    tokenizer.chat_template = "{% for m in messages %}" + opening + "{{ m.role }} {{ m.content }}</s> {% endfor %}"
+    turns = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
+    ids = tokenizer.encode(text := tokenizer.apply_chat_template(turns, tokenize=False), add_special_tokens=False)
+    padded = ids + [tokenizer.pad_token_id or 1] * 3
+    assert documents_from({"input_ids": [ids, padded]}, tokenizer) == documents_from({"text": [text] * 2}, tokenizer)
+    assert len(documents_from({"input_ids": [ids]}, tokenizer, rules=2)) == (4 if opening == "<s>" else 3)
+    if not marks:
+        assert documents_from({"input_ids": [[1, *ids, 1, *ids]]}, tokenizer) == [ids, ids]
+    if opening:  # A row that is no chat
+        assert documents_from({"input_ids": [[7, 8, 2, 9, 2]]}, tokenizer) == [[7, 8], [9]]
+
+
+@pytest.mark.parametrize("name", ["ids.jsonl", "ids.parquet", "ids.arrow"])
+@pytest.mark.parametrize(
+    ("ids", "others", "expected"),
+    [
+        ([0, 7, 0, 8, 0, 0], {"attention_mask": [0, 1, 1, 1, 1, 0]}, [[7, 0, 8, 0]]),
+        ([0, 7, 0, 8, 0, 0], {}, [[7, 0, 8]]),
+        ([7, 8, 9, -1], {"attention_mask": [1, 1, 2, 0]}, [[7, 8], [9]]),
+        ([7, 8, 9], {"position_ids": [0, 0, 1]}, [[7], [8, 9]]),
+        ([7, 8, 9], {"seq_lengths": [2, 1]}, [[7, 8], [9]]),
+    ],
+)
+def test_padding_and_packing_that_no_mark_shows(name, ids, others, expected):
+    columns = {key: [row] for key, row in ({"input_ids": ids} | others).items()}
+    assert documents_from(columns, learned_tokenizer("gpt", pad_token="<unk>"), name) == expected
 
 
 def test_token_ids_of_a_hub_dataset(monkeypatch):

@@ -102,7 +102,7 @@ def test_a_run_of_format_1_keeps_the_files_of_every_split():
     finish_stored()
     shutil.rmtree("run/checkpoints")
     assert run(load_config("run/config.yaml", output="run")) == []
-    assert len(Trainer(load_config("run/config.yaml")).sequences.corpus.starts) == 20
+    assert len(Trainer(load_config("run/config.yaml")).mix.parts[0].corpus.starts) == 20
 
 
 def test_a_run_of_format_1_takes_the_encoding_that_was_guessed_for_it():
@@ -115,7 +115,7 @@ def test_a_run_of_format_1_takes_the_encoding_that_was_guessed_for_it():
 
 def test_a_run_of_format_1_keeps_its_tokens_of_a_hub_dataset(cache, monkeypatch):
     copy_stored(data="lab/books")
-    folder = load_corpus(Source("corpus.jsonl"), byte_tokenizer()).folder
+    folder = load_corpus(Source("corpus.jsonl", rules=1), byte_tokenizer()).folder
     manifest = json.loads((folder / "manifest.json").read_text())
     (folder / "manifest.json").write_text(json.dumps({k: manifest[k] for k in manifest.keys() - {"commit", "tails"}}))
     folder.rename(cache / "1ea6aceb7f516f6d349d8d45")  # as version 0.7 named it
@@ -178,27 +178,63 @@ def test_a_new_run_takes_nothing_from_one_that_is_under_way():
         Trainer(config)
 
 
-@pytest.mark.parametrize(
-    ("keys", "cause"),
-    [
-        ({"seq_len": 64, "eval_tokens": 100}, None),
-        ({"eval_tokens": 50}, None),
-        ({"data": "other.jsonl"}, None),
-        ({}, "lower eval_tokens"),
-        ({"max_tokens": 1000}, "max_tokens has changed"),
-    ],
-)
-def test_a_second_phase_warns_if_the_first_may_have_trained_on_its_held_out_text(keys, cause, caplog):
-    write_documents("other.jsonl", ["other text " * 9])
-    run(small_config(steps=1, eval_tokens=100, output="parent"))
-    Trainer(continued("parent/final", **keys))
-    assert [cause in text for text in caplog.messages if "held-out" in text] == ([True] if cause else [])
+def scored(trainer):
+    return [part.division.scored for part in trainer.mix.parts]
 
 
-def test_a_second_phase_after_format_1_warns(caplog):
-    copy_stored()
-    Trainer(continued("run/checkpoints/step-00000003"))
-    assert "version 0.7 held out other text" in caplog.text
+def test_a_second_phase_takes_the_lineage_of_the_first_and_resumes_without_it():
+    first = Trainer(small_config(steps=1, eval_tokens=100, output="parent"))
+    list(first.run())
+    config = continued("parent/final", seq_len=16, save_every=2, output="out")
+    second = Trainer(config)
+    assert scored(second) == scored(first) != scored(Trainer(small_config()))
+    second.stop()
+    list(second.run())
+    shutil.rmtree("parent")
+    assert scored(Trainer(config)) == scored(first)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_second_phase_after_an_older_run_holds_out_what_that_did_or_nothing(version):
+    copy_stored(version)
+    config = load_config("run/config.yaml", output="run")
+    before = Trainer(config)
+    list(before.run())
+    parent, keys = "run/final", {"data": config.data, "seq_len": 16, "eval_tokens": 7, "steps": 1}
+    count = len(before.mix.data.shares)
+    for output in ("second", "third"):
+        trainer = Trainer(continued(parent, output=output, **keys))
+        assert scored(trainer) == scored(before)[:count]
+        assert "eval_loss" in list(trainer.run())[-1]
+        parent = f"{output}/final"
+
+    with open("corpus.jsonl", "a") as file:
+        file.write('"grown"\n')
+    trainer = Trainer(continued("run/final", **keys))
+    assert "no held-out loss, since an earlier phase may have trained on any of it" in trainer.mix.describe(1)
+    losses = [key for key in list(trainer.run())[-1] if key.startswith("eval_loss")]
+    assert losses == (["eval_loss/words"] if version == 3 else [])
+
+
+def test_an_older_run_that_was_itself_a_second_phase_vouches_for_no_more_than_the_first():
+    copy_stored(2)
+    shutil.copytree("run", "first")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("init_from: null", "init_from: first/checkpoints/step-00000003"))
+    later = continued("run/checkpoints/step-00000003")
+    assert scored(Trainer(later)) == scored(Trainer(continued("first/checkpoints/step-00000003"))) != [[]]
+    shutil.rmtree("first")
+    assert scored(Trainer(later)) == [[]]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_run_that_is_found_by_its_tokens_keeps_its_held_out_text(version):
+    copy_stored(version)
+    Path("runs").mkdir()
+    os.rename("run", "runs/kda-1")
+    os.rename("corpus.jsonl", "moved.jsonl")
+    assert run(load_config("runs/kda-1/config.yaml", data="moved.jsonl")) == [4, 5, 6]
+    assert read_metrics("runs/kda-1")[-1] == pytest.approx(json.loads(Path("unbroken.json").read_text())[-1], rel=1e-4)
 
 
 def test_init_from_checks_the_weights_of_a_run():

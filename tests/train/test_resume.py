@@ -38,7 +38,7 @@ def test_a_stopped_run_goes_on_as_an_unbroken_one(model):
 
     def batches_until(stop, output):
         trainer, batches = Trainer(dataclasses.replace(config, output=output)), []
-        assert trainer.sequences.train_count == 20
+        assert trainer.mix.parts[0].train_count == 20
 
         def record(model, args, kwargs):
             batches.extend(kwargs["input_ids"].tolist() if model.training else [])
@@ -217,7 +217,7 @@ def test_a_non_finite_step_leaves_the_last_checkpoint_intact(when):
     if when == "loss":
         trainer.model.lm_head.weight.data.fill_(math.nan)
     else:
-        trainer.optimizer.register_step_post_hook(lambda *_: trainer.model.lm_head.weight.data.fill_(math.inf))
+        trainer._optimizers.adamw.register_step_post_hook(lambda *_: trainer.model.lm_head.weight.data.fill_(math.inf))
     with pytest.raises(FloatingPointError, match=r"(loss is nan at|lm_head.weight is not finite after) step 2"):
         next(steps)
     assert snapshot("out/checkpoints") == before
