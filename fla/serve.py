@@ -1,22 +1,86 @@
-"""`transformers serve` for our models: python -m fla.serve FOLDER, with any of its options."""
+"""`transformers serve` for our models: python -m fla.serve FOLDER, with any of its options and `--imports FILE`."""
 
+import argparse
+import functools
+import json
 import sys
+from collections.abc import Callable
+from typing import Any
 
-import transformers
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers.cli.serving import model_manager
+from transformers.cli.serving.utils import BaseHandler
+from transformers.cli.transformers import app
 
-from fla import models
+from fla.cli.imports import import_all
 from fla.models.config import DeltaConfig
 
-# It looks for a folder's class in `transformers`, and in a new process, which imports this file again.
-for name in models.__all__:
-    setattr(transformers, name, getattr(models, name))
+# Of the fields that the server would ignore, these cannot change a reply, and these values ask for nothing.
+_HARMLESS = {"user", "metadata", "store", "service_tier", "parallel_tool_calls"}
+_NEUTRAL = {"n": 1, "best_of": 1, "tool_choice": "auto", "truncation": "disabled", "modalities": ["text"]}
+_NEUTRAL |= {"response_format": {"type": "text"}, "text": {"format": {"type": "text"}}}
+_UNLISTED = {"verbosity", "moderation", "conversation"}  # It ignores these without a word.
 
-# It would refuse a request that is longer than this key, which sets no limit for our models.
-DeltaConfig.max_position_embeddings = property(lambda config: None, lambda config, value: None)  # type: ignore[assignment]
 
-if __name__ == "__main__":
-    from transformers.cli.transformers import app
+def honouring(build: Callable) -> Callable:
+    """Wraps the server's step from a request to the settings of `generate`, which drops much of the request."""
 
-    if "--continuous-batching" in sys.argv:
-        sys.exit("error: --continuous-batching pages keys and values, and has no place for a recurrent state")
-    app(["serve", *sys.argv[1:]])
+    @functools.wraps(build)
+    def build_settings(handler: Any, body: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        from fastapi import HTTPException
+
+        for field in sorted((handler._unused_fields | _UNLISTED) - _HARMLESS):
+            if body.get(field) and body[field] != _NEUTRAL.get(field):
+                raise HTTPException(422, f"transformers serve does not support {field}; leave it out")
+        built = build(handler, body, *args, **kwargs)
+        settings = built if isinstance(built, dict) else vars(built)  # Older releases build a GenerationConfig.
+        asked = json.loads(body.get("generation_config") or "{}") | {k: v for k, v in body.items() if v is not None}
+        if asked.keys() & {"temperature", "top_p", "top_k", "min_p"} and "do_sample" not in asked:
+            settings["do_sample"] = asked.get("temperature") != 0
+            settings["top_k"] = settings.get("top_k") or 0  # `generate` would keep only the likeliest 50.
+        if body.get("logit_bias"):
+            settings["sequence_bias"] = {(int(token),): float(bias) for token, bias in body["logit_bias"].items()}
+        if body.get("max_completion_tokens"):
+            settings["max_new_tokens"] = int(body["max_completion_tokens"])
+        return built
+
+    return build_settings
+
+
+def naming_its_class(load: Callable) -> Callable:
+    """Wraps the loading of a config. The server then looks for the model's class among transformers' own names."""
+
+    def load_config(name: str, **options: Any) -> Any:
+        config = load(name, **options)
+        if kind := MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None):
+            setattr(model_manager.transformers, kind.__name__, kind)
+        return config
+
+    return load_config
+
+
+def prepare(argv: list[str]) -> list[str]:
+    """Adapts the server in this process, and returns the arguments that are its own."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--imports", action="append", default=[])
+    args, rest = parser.parse_known_args(argv)
+    if "--continuous-batching" in rest:
+        raise ValueError("--continuous-batching pages keys and values, and has no place for a recurrent state")
+    import_all(args.imports)
+    AutoConfig.from_pretrained = naming_its_class(AutoConfig.from_pretrained)  # type: ignore[method-assign]
+    # It has no public hook for this.
+    step = next(x for x in ("_build_generation_kwargs", "_build_generation_config") if hasattr(BaseHandler, x))
+    setattr(BaseHandler, step, honouring(getattr(BaseHandler, step)))
+    # It would refuse a request that is longer than this key, which sets no limit for our models.
+    DeltaConfig.max_position_embeddings = property(lambda config: None, lambda config, value: None)  # type: ignore[assignment]
+    return rest
+
+
+# The server loads the model in a new process, which runs this file again with the same arguments.
+if __name__ in ("__main__", "__mp_main__"):
+    try:
+        arguments = prepare(sys.argv[1:])
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    if __name__ == "__main__":
+        app(["serve", *arguments])

@@ -1,9 +1,9 @@
-"""Run lm-evaluation-harness on a KDA or Gated DeltaNet model. All arguments go to the harness.
+"""Run lm-evaluation-harness on any causal language model. All arguments go to the harness.
 
     python -m fla.evals.harness --model_args pretrained=runs/kda-1/final --tasks NAME --output_path results
 
---model defaults to `fla`, which is the harness's `hf` without a length limit. --device defaults to a GPU if there is
-one. This needs the extra `harness`: in a clone of fla-delta, run `pip install ".[harness]"`.
+--model defaults to `fla`, which is the harness's `hf` without a length limit for recurrent models. --device defaults to
+a GPU if there is one. This needs the extra `harness`: in a clone of fla-delta, run `pip install ".[harness]"`.
 """
 
 import sys

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -11,7 +10,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
 from fla.data.tokenizer import document_marks
-from fla.train.model import explain_missing_model
+from fla.models.contract import drive
+from fla.models.contract.loading import LOADING, explain_missing_model
 from fla.utils import check_flags, check_sizes
 
 NO_LIMIT = 2**40
@@ -19,7 +19,7 @@ NO_LIMIT = 2**40
 
 @register_model("fla")
 class DeltaLM(HFLM):
-    """`HFLM`, except that it cuts no text unless asked, sums in float32 and scores no mark that a tokenizer adds."""
+    """`HFLM`, except that it cuts no text for a recurrent model, sums in float32 and scores no added special token."""
 
     def __init__(
         self, pretrained: Any = None, max_length: int | None = None, device: str | None = None, **kwargs: Any
@@ -34,10 +34,12 @@ class DeltaLM(HFLM):
         devices = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
         if device is not None and device not in devices:
             raise ValueError(f"the device {device!r} is not among this machine's: {', '.join(devices)}")
-        defaults = {"backend": "causal", "softmax_dtype": "float32"}
-        super().__init__(
-            pretrained, max_length=max_length or NO_LIMIT, device=device or devices[0], **defaults | kwargs
-        )
+        defaults = {"backend": "causal", "softmax_dtype": "float32"} | LOADING
+        super().__init__(pretrained, device=device or devices[0], **defaults | kwargs)
+        driver = drive(self.model)
+        if self.backend == "causal":
+            driver.check_causal()
+        self._max_length = max_length or driver.limits.context or NO_LIMIT
         self._mark_only_starts()
 
     def _mark_only_starts(self) -> None:
@@ -68,8 +70,7 @@ class DeltaLM(HFLM):
             return super().loglikelihood_rolling(requests, disable_tqdm)
 
     def _get_config(self, pretrained: str, **kwargs: Any) -> None:
-        folder = Path(pretrained, kwargs.get("subfolder", "")) if Path(pretrained).is_dir() else None
-        with explain_missing_model(pretrained, folder):
+        with explain_missing_model(pretrained, kwargs.get("subfolder", "")):
             super()._get_config(pretrained, **kwargs)
 
     def _detect_batch_size(self, requests: Sequence | None = None, pos: int = 0) -> int:

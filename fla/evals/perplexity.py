@@ -6,7 +6,6 @@ import itertools
 import json
 import logging
 import math
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,21 +15,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
 from fla.cli.atomic import writing
 from fla.cli.flags import Parser
 from fla.cli.imports import IMPORTS_FLAG, import_all
+from fla.cli.tokenizers import choose_tokenizer
 from fla.data.encoding import encode
 from fla.data.sources import FLAGS, Document, Source, TokenIds
 from fla.data.tokenizer import document_marks, vocabulary_size
-from fla.evals import limits
-from fla.models.decoder import CACHE_KEY
+from fla.models.contract import Driver, drive, load_model, saved_config, with_fused_mixers
 from fla.reporting.plot import save_plot
 from fla.reporting.table import format_table
-from fla.train.build import with_fused_mixers
-from fla.train.model import choose_tokenizer, saved_config
 from fla.utils import check_sizes
 
 __all__ = ["evaluate"]
@@ -63,22 +60,26 @@ def _calls(parts: Iterable[tuple[bool, np.ndarray]], start_id: int, most: int, c
 
 
 def _losses(
-    model: Any, parts: Iterable[tuple[bool, np.ndarray]], start_id: int, piece_size: int, context: int | None
+    driver: Driver, parts: Iterable[tuple[bool, np.ndarray]], start_id: int, piece_size: int, context: int | None
 ) -> Iterator[tuple[int, np.ndarray]]:
     """The tokens' losses, a call at a time, each with the number of tokens that the state had seen."""
-    limits.check_causal(model)
-    in_pieces, limit, cache = limits.takes_pieces(model), limits.max_positions(model), None
+    driver.check_causal()
+    in_pieces, limit, cache = driver.takes_pieces(), driver.limits.context, None
     if not in_pieces and (context is None or context > piece_size):
-        logger.warning("%s cannot go on from a cache in pieces: only --context bounds its calls", limits.name_of(model))
+        logger.warning("%s cannot go on from a cache in pieces: only --context bounds its calls", driver.name)
     for ids, seen in _calls(parts, start_id, piece_size if in_pieces else sys.maxsize, context or sys.maxsize):
         if limit is not None and seen + len(ids) - 1 > limit:
-            limits.exceed_positions(model)
+            cause = (
+                f"a document is longer than the {limit:,} positions of {driver.name}; --context {limit} keeps to them"
+            )
+            if driver.limits.has_table:  # On a GPU, reading past it would end the process.
+                raise ValueError(cause)
+            logger.warning(cause)
             limit = None
-        row = torch.tensor(ids, device=model.device)
-        result = model(input_ids=row[None, :-1], use_cache=in_pieces, **{CACHE_KEY: cache} if seen else {})
-        pairs = zip(result.logits[0].split(piece_size), row[1:].split(piece_size), strict=True)
-        losses = [F.cross_entropy(logits.float(), targets, reduction="none") for logits, targets in pairs]
-        cache = result.get(CACHE_KEY)
+        row = torch.tensor(ids, device=driver.model.device)
+        logits, cache = driver.score(row[None, :-1], cache if seen else None, in_pieces)
+        pairs = zip(logits[0].split(piece_size), row[1:].split(piece_size), strict=True)
+        losses = [F.cross_entropy(part.float(), targets, reduction="none") for part, targets in pairs]
         yield seen, torch.cat(losses).cpu().numpy()
 
 
@@ -92,10 +93,12 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score every token of every document. `piece_size` bounds the memory, and does not change the result.
 
-    With a `context`, the state and the positions also start afresh after each so many tokens of a document.
+    The state and the positions start afresh after each `context` tokens of a document. By default that is the length
+    that the model's softmax layers were trained for, if it has any.
     """
     check_sizes(piece_size=piece_size, context=1 if context is None else context)
-    count, size = 0, 0
+    driver, count, size = drive(model), 0, 0
+    context = context or driver.limits.context
     nats, tokens = np.zeros(64), np.zeros(64, np.int64)  # Entry n is for positions from 2^n to 2^(n+1) - 1.
 
     def parts() -> Iterator[tuple[bool, np.ndarray]]:
@@ -106,7 +109,8 @@ def evaluate(
 
     modes = {module: module.training for module in model.modules()}
     try:
-        for seen, losses in _losses(model.eval(), parts(), document_marks(tokenizer)[0], piece_size, context):
+        model.eval()
+        for seen, losses in _losses(driver, parts(), document_marks(tokenizer)[0], piece_size, context):
             octaves = np.frexp(seen + 1 + np.arange(len(losses)))[1] - 1
             nats += np.bincount(octaves, losses, len(nats))
             tokens += np.bincount(octaves, minlength=len(tokens))
@@ -118,7 +122,7 @@ def evaluate(
     loss = float(nats.sum() / tokens.sum())
     if not math.isfinite(loss):
         raise ValueError(f"the model's loss is {loss}")
-    return {
+    return ({"context": context} if context else {}) | {
         "documents": count,
         "bytes": size,
         "tokens": int(tokens.sum()),
@@ -140,13 +144,7 @@ def _tokenizer_of(name: str, given: str | None) -> PreTrainedTokenizerBase:
 
 
 def _load(name: str, dtype: str) -> PreTrainedModel:
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        os.path.expanduser(name), dtype=dtype, trust_remote_code=False, output_loading_info=True
-    )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"its weights lack {missing[0]}, which would be random")
-    return with_fused_mixers(model.to("cuda" if torch.cuda.is_available() else "cpu"))
+    return with_fused_mixers(load_model(name, dtype).to("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def _vocabularies_differ(tokenizers: dict[str, PreTrainedTokenizerBase]) -> bool:
@@ -179,7 +177,7 @@ def _score(args: argparse.Namespace, tokenizers: dict[str, PreTrainedTokenizerBa
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
         gc.collect()
-        yield {"model": name, "data": args.data} | ({"context": args.context} if args.context else {}) | result
+        yield {"model": name, "data": args.data} | result
 
 
 def _print_one(result: dict[str, Any]) -> None:
@@ -208,10 +206,13 @@ def _report(results: list[dict[str, Any]], tokenizers: dict[str, PreTrainedToken
         _print_one(results[0])
     if _vocabularies_differ(tokenizers):
         print("\nnote: the tokenizers differ, so only bits_per_byte compares these models")
+    contexts = {result["model"]: result["context"] for result in results if "context" in result}
+    for name, context in contexts.items():
+        print(f"\ncontext: {name} starts afresh after each {context:,} tokens of a document")
     with writing(output):
         output.write_text(json.dumps(results if is_several else results[0], indent=2) + "\n")
     curves = {result["model"]: {row["first"]: row["loss"] for row in result["by_position"]} for result in results}
-    x = "position in the " + ("context" if "context" in results[0] else "document")
+    x = "position in the " + ("context" if contexts else "document")
     save_plot(output.with_suffix(".png"), curves, x, "loss (nats a token)", log_x=True)
     print(f"\nsaved: {output}, {output.with_suffix('.png')}")
 
@@ -222,7 +223,10 @@ def main(argv: list[str] | None = None) -> None:
     for key, (metavar, meaning) in FLAGS.items():
         parser.add_argument(f"--{key}", required=key == "data", metavar=metavar, help=meaning)
     parser.add_argument("--max-documents", type=int, metavar="N", help="score only the first N")
-    parser.add_argument("--context", type=int, metavar="N", help="start afresh after each N tokens of a document")
+    meaning = (
+        "start afresh after each N tokens of a document (default: the length that softmax layers were trained for)"
+    )
+    parser.add_argument("--context", type=int, metavar="N", help=meaning)
     parser.add_argument("--tokenizer", metavar="NAME", help="for a model that has none: a folder, a hub name or bytes")
     parser.add_argument("--imports", action="append", default=[], metavar=IMPORTS_FLAG[0], help=IMPORTS_FLAG[1])
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(default: as saved)")

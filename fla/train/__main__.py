@@ -14,22 +14,21 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from fla.cli.flags import Parser
 from fla.cli.imports import IMPORTS_FLAG, import_all
 from fla.data.entries import from_command
 from fla.data.sources import FLAGS
-from fla.models import GatedDeltaNetConfig, KDAConfig
+from fla.models.contract import limits_of, with_fused_mixers
 from fla.train import TrainConfig, Trainer, load_config
-from fla.train.build import with_fused_mixers
+from fla.train.build import load_on_host
 from fla.train.config import parse_override
 from fla.train.config_file import shipped_configs
-from fla.train.model import position_limit
 from fla.train.origin import Origin
 
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 32, 160
+_STOPS = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGXCPU")  # Schedulers warn of a job's end with the last three.
 _REPEATED = ("data", "eval_data", "imports")
 _FLAGS = FLAGS | {
     "data": ("PATH", FLAGS["data"][1] + ", or '{path: PATH, weight: 2}'; repeat it for a mix"),
@@ -116,7 +115,8 @@ def _train(trainer: Trainer, launcher: int) -> int:
         return 128 + stopped_by
     if is_main:
         if lines:
-            print(f"held-out loss: {lines[-1]['eval_loss']:.3f} nats a token")
+            loss = lines[-1].get("eval_loss")
+            print("held-out loss:", "none for the data as a whole" if loss is None else f"{loss:.3f} nats a token")
             for key in (key for key in lines[-1] if key.startswith("eval_loss/")):
                 print(f"  {key.removeprefix('eval_loss/')}: {lines[-1][key]:.3f}")
             print("median step:", _speed(lines))
@@ -142,7 +142,7 @@ def _show_progress(trainer: Trainer, launcher: int) -> tuple[list[dict[str, Any]
     # A log file gets a line now and then, not ten a second.
     options: Any = {"mininterval": 0.1 if sys.stderr.isatty() else 5, "disable": not trainer.processes.is_main}
     bar = tqdm(total=trainer.config.steps, initial=trainer.step, unit="step", **options)
-    numbers = [signal.SIGTERM, signal.SIGINT]
+    numbers = [getattr(signal, name) for name in _STOPS if hasattr(signal, name)]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to go on.
         numbers.append(signal.SIGHUP)
     handlers = {number: signal.signal(number, stop) for number in numbers}
@@ -186,12 +186,12 @@ def _describe(trainer: Trainer) -> str:
 
 def _sample(trainer: Trainer) -> str:
     """The start of a held-out sequence and the saved model's continuation, less what would control a terminal."""
-    model: Any = AutoModelForCausalLM.from_pretrained(trainer.folder / "final")  # The one in hand may be sharded.
-    sequences = trainer.sequences
+    model = load_on_host(trainer.folder / "final", "auto")  # The one in hand may be sharded.
     # One card need not have room for a model that was sharded.
     device = torch.device("cpu") if trainer.processes.sharded and trainer.processes.count > 1 else trainer.device
-    length = min(_PROMPT_TOKENS + _SAMPLE_TOKENS, position_limit(model.config) or sys.maxsize)
-    start = sequences.pack(sequences.held_out[:1]).input_ids[:, : min(_PROMPT_TOKENS, length // 2)]
+    length = min(_PROMPT_TOKENS + _SAMPLE_TOKENS, limits_of(model.config).context or sys.maxsize)
+    sequences = trainer.mix.parts[0]
+    start = sequences.pack(sequences.held_out[:1] or [0]).input_ids[:, : min(_PROMPT_TOKENS, length // 2)]
     prompt = torch.from_numpy(start).to(device)
     try:
         ids = with_fused_mixers(model.to(device)).generate(
@@ -203,8 +203,6 @@ def _sample(trainer: Trainer) -> str:
             use_cache=True,
         )
     except Exception as error:  # Code that we do not know can fail in any way, and the run is done and saved.
-        if type(model.config) in (KDAConfig, GatedDeltaNetConfig):
-            raise
         return f"no sample, since the saved model's generate fails with {type(error).__name__}: {error}"
     text = str(trainer.tokenizer.decode(ids[0], skip_special_tokens=True))
     return "sample:\n" + "".join(character for character in text if character.isprintable() or character in "\n\t")

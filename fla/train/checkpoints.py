@@ -3,7 +3,6 @@
 Tensors are stored whole, so any number of processes can load them.
 """
 
-import copy
 import dataclasses
 import hashlib
 import json
@@ -13,23 +12,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from fla.cli.atomic import atomic_folder
 from fla.data.tokenizer import document_marks
-from fla.models.config import DeltaConfig
-from fla.models.patching.families import is_stock
+from fla.models.contract import saving
+from fla.models.contract.limits import record_length
 from fla.train.build import load_on_host
+from fla.train.config import TrainConfig
 from fla.train.optim import Optimizers
 from fla.train.parallel import Processes
 from fla.train.sharding import fill, whole
 
-FORMAT = 3
+FORMAT = 4
+# Version 0.9 began recipe 2, which balances experts and trains a start token that is also the padding token.
+RECIPE = 2
 
 
 class Damaged(ValueError):
@@ -49,6 +50,7 @@ class Progress:
     data_digest: str
     data_rules: int
     sources: list[dict[str, Any]]  # `Mix.records`
+    recipe: int = 1  # A run keeps the one that it began with.
 
 
 def read_progress(folder: Path) -> Progress:
@@ -106,15 +108,21 @@ def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
         return dict(zip(names, pool.map(checksum, names), strict=True))
 
 
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What every save of a run holds."""
+
+    model: Any
+    tokenizer: PreTrainedTokenizerBase
+    config: TrainConfig
+    untrained: saving.Untrained
+
+
 def save(
-    folder: Path,
-    progress: Progress,
-    model: Any,
-    tokenizer: PreTrainedTokenizerBase,
-    processes: Processes,
-    optimizers: Optimizers | None = None,
+    folder: Path, progress: Progress, contents: Contents, processes: Processes, optimizers: Optimizers | None = None
 ) -> None:
     """Every process must call this; the first one writes. With no optimizers the result is just a model folder."""
+    model, untrained = contents.model, contents.untrained
     # Gathered first: an error halfway through the writing must not leave the others in a collective call.
     files = {kind: _on_host(tensors, processes) for kind, tensors in _files(model, optimizers).items()}
 
@@ -122,14 +130,19 @@ def save(
         for name, _ in model.named_parameters():  # A buffer may be a mask of -inf.
             if not files["model"][name].isfinite().all():
                 raise FloatingPointError(f"{name} is not finite after step {progress.step}")
-        if optimizers is None and is_stock(_class_of(model)):  # As other programs read them: each expert apart, say
-            stored = revert_weight_conversion(model, files["model"])
-            files["model"] = {name: tensor.contiguous() for name, tensor in stored.items()}
+        config, others = _model_config(contents, is_final=optimizers is None), dict(untrained.files)
+        if optimizers is None:
+            config, files["model"] = saving.published(model, config, files["model"], untrained)
+            others.pop(saving.WHOLE_CONFIG, None)
+        elif untrained.tensors:
+            files[saving.UNTRAINED] = untrained.tensors
         with atomic_folder(folder) as partial:
             try:
                 for kind, tensors in files.items():
                     save_file(tensors, partial / f"{kind}.safetensors", metadata={"format": "pt"})
-                _save_configs(partial, model, tokenizer)
+                for name, content in others.items():
+                    (partial / name).write_bytes(content)
+                _save_configs(partial, contents, config)
             except Exception as error:  # safetensors has a class of its own for a full disk, and tokenizers none.
                 advice = "if the disk is full, make room or lower keep_checkpoints, and the run resumes"
                 raise OSError(f"{folder} could not be written: {error}; {advice}") from error
@@ -149,18 +162,14 @@ def load(folder: Path, model: Any, optimizers: Optimizers | None = None) -> None
         try:
             with safe_open(folder / f"{name}.safetensors", "pt") as file:
                 if optimizers is None and tensors.keys() - file.keys():  # final/ has the layout of `save_pretrained`.
-                    fill(tensors, load_on_host(folder, model.config, _class_of(model)).state_dict().__getitem__)
+                    saved = load_on_host(folder, torch.float32, model.config, saving.class_of(model))
+                    fill(tensors, saved.state_dict().__getitem__)
                 else:
                     fill(tensors, file.get_tensor)
         except (OSError, SafetensorError) as error:
             raise ValueError(f"{folder} does not fit this run: {name}.safetensors: {error}") from None
     if optimizers:
         optimizers.set_steps_done(read_progress(folder).step)
-
-
-def _class_of(model: Any) -> type:
-    """FSDP2 gives a model a subclass."""
-    return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
 def _files(model: Any, optimizers: Optimizers | None) -> dict[str, dict[str, Tensor]]:
@@ -176,17 +185,17 @@ def _on_host(tensors: Mapping[str, Tensor], processes: Processes) -> dict[str, T
     return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in gathered if processes.is_main}
 
 
-def _save_configs(folder: Path, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
-    config = copy.deepcopy(model.config)
-    if isinstance(config, DeltaConfig):
-        config.impl = None  # The impl belongs to the run: a model trained on the kernels must also load on a CPU.
-    config.architectures, config.dtype = [_class_of(model).__name__], model.dtype
-    if model.is_remote_code():  # Its file is copied, as by `save_pretrained`. Only the object's class is looked at.
-        custom_object_save(object.__new__(_class_of(model)), folder, config)
-    for part in (config, tokenizer):
-        part.save_pretrained(folder)
-    if model.can_generate():
-        generation, pad = copy.deepcopy(model.generation_config), tokenizer.pad_token_id
-        generation.pad_token_id = document_marks(tokenizer)[1] if pad is None else pad
-        # `save_pretrained` refuses settings that many published models have, such as a temperature without sampling.
-        generation.to_json_file(folder / "generation_config.json")
+def _model_config(contents: Contents, is_final: bool) -> Any:
+    config, run, pad = saving.config_to_save(contents.model), contents.config, contents.tokenizer.pad_token_id
+    is_given = run.init_from or run.model.keys() & {"built", "max_position_embeddings", "model_max_length"}
+    record_length(config, run.seq_len, is_only=not is_given)
+    # Not in a checkpoint, whose config may go on with the run: that token's embedding would no longer train.
+    if is_final and pad is not None and getattr(text := config.get_text_config(), "pad_token_id", None) is None:
+        text.pad_token_id = pad
+    return config
+
+
+def _save_configs(folder: Path, contents: Contents, config: Any) -> None:
+    tokenizer, pad = contents.tokenizer, contents.tokenizer.pad_token_id
+    saving.save_config(folder, contents.model, config, document_marks(tokenizer)[1] if pad is None else pad)
+    tokenizer.save_pretrained(folder)

@@ -1,21 +1,15 @@
 """A run's settings, and their checks."""
 
 import dataclasses
-import difflib
 import math
-import types
-import typing
-from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
-
-from transformers import CONFIG_MAPPING
 
 from fla.cli.imports import import_all
 from fla.data.entries import Entry, parse_entries
 from fla.data.settings import read_settings, read_value
-from fla.data.sources import Source
-from fla.models.config import DeltaConfig
+from fla.models.contract.configs import has_keys
+from fla.models.contract.keys import check_keys, check_type
 from fla.train.config_file import find_config
 
 _TINY_KDA = {
@@ -64,6 +58,7 @@ class TrainConfig:
     adam_beta1: float = 0.9
     adam_beta2: float = 0.95
     max_grad_norm: float | None = 1.0
+    balance_experts: bool = True
 
     precision: str | None = None
     gradient_checkpointing: bool = False
@@ -104,14 +99,6 @@ class TrainConfig:
         """The sources of `data`, and those of `eval_data`."""
         return parse_entries(vars(self))
 
-    @property
-    def source(self) -> Source:
-        """That of `data`, if it has just one."""
-        first, *others = self.entries[0]
-        if others:
-            raise AttributeError("data is a mix, and has no one source; see entries")
-        return first.source
-
 
 _LIMITS = {
     ("steps", "batch_size", "micro_batch_size", "max_tokens", "eval_tokens"): ("at least 1", lambda x: x >= 1),
@@ -132,44 +119,9 @@ _LIMITS = {
     ("output", "init_from", "tokenizer", "subset", "split", "revision", "encoding"): ("a name or a path", bool),
 }
 
-# As other trainers spell them. These only guide the hint for an unknown key.
+# As other trainers spell them, or as they belong to the model. These only guide the hint for an unknown key.
 _OTHER_NAMES = {"lr": "learning_rate", "max_steps": "steps", "gradient_accumulation_steps": "micro_batch_size"}
-
-_TYPE_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    dict: "a mapping of keys to values",
-    list: "a list",
-    type(None): "null",
-}
-
-
-def check_type(key: str, value: object, annotation: Any) -> None:
-    """Refuse a value that is not of the annotated type. An int serves as a float; a bool is not a number.
-
-    A type that YAML lacks, as a user's config class may have, is left to that class.
-    """
-    members = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
-    kinds = [typing.get_origin(member) or member for member in members]
-    fits = type(value) in kinds or (type(value) is int and float in kinds)
-    if not fits and all(kind in _TYPE_NAMES for kind in kinds):
-        wanted = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
-        raise ValueError(f"{key} must be {wanted}, not {value!r}")
-
-
-def check_keys(keys: Iterable[object], valid: Collection[str], prefix: str = "") -> None:
-    for key in keys:
-        if key not in valid:
-            raise ValueError(f"unknown key '{prefix}{key}'; the nearest valid one is '{prefix}{nearest(key, valid)}'")
-
-
-def nearest(key: object, valid: Collection[str]) -> str:
-    meant = {name: name for name in valid} | {other: name for other, name in _OTHER_NAMES.items() if name in valid}
-    if "model" in valid:
-        meant |= {name: f"model.{name}" for name in (*_TINY_KDA, "vocab_size", "impl")}
-    return meant[difflib.get_close_matches(str(key).lower(), meant, n=1, cutoff=0)[0]]
+_OTHER_NAMES |= {name: f"model.{name}" for name in (*_TINY_KDA, "vocab_size", "impl")}
 
 
 def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainConfig:
@@ -184,7 +136,7 @@ def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainCon
     for key in sorted(overrides, key=lambda key: key.count(".")):  # A section first, or it would undo its entries.
         if "." in key:
             settings = _with_entry(settings, key.split("."), overrides[key], key)
-    check_keys(settings, [field.name for field in dataclasses.fields(TrainConfig)])
+    check_keys(settings, [field.name for field in dataclasses.fields(TrainConfig)], other_names=_OTHER_NAMES)
     return TrainConfig(**settings)
 
 
@@ -193,7 +145,7 @@ def _takes_tiny_sizes(settings: dict[str, Any], overrides: dict[str, Any]) -> bo
     if (name := overrides.get("model.model_type")) is None:
         return True
     import_all(TrainConfig(imports=settings.get("imports", [])).imports)
-    return isinstance(name, str) and name in CONFIG_MAPPING and issubclass(CONFIG_MAPPING[name], DeltaConfig)
+    return has_keys(name, _TINY_KDA)
 
 
 def parse_override(key: str, text: str) -> Any:

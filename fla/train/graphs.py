@@ -8,29 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from fla.data.batches import Batch
-from fla.models import graphs
-from fla.models.config import is_ours
+from fla.models.contract import Driver
 from fla.runtime.graphs import GraphRunner, write_all
 from fla.train.config import TrainConfig
-from fla.train.losses import OwnLoss
 from fla.train.parallel import Processes
 
 
-def obstacle(model: Any, config: TrainConfig, processes: Processes) -> str | None:
+def obstacle(driver: Driver, config: TrainConfig, processes: Processes) -> str | None:
     """Why a graph cannot stand for this run's passes."""
     if processes.count > 1 or processes.sharded:
         return "the run uses DDP or FSDP2"
-    if "built" in config.model or not is_ours(type(model)):
-        return "the model is not a kda or a gated_deltanet that the trainer built"
-    if "full_attention" in model.config.layer_types:
-        return "softmax layers read the documents' lengths on the host"
-    if config.compile or config.gradient_checkpointing or not model.config.fuse_cross_entropy:
-        return "compile or gradient_checkpointing is on, or model.fuse_cross_entropy is off"
-    return graphs.obstacle(model) or (None if processes.device.type == "cuda" else "the run is not on a GPU")
+    if "built" in config.model:
+        return "the trainer did not build the model"
+    if config.compile or config.gradient_checkpointing:
+        return "compile or gradient_checkpointing is on"
+    return driver.graph_obstacle() or (None if processes.device.type == "cuda" else "the run is not on a GPU")
 
 
-def are_wanted(model: Any, config: TrainConfig, processes: Processes) -> bool:
-    reason = obstacle(model, config, processes)
+def are_wanted(driver: Driver, config: TrainConfig, processes: Processes) -> bool:
+    reason = obstacle(driver, config, processes)
     if reason and config.cuda_graphs:
         raise ValueError(f"cuda_graphs cannot be true: {reason}")
     return not reason and config.cuda_graphs is not False
@@ -45,8 +41,9 @@ def with_empty_documents(batch: Batch) -> Batch:
 
 def cast_matrices(model: Any) -> dict[str, Tensor]:
     """The weights that a pass under autocast reads only in 16 bits, and whose gradients it finds in 16 bits."""
+    head = model.get_output_embeddings()
     linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
-    return {f"{name}.weight": linear.weight for name, linear in linears.items() if name != "lm_head"}
+    return {f"{name}.weight": linear.weight for name, linear in linears.items() if linear is not head}
 
 
 class GraphedPasses:
@@ -55,8 +52,8 @@ class GraphedPasses:
     With `in_bf16`, passes read copies of the matrices, cast once a step. Autocast would cast each twice a pass.
     """
 
-    def __init__(self, model: Any, loss: OwnLoss, in_bf16: bool) -> None:
-        self._model, self._loss = model, loss
+    def __init__(self, driver: Driver, in_bf16: bool) -> None:
+        self._driver, model = driver, driver.model
         self._runner = GraphRunner(model.device, "cuda_graphs=false", trains=True)
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._grads = [torch.empty_like(p) for p in self._trained.values()]  # Every graph writes to these.
@@ -69,7 +66,7 @@ class GraphedPasses:
 
     def __call__(self, batch: Batch, share: float, adds: bool) -> Tensor:
         """The batch's loss. The gradients of `share` times that take the place of the parameters', or add to them."""
-        inputs = self._loss.inputs(with_empty_documents(batch))
+        inputs = self._driver.inputs(with_empty_documents(batch))
         loss = self._runner(functools.partial(self._pass, share, adds), inputs, key=(share, adds))
         for parameter, grad in zip(self._trained.values(), self._grads, strict=True):
             parameter.grad = grad
@@ -78,6 +75,9 @@ class GraphedPasses:
     def _pass(self, share: float, adds: bool, **inputs: Tensor) -> Tensor:
         if not adds:
             write_all(list(self._copies.values()), list(self._matrices.values()), adds=False)
-        loss = self._loss.of(self._model, inputs, self._copies)
-        write_all(self._grads, torch.autograd.grad(loss * share, self._leaves), adds)
+        loss, objective = self._driver.loss(self._call, inputs)
+        write_all(self._grads, torch.autograd.grad(objective * share, self._leaves), adds)
         return loss.detach()
+
+    def _call(self, **inputs: Any) -> Any:
+        return torch.func.functional_call(self._driver.model, self._copies, (), inputs)

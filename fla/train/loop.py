@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -16,17 +17,18 @@ from transformers import PreTrainedModel
 
 from fla.cli import atomic
 from fla.cli.imports import import_all
+from fla.cli.tokenizers import vocabulary_of
 from fla.data.batches import Batch
 from fla.data.mix import Mix
-from fla.models.config import DeltaConfig
+from fla.models import contract
+from fla.models.contract.saving import read_untrained
 from fla.ops.backend import resolve_impl
 from fla.reporting.plot import save_plot
 from fla.train import checkpoints, graphs, memory, usage
-from fla.train.build import build_model, compile_blocks
+from fla.train.build import build_model
 from fla.train.config import TrainConfig
+from fla.train.experts import ExpertLoad
 from fla.train.folder import RunFolder, check_output, take_folder
-from fla.train.losses import ForeignLoss, OwnLoss
-from fla.train.model import build_model_config, check_positions, fit_built_model, section_of
 from fla.train.optim import Optimizers, learning_rate_at
 from fla.train.origin import Origin
 from fla.train.parallel import Processes
@@ -53,14 +55,13 @@ class Trainer:
         if origin.saved:
             processes.check_shared(origin.saved)
         self.tokenizer = origin.load_tokenizer()
+        vocabulary = vocabulary_of(self.tokenizer)
         if model is None:
-            model_config = build_model_config(config.model, self.tokenizer, origin.init_from)
+            model_config = contract.build_config(config.model, vocabulary, origin.init_from, bool(origin.saved))
         else:
-            model_config = fit_built_model(model, self.tokenizer)
-        check_positions(model_config, config.seq_len)
-        is_own = isinstance(model_config, DeltaConfig)
-        self.impl = resolve_impl(model_config.impl if is_own else config.model.get("impl"), self.device)
-        self._loss: Any = (OwnLoss if is_own else ForeignLoss)(config, model_config, processes)
+            model_config = contract.fit_built_model(model, vocabulary)
+        _check_limits(config, model_config)
+        self.impl = resolve_impl(impl := contract.impl_of(model_config, config.model), self.device)
         processes.on_main(lambda: check_output(config))
 
         data = origin.load_data(self.tokenizer)
@@ -69,22 +70,31 @@ class Trainer:
         if config.output is None and origin.saved is None:
             origin = processes.on_main(lambda: Origin(config, data.digest))
         self.mix = Mix(data, config.seq_len, config.eval_tokens)
-        self.sequences = self.mix.parts[0]  # The first source's, under its own numbers.
-        self._first = origin.first_progress(self.mix)
+        recipe = origin.progress.recipe if origin.progress else checkpoints.RECIPE
+        self._first = dataclasses.replace(origin.first_progress(self.mix), recipe=recipe)
+        self._balances = config.balance_experts and recipe > 1
         processes.on_main(lambda: origin.check_parent(self._first))
 
         with memory.advising("before the first step", memory.FOR_WEIGHTS):
             start = dataclasses.replace(config, init_from=origin.init_from)
             self.model = build_model(model_config, start, processes, model)
-            self._loss.prepare(self.model)
-            self._replica = processes.wrap(self.model, self._loss.has_unused)
+            if recipe > 1 and config.init_from:
+                _train_start_token(self.model, vocabulary.start)
+            self._driver = driver = contract.drive(self.model)
+            sizes = config.seq_len, processes.micro_batch_size
+            options = processes.precision == "bf16", impl, processes.team, "attn_implementation" in config.model
+            driver.prepare(contract.Packing(*sizes, *options, self._balances))
+            reshard(self.model)
+            self._replica = processes.wrap(self.model, driver.has_unused)
             self._optimizers = Optimizers(self.model, config)
-        self.optimizer, self.attention = self._optimizers.adamw, self._loss.attention
-        self._count_flops = usage.FlopCounter(self.model)
+        untrained = read_untrained(origin.init_from if processes.is_main else None, self.model)
+        self._contents = checkpoints.Contents(self.model, self.tokenizer, config, untrained)
+        self.attention, self._experts = driver.attention, ExpertLoad(self.model, processes)
+        self._count_flops = contract.FlopCounter(self.model)
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
         if config.compile:
-            compile_blocks(self.model)
-        self.is_graphed = graphs.are_wanted(self.model, config, processes)
+            driver.compile_blocks()
+        self.is_graphed = graphs.are_wanted(driver, config, processes)
         self._graphed: graphs.GraphedPasses | None = None
 
         self.step = self._first.step
@@ -129,11 +139,16 @@ class Trainer:
             for tracker in trackers:
                 stack.callback(tracker.finish)
             stack.callback(setattr, self, "_graphed", None)  # The graphs hold a pass's memory.
-            self.is_graphed = graphs.are_wanted(self.model, config, self.processes)  # The caller may have added hooks.
+            stack.enter_context(self._experts.watching())
+            self.is_graphed = graphs.are_wanted(self._driver, config, self.processes)  # The caller may have added hooks
             advice = memory.advice_for_a_step(config, self.processes, self.is_graphed)
             while self.step < config.steps and not self._stopping:
                 step = self.step + 1
-                with memory.advising(f"in step {step}", advice), self._loss.during(step):
+                # So that dropout repeats in a run that resumes.
+                torch.manual_seed(
+                    np.random.SeedSequence([config.seed, step, self.processes.index]).generate_state(1)[0]
+                )
+                with memory.advising(f"in step {step}", advice), self._driver.packed():
                     metrics = self._train_step(step)
                     if self._is_due(config.eval_every, step):
                         metrics |= self.mix.evaluate(self._evaluate)
@@ -150,7 +165,7 @@ class Trainer:
                     self._save_checkpoint()
                 yield metrics
             if self.step == config.steps:
-                checkpoints.save(folder.final, self._progress(), self.model, self.tokenizer, self.processes)
+                checkpoints.save(folder.final, self._progress(), self._contents, self.processes)
                 self._finished = True
 
     def _is_due(self, every: int | None, step: int) -> bool:
@@ -166,11 +181,14 @@ class Trainer:
         for index, (numbers, share) in enumerate(dealt):
             batch = self.mix.pack(numbers)
             loss += self._add_gradients(batch, share, is_first=index == 0, is_last=index == len(dealt) - 1) * share
-            flops += self._count_flops(batch.offsets) / processes.team_size if share else 0
+            if share:
+                flops += self._count_flops(batch.offsets) / processes.team_size
+                self._experts.add_pass()
         grad_norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf))
 
         learning_rate = learning_rate_at(step, self._first.warmup_steps, config)
         self._optimizers.step(learning_rate)
+        expert_load = self._experts.end_step(learning_rate if self._balances else 0)
 
         own = [usage.peak_memory(self.device), flops, loss.item(), self._stop_asked]  # This waits for the device.
         peaks, all_flops, losses, stops = processes.gather(
@@ -191,19 +209,19 @@ class Trainer:
             "tflops": tflops,
             "mfu": None if self._peak is None else tflops / self._peak,
             "peak_memory_gb": peaks.max().item() / 1e9,
-        }
+        } | expert_load
 
     def _add_gradients(self, batch: Batch, share: float, is_first: bool, is_last: bool) -> Tensor:
         """Run one of a step's micro-batches, and return its loss."""
         replica = self._replica
         if self.is_graphed:
             in_bf16 = self.processes.precision == "bf16"
-            self._graphed = self._graphed or graphs.GraphedPasses(self.model, self._loss, in_bf16)
+            self._graphed = self._graphed or graphs.GraphedPasses(self._driver, in_bf16)
             return self._graphed(batch, share, adds=not is_first)
         # FSDP does reduce after each: holding back would keep whole gradients on every process.
         holds_back = isinstance(replica, DistributedDataParallel) and not is_last
         with replica.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
-            loss, objective = self._loss(replica, batch)
+            loss, objective = self._driver.loss(replica, self._driver.inputs(batch))
             (objective * share * self.processes.count).backward()  # The processes' gradients are averaged.
         return loss.detach()
 
@@ -215,7 +233,7 @@ class Trainer:
             for numbers, share in self.processes.deal(held_out):
                 batch = self.mix.pack(numbers)
                 tokens = batch.targets.size if share else 0  # The last sequence may be short.
-                total += self._loss(self.model, batch)[0] * (tokens / all_tokens)
+                total += self._driver.loss(self.model, self._driver.inputs(batch))[0] * (tokens / all_tokens)
         reshard(self.model)
         return self.processes.gather(total[None]).sum().item()
 
@@ -227,7 +245,7 @@ class Trainer:
         if processes.is_main:
             atomic.flush(folder.metrics)  # No checkpoint is to be ahead of the metrics.
         path = folder.checkpoint(self.step)
-        checkpoints.save(path, self._progress(), self.model, self.tokenizer, processes, self._optimizers)
+        checkpoints.save(path, self._progress(), self._contents, processes, self._optimizers)
         processes.on_main(lambda: folder.prune(self.config.keep_checkpoints))
         self._plot()
 
@@ -240,10 +258,31 @@ class Trainer:
             save_plot(self.folder / "loss.png", curves, "step", "loss (nats a token)")
 
 
+def _check_limits(config: TrainConfig, model_config: Any) -> None:
+    limits, ranks = contract.limits_of(model_config), config.context_parallel
+    if limits.has_table and config.seq_len > (limits.context or 0):
+        raise ValueError(
+            f"seq_len is {config.seq_len}, and the model has {limits.context} positions (model.max_position_embeddings)"
+        )
+    if ranks > 1 and limits.min_share is None:
+        raise ValueError(f"context_parallel is for our models and their subclasses, not {model_config.model_type}")
+    if ranks > 1 and (share := config.seq_len // ranks) < (least := limits.min_share or 0):
+        raise ValueError(
+            f"context_parallel ({ranks}) leaves a process {share} of seq_len's tokens, and "
+            f"model.conv_size ({least + 1}) needs {least}"
+        )
+
+
+def _train_start_token(model: Any, start_id: int) -> None:
+    """An embedding gives its padding token no gradient, and many tokenizers also start documents with that token."""
+    if getattr(embedding := model.get_input_embeddings(), "padding_idx", None) == start_id:
+        embedding.padding_idx = None
+
+
 def _with_built_model(config: TrainConfig, model: PreTrainedModel) -> TrainConfig:
     if config.init_from is not None:
         raise ValueError("init_from and a built model both say where to start; leave one out")
-    section = section_of(model)
+    section = contract.section_of(model)
     if config.model != TrainConfig().model and "built" not in config.model:
         logger.warning("the config's model section is not used, since a built %s is given", section["built"])
     return dataclasses.replace(config, model=section)

@@ -11,7 +11,7 @@ from fla.train.parallel import Processes
 FOR_WEIGHTS = "shard the model over more processes with FSDP2, or choose a smaller one"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException | None) -> bool:
     """A CPU's allocator, CUDA's libraries and Triton raise a plain RuntimeError."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
     is_said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
@@ -33,7 +33,8 @@ def advice_for_a_step(config: TrainConfig, processes: Processes, is_graphed: boo
 def advising(where: str, advice: str) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
+    except (RuntimeError, MemoryError, ValueError) as error:
+        cause = error.__cause__ if isinstance(error, ValueError) else error  # The probe words any failure as a refusal.
+        if not is_out_of_memory(cause):
             raise
-        raise torch.OutOfMemoryError(f"out of memory {where}: {advice}\n{error}") from error
+        raise torch.OutOfMemoryError(f"out of memory {where}: {advice}\n{cause}") from cause

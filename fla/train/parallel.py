@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,6 +40,34 @@ _LAUNCHER_SETTINGS = {
     "FSDP_IGNORED_MODULES": ((), "every module is sharded"),
 }
 
+# Launchers that set no LOCAL_RANK: their names for the number of processes, the rank, and the same on one node.
+# mpirun may run inside a step of SLURM's. SLURM_NTASKS is also set in a batch script, which is one process.
+_OTHER_LAUNCHERS = [
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+]
+
+
+def launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """What torchrun would have set, for processes that srun or mpirun started. Without it each would train alone."""
+    if "LOCAL_RANK" in env or env.get("WORLD_SIZE") == "1":
+        return {}
+    found = next((names for names in _OTHER_LAUNCHERS if all(name in env for name in names[:3])), None)
+    if found is None or (found[0].startswith("SLURM") and "SLURM_PTY_PORT" in env):  # That is a shell, of srun --pty.
+        if name := next((x for x in ("WORLD_SIZE", "PMI_SIZE") if env.get(x, "1") != "1"), None):
+            raise ValueError(f"{name} is {env[name]}, but LOCAL_RANK is not set; set it, or launch with torchrun")
+        return {}
+    size, rank, local_rank = (env[name] for name in found[:3])
+    if size == "1":
+        return {}
+    if env.get(found[3]) != size and "MASTER_ADDR" not in env:
+        raise ValueError(f"these {size} processes may span several nodes: set MASTER_ADDR to the first node's name")
+    port = 29500 + int(env.get("SLURM_JOB_ID", 0)) % 1000  # Two jobs may share a node.
+    meeting = {"MASTER_ADDR": env.get("MASTER_ADDR", "127.0.0.1"), "MASTER_PORT": env.get("MASTER_PORT", str(port))}
+    return {"WORLD_SIZE": size, "RANK": rank, "LOCAL_RANK": local_rank} | meeting
+
 
 def _launched(variable: str, default: str = "") -> str:
     return os.environ.get(variable, default).lower()
@@ -63,6 +91,8 @@ class Processes:
         timeout = datetime.timedelta(minutes=config.timeout_minutes) if config.timeout_minutes else None
         if timeout and dist.is_initialized():
             logger.warning("timeout_minutes does not apply to the process group, which was started before this run")
+        if not dist.is_initialized():
+            os.environ.update(launcher_variables(os.environ))
         # Without cpu=True, processes launched on a CPU would each train alone.
         state = PartialState(cpu=cpu, timeout=timeout)
         self.device = torch.device("cpu") if cpu else state.device
@@ -90,9 +120,6 @@ class Processes:
         if self.count == 1 or self.sharded:
             return model
         return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=has_unused)
-
-    def autocast(self) -> contextlib.AbstractContextManager:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
     def deal(self, numbers: Sequence[int]) -> list[tuple[Sequence[int], float]]:
         """This team's micro-batches of at most `micro_batch_size`, each with its share of the whole.

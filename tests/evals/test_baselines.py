@@ -96,20 +96,24 @@ def test_a_context_starts_the_state_afresh(model_type, context, piece_size):
     assert (result["documents"], result["tokens"], result["by_position"][-1]["first"]) == (2, 92, 16)
 
 
-def test_only_rotary_positions_go_past_their_limit(caplog):
+def test_only_rotary_positions_go_past_their_limit_and_only_if_asked(caplog):
     table, rotary = (baseline(name, max_position_embeddings=16) for name in ("gpt2", "llama"))
     with pytest.raises(ValueError, match="--context 16 keeps to them"):
         evaluate(table, byte_tokenizer(), DOCUMENTS, context=17)
-    assert evaluate(table, byte_tokenizer(), DOCUMENTS, context=16)["loss"] == loss_of_one_pass(table, 16)
+    for model in (table, rotary):
+        result = evaluate(model, byte_tokenizer(), DOCUMENTS)
+        assert (result["context"], result["loss"]) == (16, loss_of_one_pass(model, 16))
     assert "positions" not in caplog.text
-    assert evaluate(rotary, byte_tokenizer(), DOCUMENTS, piece_size=20)["loss"] == loss_of_one_pass(rotary)
+    assert evaluate(rotary, byte_tokenizer(), DOCUMENTS, piece_size=20, context=1000)["loss"] == loss_of_one_pass(
+        rotary
+    )
     assert caplog.text.count("longer than the 16 positions") == 1
 
 
 def test_angles_that_depend_on_the_length_give_the_loss_of_one_pass():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     model, same = (baseline("llama", max_position_embeddings=16, rope_parameters=dict(rope)) for _ in range(2))
-    assert evaluate(model, byte_tokenizer(), DOCUMENTS, piece_size=20)["loss"] == loss_of_one_pass(same)
+    assert evaluate(model, byte_tokenizer(), DOCUMENTS, piece_size=20, context=1000)["loss"] == loss_of_one_pass(same)
 
 
 def test_an_encoder_is_refused():
@@ -145,7 +149,7 @@ def test_a_bad_model_costs_no_other_its_result():
         with pytest.raises(SystemExit, match=message):
             main(["llama", other, "--data", "a.jsonl"])
     assert not Path("perplexity.json").exists()
-    with pytest.raises(SystemExit, match=r"headless: its weights lack lm_head\.weight"):
+    with pytest.raises(SystemExit, match=r"headless: .* lm_head\.weight is missing"):
         main(["llama", "headless", "--data", "a.jsonl"])
     assert [result["model"] for result in json.loads(Path("perplexity.json").read_text())] == ["llama"]
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, ByT5Tokenizer, PreTrainedTokenize
 
 from fla.data.tokenizer import SEPARATOR, byte_tokenizer
 from fla.evals.harness import main
+from tests.evals.test_baselines import baseline
 from tests.models.common import VARIANTS, greedy_by_full_passes, tiny_model
 
 ROOT = Path(__file__).parents[2]
@@ -24,9 +25,9 @@ START = 256
 
 
 def save(variant, folder):
-    """A folder like the trainer's. Most prompts are longer than its max_position_embeddings."""
+    """A folder like the trainer's. Most prompts are longer than a recurrent model's max_position_embeddings."""
     ids = {"vocab_size": 257, "bos_token_id": START, "eos_token_id": START}
-    model = tiny_model(variant, "cpu", max_position_embeddings=16, **ids)
+    model = tiny_model(variant, "cpu", max_position_embeddings=128 if variant == "gdn-hybrid" else 16, **ids)
     with torch.no_grad():
         model.lm_head.weight[128:] = 0  # Bytes outside ASCII would all decode to the same replacement character.
     model.save_pretrained(folder)
@@ -85,6 +86,25 @@ def test_max_length_cuts_contexts_and_makes_windows(load, folder):
     assert score == pytest.approx(direct_score(lm.model, text[-21:].encode(), " x"), rel=1e-4)
     windows = direct_score(lm.model, [START], text[:22]) + direct_score(lm.model, text[21].encode(), text[22:])
     assert ask(lm, "loglikelihood_rolling", [(text,)]) == pytest.approx([windows], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gdn-hybrid"])
+def test_softmax_attention_is_scored_within_the_length_that_it_was_trained_for(name, load, tmp_path):
+    keys = {"vocab_size": 257, "max_position_embeddings": 22}
+    (baseline(name, **keys) if name == "llama" else tiny_model(name, "cpu", **keys)).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    lm, text = load(tmp_path), PROMPTS[2]
+    windows = direct_score(lm.model, [START], text[:22]) + direct_score(lm.model, text[21].encode(), text[22:])
+    assert ask(lm, "loglikelihood_rolling", [(text,)]) == pytest.approx([windows], rel=1e-4)
+    whole = ask(load(tmp_path, max_length=64), "loglikelihood_rolling", [(text,)])
+    assert whole == pytest.approx([direct_score(lm.model, [START], text)], rel=1e-4) != [windows]
+
+
+def test_an_encoder_is_refused(load, tmp_path):
+    baseline("bert").save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is not causal"):
+        load(tmp_path)
 
 
 def marking(template, **marks):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, ByT5Tokenizer
 from fla.data import encoding
 from fla.data.tokenizer import byte_tokenizer
 from fla.evals.perplexity import evaluate, main
-from fla.train.model import build_model_config
+from tests.train.common import model_config
 
 DOCUMENTS = ["The state carries over from piece to piece.\n" * 2, "né\n"]
 
@@ -19,7 +19,7 @@ def build(model_type):
     # Large weights, so that a dropped state shows in the loss.
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_heads": 2, "head_dim": 16, "initializer_range": 0.3}
     tokenizer = byte_tokenizer()
-    config = build_model_config({"model_type": model_type, "impl": "reference"} | sizes, tokenizer)
+    config = model_config({"model_type": model_type, "impl": "reference"} | sizes)
     return AutoModelForCausalLM.from_config(config).eval(), tokenizer
 
 

@@ -11,12 +11,15 @@ import pytest
 import torch
 import yaml
 
+from fla.cli.tokenizers import vocabulary_of
+from fla.data.tokenizer import byte_tokenizer
+from fla.models.contract import build_config
 from fla.train import TrainConfig, Trainer
 
 ROOT = Path(__file__).parents[2]
 MODEL_TYPES = ["kda", "gated_deltanet"]
 HYBRID = {"num_hidden_layers": 2, "attn": {"layers": [1], "num_heads": 2}}
-REPEATABLE = ("step", "loss", "learning_rate", "grad_norm", "tokens", "eval_loss")
+REPEATABLE = ("step", "loss", "learning_rate", "grad_norm", "tokens", "eval_loss", "max_expert_load")
 
 
 def write_documents(path, texts):
@@ -41,12 +44,28 @@ FOREIGN = {
     "mistral": _LLAMA | {"sliding_window": 5},
     "mixtral": _LLAMA | {"num_local_experts": 3},
 }
+_ROUTED = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "initializer_range": 0.02}
+_KIMI = {"linear_head_dim": 16, "linear_num_heads": 2, "kv_lora_rank": 8, "num_key_value_heads": 2}
+_KIMI |= dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8)
+WITH_EXPERTS = {
+    "kimi_linear": _LLAMA | _KIMI | _ROUTED | {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_next": FOREIGN["qwen3_5_text"] | _ROUTED | {"shared_expert_intermediate_size": 8},
+}
 
 
 def foreign_config(model_type, model=(), **keys):
     """`small_config` for one of transformers' own models."""
-    section = {"model_type": model_type} | FOREIGN[model_type] | dict(model)
+    section = {"model_type": model_type} | (FOREIGN | WITH_EXPERTS)[model_type] | dict(model)
     return dataclasses.replace(small_config(**keys), model=section)
+
+
+def model_config(section, init_from=None):
+    return build_config(section, vocabulary_of(byte_tokenizer()), init_from)
+
+
+def held_out(trainer):
+    """The held-out sequences of a run on one source."""
+    return trainer.mix.parts[0].held_out
 
 
 def write_corpus(folder):
@@ -152,5 +171,5 @@ def flash_on_the_cpu():
     with torch.library._scoped_library("aten", "IMPL") as library, pytest.MonkeyPatch.context() as patch:
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
-        patch.setattr("fla.train.varlen.runs_on", lambda device: True)
+        patch.setattr("fla.models.contract.varlen.runs_on", lambda device: True)
         yield calls

@@ -23,13 +23,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fla.data import shards
-from fla.data.tokenizer import byte_tokenizer
 from fla.train import Trainer
 from fla.train.build import build_model
-from fla.train.model import build_model_config
 from fla.train.parallel import Processes
 from fla.train.sharding import Parked, shard, whole
-from tests.train.common import HYBRID, MODEL_TYPES, ROOT, foreign_config, free_port, small_config
+from tests.train.common import (
+    HYBRID,
+    MODEL_TYPES,
+    ROOT,
+    foreign_config,
+    free_port,
+    held_out,
+    model_config,
+    small_config,
+)
 
 # Odd sizes: the processes get unequal shares of a batch and of the held-out part, and one of them runs out.
 UNEVEN = {"batch_size": 3, "micro_batch_size": 1, "eval_tokens": 96, "eval_every": 10}
@@ -43,6 +50,7 @@ RUNS = {
     # Unclipped: FSDP adds up the norm in another order, and bf16 would magnify that last bit in the weights.
     "bf16": small_config(HYBRID, steps=3, precision="bf16", max_grad_norm=None),
     "qwen": foreign_config("qwen3_5_text", {"tie_word_embeddings": True}, steps=3, batch_size=3, eval_tokens=70),
+    "experts": foreign_config("kimi_linear", steps=3, batch_size=3, micro_batch_size=1, eval_tokens=70),
     "muon": small_config(steps=3, optimizer="muon"),
 }
 DEEP = {
@@ -80,7 +88,7 @@ def samples_seen(count):
             seen.extend(int(bytes(row[1:])) for row in kwargs["input_ids"].view(-1, 8).tolist())
 
     trainer.model.register_forward_pre_hook(record, with_kwargs=True)
-    held = trainer.sequences.pack(trainer.sequences.held_out).input_ids[0, 1:].tolist()
+    held = trainer.mix.pack(held_out(trainer)).input_ids[0, 1:].tolist()
     return {"steps": len(list(trainer.run())), "seen": seen, "held_out": [int(bytes(held))]}
 
 
@@ -135,7 +143,7 @@ def most_whole_at_once(config):
 
     with register_module_parameter_registration_hook(note), Watch():
         processes = Processes(config)
-        model = build_model(build_model_config(config.model, byte_tokenizer()), config, processes)
+        model = build_model(model_config(config.model), config, processes)
     digest = hashlib.sha256(
         b"".join(whole(x).detach().numpy().tobytes() for x in [*model.parameters(), *model.buffers()])
     )

@@ -158,6 +158,26 @@ def test_a_hang_up_saves_although_nothing_can_be_printed(monkeypatch, nohup):
     assert os.listdir("out/checkpoints") == [f"step-{3 if nohup else 2:08}"]
 
 
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2", "SIGXCPU"])
+def test_a_schedulers_warning_saves_a_checkpoint(monkeypatch, name):
+    number, append = getattr(signal, name), RunFolder.append_metrics
+    monkeypatch.setattr(RunFolder, "append_metrics", lambda *args: append(*args) or signal.raise_signal(number))
+    before = signal.signal(number, lambda *_: None)
+    try:
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            main([write_config(small_config(steps=9, output="out"))])
+    finally:
+        signal.signal(number, before)
+    assert os.listdir("out/checkpoints") == ["step-00000002"]
+
+
+def test_a_run_without_a_held_out_loss_ends_well(monkeypatch, capsys):
+    monkeypatch.setattr("fla.data.mix.Mix.evaluate", lambda *_: {})
+    main([write_config(small_config(steps=1, output="out"))])
+    printed = capsys.readouterr().out
+    assert "held-out loss: none" in printed and "sample:" in printed and Path("out/loss.png").exists()
+
+
 def wait_for_steps(process, count):
     metrics = Path("out/metrics.jsonl")
     while not metrics.exists() or metrics.read_text().count("\n") < count:

@@ -5,11 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from fla.data.tokenizer import byte_tokenizer
 from fla.train import TrainConfig, load_config
 from fla.train.config_file import shipped_configs
-from fla.train.model import build_model_config
-from tests.train.common import ROOT
+from tests.train.common import ROOT, model_config
 
 
 @pytest.fixture
@@ -17,7 +15,7 @@ def load(tmp_path):
     def load(text, encoding="utf-8", **overrides):
         (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
         config = load_config(tmp_path / "run.yaml", **overrides)
-        build_model_config(config.model, byte_tokenizer())
+        model_config(config.model)
         return config
 
     return load
@@ -103,7 +101,7 @@ SIZES = {"tiny": (1e5, 1e6, None), "340m": (330e6, 345e6, "fused"), "1.3b": (1.2
     "name", [f"{rule}-{size}" for rule in ("kda", "gated-deltanet") for size in SIZES] + ["kda-hybrid-340m"]
 )
 def test_shipped_configs(name):
-    config = build_model_config(load_config(name).model, byte_tokenizer())
+    config = model_config(load_config(name).model)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     low, high, impl = SIZES[name.rpartition("-")[2]]
@@ -120,9 +118,7 @@ def test_the_shipped_baselines_differ_from_kda_only_in_the_model(name, model_typ
     ours, other = load_config(f"kda-{size}"), load_config(f"{name}-{size}")
     assert dataclasses.replace(other, model=ours.model) == ours
     with torch.device("meta"):
-        kda, model = (
-            AutoModelForCausalLM.from_config(build_model_config(x.model, byte_tokenizer())) for x in (ours, other)
-        )
+        kda, model = (AutoModelForCausalLM.from_config(model_config(x.model)) for x in (ours, other))
     assert model.config.model_type == model_type
     assert model.num_parameters() == pytest.approx(kda.num_parameters(), rel=0.015)
     assert f"`{name}-{size}`" in (ROOT / "docs/training.md").read_text(encoding="utf-8")
@@ -143,10 +139,3 @@ def test_the_distribution_lists_every_package():
 def test_every_key_is_documented():
     page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
     assert [field.name for field in dataclasses.fields(TrainConfig) if f"`{field.name}`" not in page] == []
-
-
-def test_a_config_gives_its_one_source():
-    source = TrainConfig(data="lab/books", column="body", subset="en", split="dev").source
-    assert (source.data, source.column, source.subset, source.split) == ("lab/books", "body", "en", "dev")
-    with pytest.raises(AttributeError, match="data is a mix"):
-        _ = TrainConfig(data=["a", "b"]).source

@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
+from fla.models.contract import FlopCounter
 from fla.train import TrainConfig, Trainer, load_config, usage
 from fla.train.optim import Optimizers, learning_rate_at
-from tests.train.common import HYBRID, MODEL_TYPES, ROOT, column, read_metrics, small_config
+from tests.train.common import HYBRID, MODEL_TYPES, ROOT, column, held_out, read_metrics, small_config
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -25,7 +26,7 @@ def test_a_run_learns_and_reports_each_step(model_type):
     assert [line["step"] for line in lines if "eval_loss" in line] == [10, 20, 25]
     assert lines[0]["loss"] == pytest.approx(math.log(257), abs=0.1)
     assert lines[-1]["eval_loss"] < 3
-    per_token = usage.FlopCounter(trainer.model)(np.array([0, 1]))
+    per_token = FlopCounter(trainer.model)(np.array([0, 1]))
     assert lines[-1]["mfu"] == pytest.approx(per_token * lines[-1]["tokens_per_second"] / 2e12)
     assert 0 < lines[0]["peak_memory_gb"] <= lines[-1]["peak_memory_gb"] < 100
     assert (trainer.folder / "loss.png").read_bytes().startswith(b"\x89PNG")
@@ -36,16 +37,16 @@ def test_the_losses_are_those_of_each_document_alone(model_type):
     trainer = Trainer(small_config(HYBRID | {"model_type": model_type, "initializer_range": 0.3}, steps=1))
 
     def loss_alone(numbers):
-        ids, targets, offsets = trainer.sequences.pack(numbers)
+        ids, targets, offsets = trainer.mix.pack(numbers)
         assert len(offsets) > len(numbers) + 1
         documents = torch.tensor(ids, device=trainer.device).split(np.diff(offsets).tolist(), dim=1)
         logits = torch.cat([trainer.model(document).logits[0] for document in documents])
         return F.cross_entropy(logits, torch.tensor(targets[0], device=trainer.device)).item()
 
-    before = loss_alone(trainer.sequences.of_step(1, 4, 0))
+    before = loss_alone(trainer.mix.of_step(1, 4, 0))
     (line,) = trainer.run()
     assert line["loss"] == pytest.approx(before, rel=1e-5)
-    assert line["eval_loss"] == pytest.approx(loss_alone(trainer.sequences.held_out), rel=1e-5)
+    assert line["eval_loss"] == pytest.approx(loss_alone(held_out(trainer)), rel=1e-5)
 
 
 @pytest.mark.parametrize("keys", [{"micro_batch_size": 3}, {"gradient_checkpointing": True}], ids=str)
@@ -135,7 +136,7 @@ def test_weight_decay_spares_the_decay_parameters_and_norms(model_type):
         for parameter in trainer.model.parameters():
             parameter.fill_(1)
             parameter.grad = torch.zeros_like(parameter)
-    trainer.optimizer.step()
+    trainer._optimizers.adamw.step()
     for name, parameter in trainer.model.named_parameters():
         spared = name.endswith(("A_log", "bias", "norm.weight"))
         torch.testing.assert_close(parameter, torch.full_like(parameter, 1 if spared else 0.95), msg=name)
@@ -174,7 +175,7 @@ def test_gradients_are_clipped(limit):
     trainer = Trainer(small_config(steps=1, max_grad_norm=limit))
     (line,) = trainer.run()
     # After one step Adam's first moment is (1 - beta1) times the gradient that it was given.
-    moments = torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()])
+    moments = torch.cat([state["exp_avg"].flatten() for state in trainer._optimizers.adamw.state.values()])
     assert line["grad_norm"] > 0.1
     assert moments.norm().item() / 0.1 == pytest.approx(limit or line["grad_norm"], rel=1e-3)
 
@@ -203,7 +204,7 @@ def test_flops_are_those_of_the_products():
     projections = sum(sum(counts[f"KDAForCausalLM.{name}"].values()) for name in linear)
     recurrence = 7 * 2 * 3 * (2 * 16 * 16)
     pairs = (15 + 3) + (12 + 3)  # In documents of 5 and 2 tokens: without a window, and with one.
-    assert usage.FlopCounter(trainer.model)(np.array([0, 5, 7])) == 3 * (projections + recurrence + pairs * 4 * 32)
+    assert FlopCounter(trainer.model)(np.array([0, 5, 7])) == 3 * (projections + recurrence + pairs * 4 * 32)
 
 
 @pytest.mark.parametrize(

@@ -13,22 +13,23 @@ from safetensors.torch import load_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.modeling_outputs import CausalLMOutput
 
-from fla.data.tokenizer import byte_tokenizer
-from fla.train import TrainConfig, Trainer, load_config, usage
+from fla.evals import perplexity
+from fla.models.contract import FlopCounter
+from fla.train import TrainConfig, Trainer, load_config
 from fla.train.__main__ import main
-from fla.train.model import build_model_config
 from tests.train.common import (
     FOREIGN,
     HYBRID,
     column,
     flash_on_the_cpu,
     foreign_config,
+    held_out,
+    model_config,
     read_metrics,
     run,
     small_config,
@@ -82,7 +83,7 @@ def with_model(section, **keys):
 
 
 def loss_alone(trainer, model, numbers):
-    ids, targets, offsets = trainer.sequences.pack(numbers)
+    ids, targets, offsets = trainer.mix.pack(numbers)
     assert len(offsets) > len(numbers) + 1
     documents = torch.tensor(ids, device=model.device).split(np.diff(offsets).tolist(), dim=1)
     logits = torch.cat([model.eval()(document, use_cache=False).logits[0] for document in documents])
@@ -93,13 +94,13 @@ def loss_alone(trainer, model, numbers):
 def test_the_losses_are_those_of_each_document_alone_in_the_saved_model(on_cpu, model_type):
     no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0) if model_type == "gpt2" else {}
     trainer = Trainer(foreign_config(model_type, no_dropout, steps=1, eval_tokens=200))
-    assert trainer.sequences.held_out_tokens % 32
+    assert trainer.mix.parts[0].held_out_tokens % 32
     assert any(hasattr(module, "fla_patch") for module in trainer.model.modules()) == (model_type == "qwen3_5_text")
-    before = loss_alone(trainer, trainer.model, trainer.sequences.of_step(1, 4, 0))
+    before = loss_alone(trainer, trainer.model, trainer.mix.of_step(1, 4, 0))
     (line,) = trainer.run()
     saved = AutoModelForCausalLM.from_pretrained(trainer.folder / "final")
     assert line["loss"] == pytest.approx(before, rel=1e-5)
-    assert line["eval_loss"] == pytest.approx(loss_alone(trainer, saved, trainer.sequences.held_out), rel=1e-5)
+    assert line["eval_loss"] == pytest.approx(loss_alone(trainer, saved, held_out(trainer)), rel=1e-5)
     saved.save_pretrained("again")
     assert load_file(trainer.folder / "final/model.safetensors").keys() == load_file("again/model.safetensors").keys()
     assert "impl" not in json.loads((trainer.folder / "final/config.json").read_text())
@@ -116,7 +117,7 @@ def test_flash_attention_gives_the_losses_of_masks(on_cpu, model_type):
         flash = Trainer(foreign_config(model_type, **keys))
         run_flash = list(flash.run())
     assert (flash.attention, flash.model.config._attn_implementation) == ("fla_varlen", "sdpa")
-    assert flash.sequences.pack(flash.sequences.of_step(2, 4, 0)).offsets.tolist() in calls
+    assert flash.mix.pack(flash.mix.of_step(2, 4, 0)).offsets.tolist() in calls
     for name, tolerance in {"loss": 2e-3, "grad_norm": 2e-2}.items():
         assert column(run_flash, name) == pytest.approx(column(run_masked, name), rel=tolerance)
 
@@ -162,7 +163,7 @@ def test_one_whole_graph_serves_each_kind_of_block_whatever_the_documents(
     with flash_on_the_cpu():
         plain, compiled = Trainer(config), Trainer(dataclasses.replace(config, compile=True))
         assert column(compiled.run(), "loss") == pytest.approx(column(plain.run(), "loss"), rel=3e-3)
-    sequences = plain.sequences
+    sequences = plain.mix
     assert len({len(sequences.pack(sequences.of_step(step, 4, 0)).offsets) for step in (1, 2, 3, 4)}) > 1
     assert len(graphs) == (1 if model_type == "llama" else 2)
 
@@ -257,14 +258,6 @@ def test_a_built_model_trains_in_place_and_resumes(on_cpu, config, caplog):
         Trainer(TrainConfig(init_from="out/final"), model=model)
 
 
-@pytest.mark.slow
-def test_the_loss_that_balances_experts_is_minimised_and_not_reported(on_cpu):
-    keys = {"output_router_logits": True, "router_aux_loss_coef": 50}
-    plain, balanced = (next(Trainer(foreign_config("mixtral", model, steps=1)).run()) for model in ({}, keys))
-    assert balanced["loss"] == plain["loss"]
-    assert balanced["grad_norm"] > 1.5 * plain["grad_norm"]
-
-
 @pytest.mark.parametrize(
     ("parent", "free", "saved", "fixed"),
     [
@@ -286,8 +279,8 @@ def test_init_from_lets_keys_change_that_leave_the_shapes_alone(on_cpu, parent, 
 
 
 def changed_config(model_type, parent, **keys):
-    build_model_config({"model_type": model_type} | parent, byte_tokenizer()).save_pretrained("parent")
-    return build_model_config(keys, byte_tokenizer(), "parent")
+    model_config({"model_type": model_type} | parent).save_pretrained("parent")
+    return model_config(keys, "parent")
 
 
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
@@ -321,23 +314,51 @@ def test_a_run_ends_well_although_its_model_cannot_generate(on_cpu, registered, 
     assert "no sample, since the saved model's generate fails with" in capsys.readouterr().out
 
 
-@pytest.mark.slow
-def test_init_from_takes_the_text_model_of_one_that_sees_images(on_cpu):
-    text = {key: value for key, value in FOREIGN["qwen3_5_text"].items() if key != "impl"} | {"vocab_size": 257}
-    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 32}
-    both = AutoModelForImageTextToText.from_config(
-        AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
-    )
-    both.save_pretrained("parent")
-    config = dataclasses.replace(small_config(save_every=2, tokenizer="bytes"), model={}, init_from="parent")
-    trainer = Trainer(dataclasses.replace(config, output="unbroken"))
-    torch.testing.assert_close(trainer.model.model.state_dict(), both.model.language_model.state_dict())
-    list(trainer.run())
-    run(config, until=3)
-    assert run(config) == [3, 4]
-    assert_same_run("runs/qwen3_5_text-1", "unbroken")
-    saved = AutoModelForCausalLM.from_pretrained("unbroken/final")
-    torch.testing.assert_close(saved.state_dict(), trainer.model.state_dict())
+@pytest.mark.parametrize("model_type", ["llama", slow("qwen3_5_text")])
+def test_checkpointed_blocks_are_compiled_too(on_cpu, monkeypatch, model_type):
+    torch.compiler.reset()
+    calls, compile = [], torch.compile
+
+    def counted(graph, inputs):
+        return lambda *args: calls.append(graph) or graph(*args)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **keys: compile(function, backend=counted, **keys))
+    counts, losses = [], []
+    for checkpoints in (False, True):
+        config = foreign_config(model_type, steps=2, compile=True, gradient_checkpointing=checkpoints)
+        losses.append(column(Trainer(config).run(), "loss"))
+        counts.append(len(calls) - sum(counts))
+    assert counts[1] == 2 * counts[0] > 0  # Each block runs again in the backward pass.
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+
+
+def test_no_command_lets_transformers_fetch_kernels(on_cpu, monkeypatch):
+    asked = []
+    run(foreign_config("llama", steps=1, output="parent"))
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, uses, *_: asked.append(uses))
+    main(["--init-from", "parent/final", "--data", "corpus.jsonl", "steps=1", "seq_len=32"])
+    perplexity.main(["parent/final", "--data", "corpus.jsonl", "--max-documents", "1"])
+    assert asked == [False] * 3
+
+
+@pytest.mark.parametrize("spelling", [0, 1])
+def test_a_key_with_two_names_takes_either(spelling):
+    values = {
+        ("num_experts", "num_local_experts"): 4,
+        ("num_experts_per_token", "num_experts_per_tok"): 3,
+        ("model_max_length", "max_position_embeddings"): 99,
+        ("num_shared_experts", "n_shared_experts"): 2,
+    }
+    keys = {names[spelling]: value for names, value in values.items()}
+    parent = {"model_type": "kimi_linear", "hidden_size": 8, "num_hidden_layers": 3, "first_k_dense_replace": 2} | keys
+    config = model_config(parent)
+    assert all(getattr(config, name) == value for names, value in values.items() for name in names)
+    assert config.mlp_layer_types == ["dense", "dense", "sparse"]
+    config.save_pretrained("parent")
+    changed = model_config({("num_experts_per_token", "num_experts_per_tok")[spelling]: 1}, "parent")
+    assert (changed.num_experts_per_tok, changed.num_local_experts) == (1, 4)
+    with pytest.raises(ValueError, match="two names of one key"):
+        model_config(parent | {"num_experts": 4, "num_local_experts": 5})
 
 
 @pytest.mark.slow
@@ -365,7 +386,7 @@ def test_the_command_samples_within_a_models_positions(capsys):
 
 def test_flops_count_active_experts_windows_and_patched_mixers():
     def flops(model_type):
-        return usage.FlopCounter(Trainer(foreign_config(model_type)).model)(np.array([0, 7]))
+        return FlopCounter(Trainer(foreign_config(model_type)).model)(np.array([0, 7]))
 
     attention, mlp, head, pair = 32 * (32 + 16 + 16 + 32), 3 * 32 * 64, 32 * 257, 2 * 32
     assert flops("llama") == 6 * (7 * (2 * (attention + mlp) + head) + 2 * 28 * pair)

@@ -7,8 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 
+from fla.models.contract import drive
 from fla.train import Trainer
-from fla.train.build import compile_blocks
 from tests.train.common import small_config
 
 OPTIONS = {
@@ -43,7 +43,7 @@ def effects_of(options, monkeypatch, backend="eager"):
     finally:
         trainer.processes.leave()
     assert len(graphs) <= 1
-    moments = [state["exp_avg"] for state in trainer.optimizer.state.values()]
+    moments = [state["exp_avg"] for state in trainer._optimizers.adamw.state.values()]
     sharded = isinstance(moments[0], DTensor)
     seen = {
         "fsdp": sharded,
@@ -91,6 +91,6 @@ def test_a_cpu_run_beside_a_gpu_can_compile_and_checkpoint(on_cpu, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "init", start_cuda)
-        compile_blocks(model)
+        drive(model).compile_blocks()
     ids = torch.ones(1, 8, dtype=torch.long)
     assert checkpoint(model, ids, labels=ids, use_reentrant=False).loss.isfinite()

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from fla.train import Trainer
+from fla.train.parallel import launcher_variables
 from tests.train import ranks
 from tests.train.common import (
     HYBRID,
@@ -188,3 +189,36 @@ def test_fsdp_runs_the_kernels_on_a_gpu(compiled):
     plain = Trainer(dataclasses.replace(config, compile=False))
     assert column(read_metrics("runs/kda-1"), "loss") == pytest.approx(column(plain.run(), "loss"), rel=0.02)
     assert load_file(Path("runs/kda-1/final/model.safetensors")).keys() == plain.model.state_dict().keys()
+
+
+def srun(rank, **more):
+    counts = dict.fromkeys(["SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"], "2")
+    return counts | dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID"], str(rank)) | more
+
+
+def test_the_variables_of_srun_and_mpirun_become_torchruns():
+    joined = {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    mpirun = {f"OMPI_COMM_WORLD_{x}{name}": n for x in ("", "LOCAL_") for name, n in (("SIZE", "2"), ("RANK", "1"))}
+    assert launcher_variables(srun(1)) == launcher_variables(srun(0) | mpirun) == joined
+    batch_script = {"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+    for alone in ({}, batch_script, srun(0, SLURM_PTY_PORT="1"), srun(1, WORLD_SIZE="1"), srun(1, LOCAL_RANK="0")):
+        assert launcher_variables(alone) == {}
+    apart = srun(1, SLURM_STEP_TASKS_PER_NODE="1(x2)", SLURM_LOCALID="0")
+    with pytest.raises(ValueError, match="set MASTER_ADDR"):
+        launcher_variables(apart)
+    assert launcher_variables(apart | {"MASTER_ADDR": "a"}) == joined | {"LOCAL_RANK": "0", "MASTER_ADDR": "a"}
+    with pytest.raises(ValueError, match="WORLD_SIZE is 2, but LOCAL_RANK is not set"):
+        launcher_variables({"WORLD_SIZE": "2", "RANK": "1"})
+
+
+@pytest.mark.slow
+def test_the_tasks_of_srun_train_together(on_cpu, monkeypatch):
+    expected, port = column(Trainer(small_config()).run(), "loss"), str(free_port())
+    command, tasks = ("-m", "fla.train", write_config(small_config(output="out"))), []
+    for rank in (0, 1):
+        with monkeypatch.context() as patch:
+            for name, value in srun(rank, MASTER_PORT=port).items():
+                patch.setenv(name, value)
+            tasks.append(start(*command))
+    assert ["processes: 2 (DDP)" in finish(task) for task in tasks] == [True, False]
+    assert column(read_metrics("out"), "loss") == pytest.approx(expected, rel=1e-4)

@@ -1,0 +1,291 @@
+"""Runs any causal LM: its loss on packed documents, its blocks, and its cache."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from fla.layers.attention import Attention
+from fla.models import graphs
+from fla.models.config import DeltaConfig, is_ours
+from fla.models.contract import varlen
+from fla.models.contract.experts import routed_layers
+from fla.models.contract.limits import angles_depend_on_length, limits_of
+from fla.models.contract.probe import reach
+from fla.models.decoder import CACHE_KEY
+from fla.models.patching.families import stock_mixer
+from fla.modules.loss import IGNORED, cross_entropy
+from fla.ops.cp import build_cp_context
+from fla.runtime.tracing import mark_dynamic
+
+_PROBED_TOKENS = 384
+
+# Sequences in one row: the ids and their targets, each [1, T], and the offsets at which documents start, with the end
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class Packing(NamedTuple):
+    """How a run gives its batches to the model."""
+
+    length: int  # of a sequence
+    sequences: int  # in a batch, at most
+    in_bf16: bool = False
+    impl: str | None = None
+    team: Any = None  # The process group that shares each batch's tokens
+    keeps_attention: bool = False  # Whether the user has named one
+    balances_experts: bool = False
+
+
+def drive(model: Any) -> "Driver":
+    return (_OwnDriver if isinstance(model.config, DeltaConfig) else Driver)(model)
+
+
+class Driver:
+    """Goes by transformers' conventions: positions that restart mark the documents, and the model gives logits."""
+
+    attention: str | None = None  # The implementation that `prepare` has chosen
+    has_unused = False  # Whether a pass can leave a parameter without a gradient
+    _is_compiled = False
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.limits = model, limits_of(model.config)
+        self.name: str = model.config.name_or_path or type(model).__name__
+
+    # Blocks
+
+    def blocks(self, needed_by: str) -> list[nn.Module]:
+        names = self.model._no_split_modules or ()
+
+        def within(module: nn.Module) -> list[nn.Module]:
+            if isinstance(module, GradientCheckpointingLayer) or type(module).__name__.removeprefix("FSDP") in names:
+                return [module]
+            return [block for child in module.children() for block in within(child)]
+
+        if not (blocks := list(dict.fromkeys(within(self.model)))):
+            name = type(self.model).__name__
+            raise ValueError(f"{needed_by} goes block by block: name {name}'s in its _no_split_modules")
+        return blocks
+
+    def checkpoint_blocks(self) -> None:
+        # Newer releases of transformers warn of the older name.
+        getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)()
+
+    def compile_blocks(self) -> None:
+        """One graph serves all of a kind, names stay as they are, and FSDP's hooks stay outside it.
+
+        So does the checkpointing: at a graph break inside a checkpoint, the compiler gives up on the whole block.
+        """
+        if torch.cuda.is_available():
+            torch.cuda.init()  # Even for a run on the CPU the compiler would, and torch refuses that in a checkpoint.
+        self._is_compiled = True
+        for block in self.blocks("compile"):
+            self._compile(block)
+            if getattr(block, "gradient_checkpointing", False):
+                block.gradient_checkpointing = False  # type: ignore[assignment]
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+    def _compile(self, block: Any) -> None:
+        # It may have parts that no graph can hold, such as a loop over its experts.
+        block.forward = torch.compile(block.forward, fullgraph=False)
+
+    def graph_obstacle(self) -> str | None:
+        """Why a CUDA graph cannot stand for a forward and backward pass."""
+        return "the model is not a kda or a gated_deltanet"
+
+    # The loss
+
+    def prepare(self, packing: Packing) -> None:
+        """Choose the attention, and refuse a model in which a token would see what it must not."""
+        self._packing, model = packing, self.model
+        self._aux_weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
+        has_bias = any(layer.bias is not None for layer in routed_layers(model))
+        self._asks_aux = bool(packing.balances_experts and self._aux_weight and not has_bias)
+        attention = model.config.get_text_config()._attn_implementation
+        if packing.in_bf16 and not packing.keeps_attention and varlen.runs_on(model.device) and varlen.suits(model):
+            self.attention, verdicts = varlen.TRIAL, varlen.start_trial()
+            self._check_packing()
+            attention = varlen.NAME if verdicts and all(verdicts) else attention
+        self.attention = attention
+        self._check_packing()
+
+    @contextlib.contextmanager
+    def packed(self) -> Iterator[None]:
+        """Around forward passes and their backward passes. Outside, the model has its own attention, to generate."""
+        config = self.model.config.get_text_config()
+        own, config._attn_implementation = config._attn_implementation, self.attention or config._attn_implementation
+        try:
+            yield
+        finally:
+            config._attn_implementation = own
+
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        """What `loss` takes. Flash attention gets one row; any other makes a square mask, and gets a row a sequence."""
+        return self._inputs(batch, self._packing.length)
+
+    def loss(self, call: Callable, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The mean loss or, in a team, this rank's part of it; and what to minimise, with any auxiliary loss.
+
+        `call` is the model, or a wrapper of it.
+        """
+        inputs = inputs | ({"output_router_logits": True} if self._asks_aux and self.model.training else {})
+        targets = inputs.pop("shift_labels")
+        with self._autocast():
+            output = call(**inputs, use_cache=False, return_dict=True)
+        loss = cross_entropy(output.logits, targets, None, self._packing.impl) / (targets != IGNORED).sum()
+        imbalance = getattr(output, "aux_loss", None)
+        return loss, loss if imbalance is None else loss + self._aux_weight * imbalance
+
+    def _inputs(self, batch: Batch, length: int) -> dict[str, Any]:
+        is_row = self.attention in (varlen.NAME, varlen.TRIAL) or "flash" in str(self.attention)
+        ids, targets, offsets = batch if is_row else _padded(batch, math.ceil(batch[0].size / length) * length)
+        documents = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+        arrays = {"input_ids": ids, "position_ids": np.arange(ids.size) - offsets[documents], "seq_idx": documents}
+        inputs: dict[str, Any] = {
+            name: self._on_device(array.reshape(-1, ids.size if is_row else length)) for name, array in arrays.items()
+        }
+        if is_row:
+            bounds = self._varying(self._on_device(offsets))
+            inputs |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": length, "max_length_k": length}
+        return inputs | {"shift_labels": self._on_device(targets)}
+
+    def _autocast(self) -> contextlib.AbstractContextManager:
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._packing.in_bf16)
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.model.device, non_blocking=True)
+
+    def _varying(self, offsets: Tensor) -> Tensor:
+        if self._is_compiled:
+            mark_dynamic(offsets, 0)
+        return offsets
+
+    def _check_packing(self) -> None:
+        model, length = self.model, max(4, min(self._packing.length, _PROBED_TOKENS))
+        end = length * min(2, self._packing.sequences)
+        start, stop = end - length + (length // 3 | 1), end - 1
+        ids = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(1, end))
+        inputs = self._inputs((ids, ids, np.array([*range(0, end, length), start, end], np.int32)), length)
+        row = inputs.pop("shift_labels")[:, :length]
+
+        def logits(**given: Any) -> Tensor:
+            with self._autocast():
+                return model(**given, use_cache=False, return_dict=True).logits
+
+        refusal = f"{model.config.model_type} cannot be trained on packed text"
+        try:
+            with self.packed():
+                reached = reach(model.train(), lambda: logits(**inputs), slice(start, stop), fills_grads=True)
+            self.has_unused = any(p.requires_grad and p.grad is None for p in model.parameters())
+            if is_shifted := self.limits.has_table:
+                model.eval()
+                with torch.no_grad():
+                    places = torch.arange(length, device=row.device)[None]
+                    own, ours = logits(input_ids=row), logits(input_ids=row, position_ids=places)
+                is_shifted = bool((own - ours).norm() > 0.01 * own.norm())
+        except Exception as error:  # Code that we do not know can fail in any way.
+            raise ValueError(f"{refusal}: its step fails with {type(error).__name__}: {error}") from error
+        finally:
+            model.zero_grad()
+        faults = {
+            "its gradients are not finite": not reached.isfinite().all(),
+            "by itself it does not count positions from 0, as packed documents do": is_shifted,
+            "a token sees later ones": reached[stop:].any(),
+            "a document sees the one before it, although position_ids restart": reached[:start].any(),
+        }
+        if fault := next(filter(faults.get, faults), None):
+            raise ValueError(f"{refusal}: {fault}")
+
+    # Scoring
+
+    def check_causal(self) -> None:
+        """`AutoModelForCausalLM` also loads encoders such as BERT, which see the token that they are to predict."""
+        if self._has_mixers():  # The probe would compile their backward kernels.
+            return
+        with torch.inference_mode(False), contextlib.suppress(RuntimeError):  # A quantized model may have no backward.
+            ids = torch.tensor([[1, 2]], device=self.model.device)
+            if reach(self.model, lambda: self.score(ids)[0], slice(1), fills_grads=False)[1] > 0:
+                raise ValueError(f"{self.name} is not causal: its prediction depends on later tokens")
+
+    def score(self, ids: Tensor, cache: Any = None, use_cache: bool = False) -> tuple[Tensor, Any]:
+        """The logits, and the cache to go on from."""
+        output = self.model(input_ids=ids, use_cache=use_cache, **{} if cache is None else {CACHE_KEY: cache})
+        return output.logits, output.get(CACHE_KEY)
+
+    def takes_pieces(self) -> bool:
+        """Whether its cache can be trusted to go on with many tokens at once.
+
+        That of Mamba or Jamba is for one token at a time. Given more, it drops the state without an error.
+        """
+        if angles_depend_on_length(self.model.config):  # The cached keys would not fit the later ones.
+            return False
+        ids = torch.tensor([[1, 2]], device=self.model.device)
+        try:
+            cache = self.score(ids, use_cache=True)[1]
+            kinds = {type(layer) for layer in getattr(cache, "layers", [])}
+            if not (self._has_mixers() or (kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer})):
+                return False
+            self.score(ids, cache, use_cache=True)
+        except (ValueError, RuntimeError):  # As does a Qwen3.5 with no softmax layer.
+            return False
+        return True
+
+    def _has_mixers(self) -> bool:
+        return any(stock_mixer(type(module)) for module in self.model.modules())
+
+
+class _OwnDriver(Driver):
+    """Our models and their subclasses take offsets, find their own loss, and need no probe."""
+
+    def _compile(self, block: Any) -> None:
+        # Our softmax attention runs each document alone, which a graph cannot: it would do every pair of tokens.
+        part = block.mlp if isinstance(getattr(block, "attn", None), Attention) else block
+        part.forward = torch.compile(part.forward, fullgraph=True)
+
+    def graph_obstacle(self) -> str | None:
+        if not is_ours(type(self.model)):
+            return super().graph_obstacle()
+        if "full_attention" in self.model.config.layer_types:
+            return "softmax layers read the documents' lengths on the host"
+        if not self.model.config.fuse_cross_entropy:
+            return "model.fuse_cross_entropy is off"
+        return graphs.obstacle(self.model)
+
+    def prepare(self, packing: Packing) -> None:
+        self._packing = packing
+
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        if (team := self._packing.team) is None:
+            ids, targets, offsets = map(self._on_device, batch)
+            return {"input_ids": ids, "shift_labels": targets, "cu_seqlens": self._varying(offsets)}
+        count, ranks, least = batch[0].size, team.size(), self.limits.min_share or 0
+        *rows, bounds = _padded(batch, ranks * max(math.ceil(count / ranks), least))
+        context = build_cp_context(self._on_device(bounds), team, least + 1, torch.from_numpy(bounds))
+        self._varying(context.cu_seqlens)
+        ids, targets = (self._on_device(np.split(row, ranks, axis=1)[context.rank]) for row in rows)
+        return {"input_ids": ids, "shift_labels": targets, "cp_context": context, "num_items_in_batch": count}
+
+    def loss(self, call: Callable, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        with self._autocast():  # Outside training the model would return every logit.
+            loss = call(**inputs, use_cache=False, logits_to_keep=int(not self.model.training)).loss
+        return loss, loss
+
+    def check_causal(self) -> None:
+        pass
+
+    def takes_pieces(self) -> bool:
+        return True
+
+
+def _padded(batch: Batch, length: int) -> Batch:
+    """With one more document, which has no targets. It is empty unless the last held-out sequence is short."""
+    ids, targets, offsets = batch
+    widths = (0, 0), (0, length - ids.size)
+    return np.pad(ids, widths), np.pad(targets, widths, constant_values=IGNORED), np.append(offsets, length)
