@@ -1,7 +1,7 @@
 """Check the kernels on this machine, at the shapes of released models. Paste the output into a bug report.
 
 Exits with 1 if a result is wrong, a kernel fails, or flash-linear-attention's files are mixed in with ours. Without a
-GPU it checks the ops in plain torch, which run there.
+supported GPU it checks the ops in plain torch, which run there.
 """
 
 import argparse
@@ -24,6 +24,7 @@ if fault := installation.fault():  # Before the ops are imported, which may be a
     sys.exit(f"error: {fault}")
 
 from fla import ops
+from fla.runtime.card import why_unsupported
 
 CHUNKED: dict[str, Callable] = {"kda": ops.chunk_kda, "gdn": ops.chunk_gdn}
 RECURRENT: dict[str, Callable] = {"kda": ops.fused_recurrent_kda, "gdn": ops.fused_recurrent_gdn}
@@ -91,6 +92,8 @@ def describe(device: torch.device) -> Iterator[str]:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         yield f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+        if reason := why_unsupported(device):
+            yield f"No kernel is checked, only the ops in plain torch: {reason}."
     else:
         cause = "torch finds none" if torch.backends.cuda.is_built() else "this torch was built without CUDA"
         yield f"No GPU: {cause}. So no kernel is checked, only the ops in plain torch."
@@ -133,17 +136,18 @@ def differentiate(op: Callable, x: dict[str, Any], widen: bool = False) -> Resul
     return {"o": o.detach(), "state": state.detach()} | {f"d{name}": y for name, y in zip(leaves, grads, strict=True)}
 
 
-def run(shape: Shape, x: dict[str, Any]) -> Results:
-    o, state = RECURRENT[shape.rule](**x)
-    chunked = partial(CHUNKED[shape.rule], split_size=SPLIT_SIZE if shape.packed else 0)
+def run(shape: Shape, x: dict[str, Any], impl: str) -> Results:
+    o, state = RECURRENT[shape.rule](**x, impl=impl)
+    chunked = partial(CHUNKED[shape.rule], impl=impl, split_size=SPLIT_SIZE if shape.packed else 0)
     return differentiate(chunked, x) | {"recurrent o": o, "recurrent state": state}
 
 
 def check(shape: Shape, device: torch.device) -> list[str]:
     """Prints the errors, and returns what is wrong."""
     x = draw(shape, device)
+    fused = device.type == "cuda" and not why_unsupported(device)  # There, a broken Triton must fail the check.
     try:
-        got, *repeats = (run(shape, x) for _ in range(CALLS if device.type == "cuda" else 1))
+        got, *repeats = (run(shape, x, "fused" if fused else "reference") for _ in range(CALLS if fused else 1))
     finally:  # Only now is it known if Gluon compiles, and the report of a failure needs this most.
         print(f"  kernels   {ops.which_kernels(shape.rule, shape.K, shape.V, device=device)}")
     want = differentiate(partial(RECURRENT[shape.rule], impl="reference"), x, widen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla.ops.availability import impl_for_heads
 from fla.ops.backend import resolve_impl
 from fla.ops.inputs import Impl
 from fla.runtime.autograd import keep, kept, needs_grad, once_differentiable
@@ -28,7 +29,7 @@ def is_fused(impl: Impl | str | None, x: Tensor) -> bool:
     if resolve_impl(impl, x.device) is Impl.REFERENCE:
         return False
     if x.dtype not in (torch.bfloat16, torch.float32, torch.float16):
-        raise ValueError(f"the kernels take float32, bfloat16 or float16, got {x.dtype}; use impl='reference'")
+        return impl_for_heads(x.device, x.dtype, 1, 1, impl is None) == "fused"
     return True
 
 

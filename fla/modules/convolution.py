@@ -18,11 +18,12 @@ from fla.modules.convolution_reference import zero_tail
 from fla.modules.convolution_seam import across_seam
 from fla.modules.convolve import convolve
 from fla.modules.inputs import Branch, ConvolveOptions
+from fla.ops.checks import BESIDE_OFFSETS, offsets_of
 from fla.ops.cp.context import FLACPContext, check_share
 from fla.ops.inputs import Impl, read_offsets
 from fla.runtime.autograd import needs_grad
 from fla.runtime.modules import has_peft_hooks, unmodified_weights
-from fla.utils import check_choice, check_flags
+from fla.utils import check_choice, check_flags, check_keywords
 
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
 
@@ -42,6 +43,14 @@ def _check_call(activation: str | None, weight: Tensor | None) -> Tensor:
     if weight is None:
         raise ValueError("weight must be [D, W], got None")
     return weight
+
+
+def _offsets(x: Tensor, cu_seqlens: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
+    """Honour `cu_seq_lens_q` and `seq_idx`, and refuse what else could change the result."""
+    cu_seqlens = offsets_of(x, cu_seqlens, kwargs.pop("cu_seq_lens_q", None), kwargs.pop("seq_idx", None))
+    # With `use_precomputed`, transformers' OLMo-Hybrid says that it passes a cache.
+    check_keywords(kwargs, ("use_precomputed", *(() if cu_seqlens is None else BESIDE_OFFSETS)))
+    return cu_seqlens
 
 
 def causal_conv1d(
@@ -65,12 +74,15 @@ def causal_conv1d(
 
     With `cu_seqlens`, B is 1 and tokens past the last offset give zero. Offsets on the host are checked.
     With `cp_context`, x is one rank's share, and the context's offsets override `cu_seqlens`.
-    `backend`, `chunk_indices` and further keywords have no effect.
+    `cu_seq_lens_q` and `seq_idx` mark sequences as in the ops. `backend` and `chunk_indices` have no effect.
     """
+    cu_seqlens = _offsets(x, cu_seqlens, kwargs) if kwargs else cu_seqlens
     branch = Branch(x, _check_call(activation, weight), bias, initial_state)
     if cp_context is not None:
         check_share(cp_context, x, initial_state=initial_state, output_final_state=bool(output_final_state))
         (branch,), cu_seqlens = across_seam([branch], cp_context), cp_context.cu_seqlens
+    elif cu_seqlens_cpu is not None and cu_seqlens is None:
+        raise ValueError("cu_seqlens_cpu is a copy of cu_seqlens and needs it too, got cu_seqlens=None")
     elif cu_seqlens_cpu is not None and x.ndim == 3 and not torch.compiler.is_compiling():
         read_offsets(cu_seqlens_cpu, x.shape[1], "cu_seqlens_cpu")
     cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(x.device)
@@ -142,6 +154,7 @@ class ShortConvolution(nn.Conv1d):
         check_choice("impl", impl, IMPLS)
         check_choice("activation", activation, ACTIVATIONS)
         check_flags(bias=bias)
+        check_keywords(kwargs, ["use_fast_conv1d"])  # flash-linear-attention's older name for a `backend`
         super().__init__(
             hidden_size,
             hidden_size,
@@ -172,6 +185,7 @@ class ShortConvolution(nn.Conv1d):
 
         Without gradients, a call with one token a sequence shifts `cache` in place, unless `inplace` is False.
         """
+        cu_seqlens = _offsets(x, cu_seqlens, kwargs) if kwargs else cu_seqlens
         if cp_context is not None:
             check_share(cp_context, x, mask=mask, cache=cache, output_final_state=bool(output_final_state))
         if mask is not None:

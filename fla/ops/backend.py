@@ -1,37 +1,15 @@
 """Choose between the kernels and the reference, and run the chosen one in the right context."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from fla.ops import reference
+from fla.ops.availability import has_kernels, load_kernels, require_interpreter
 from fla.ops.cp.chunk import AcrossRanks
 from fla.ops.inputs import GateTensors, Impl, Tensors, read_offsets
-
-
-@functools.cache
-def load_kernels() -> Any:
-    """The kernels are imported on first use, so that `import fla` needs no Triton."""
-    try:
-        import fla.ops.kernels as kernels
-    except ImportError as error:
-        raise RuntimeError(
-            f"the fused ops need Triton 3.6 or newer, which failed to import ({error}); use impl='reference'"
-        ) from error
-    return kernels
-
-
-@torch.compiler.assume_constant_result
-def require_kernels(device_type: str) -> None:
-    interpreted = load_kernels().INTERPRETED
-    if device_type != "cuda" and not (interpreted and device_type == "cpu"):
-        raise RuntimeError(
-            f"impl='fused' needs tensors on a CUDA GPU, got {device_type}; use impl='reference', "
-            "or set TRITON_INTERPRET=1 before Python starts to run the kernels on the CPU"
-        )
 
 
 @torch.compiler.assume_constant_result
@@ -40,12 +18,16 @@ def wide_scans_at_once(*args: Any) -> int:
 
 
 def resolve_impl(impl: Impl | str | None, device: torch.device) -> Impl:
-    """The implementation that runs on this device. Raises rather than fall back."""
+    """The implementation that runs on this device. None takes the kernels if they can run there, and "fused" raises."""
     if impl not in (None, "fused", "reference"):
         raise ValueError(f"impl must be 'fused', 'reference' or None, got {impl!r}")
-    if impl == "reference" or ((kind := device.type) != "cuda" and impl is None):
+    if impl == "reference":
         return Impl.REFERENCE
-    require_kernels(kind)
+    if (kind := device.type) == "cuda":
+        return Impl.FUSED if has_kernels(device, impl is None) else Impl.REFERENCE
+    if impl is None:
+        return Impl.REFERENCE
+    require_interpreter(kind)
     return Impl.FUSED
 
 

@@ -2,20 +2,24 @@
 
 import math
 import numbers
-import sys
-import warnings
 from collections.abc import Sequence
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fla.ops.inputs import Impl, Options, Tensors
+from fla.ops.availability import MAX_KEY_SIZE, MAX_VALUE_SIZE, impl_for_heads, warn
+from fla.ops.inputs import MIN_LOWER_BOUND, Impl, Options, Tensors
 from fla.ops.rules import Rule
+from fla.runtime.tracing import is_eager
+from fla.utils import check_keywords
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
-MAX_KEY_SIZE, MAX_VALUE_SIZE = 256, 512
+# Options of the chunked ops that callers also hand to the others. They change at most speed and rounding.
+HINTS = ("chunk_size", "disable_recompute", "max_num_seqs", "safe_gate", "split_size", "use_graph")
+BESIDE_OFFSETS = ("chunk_indices", "cu_seq_lens_k", "cu_seqlens_cpu")  # With cu_seqlens, these only repeat it.
 Shape = Sequence[int | str]  # A string names an axis of any size.
 
 
@@ -28,26 +32,16 @@ class Common(NamedTuple):
     state_v_first: bool = False
     transpose_state_layout: bool | None = None
     head_first: bool = False
-    kwargs: dict[str, Any] | None = None
+    kwargs: dict[str, Any] | None = None  # None in a layer's call
 
 
-@torch.compiler.assume_constant_result
-def warn(message: str, deprecated: bool = False) -> None:
-    """Warn at the caller's line. Under torch.compile the warning comes once, while tracing."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("fla."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, DeprecationWarning if deprecated else UserWarning, stacklevel=level)
-
-
-def check_leftovers(head_first: bool, kwargs: dict[str, Any] | None) -> None:
+def check_leftovers(head_first: bool, kwargs: dict[str, Any] | None, cu_seqlens: Tensor | None) -> None:
     if head_first:
         raise ValueError("head_first=True is not supported: pass tensors as [B, T, H, ...]")
-    for name, value in (kwargs or {}).items():
-        if name != "cp_context":
-            warn(f"fla ignores the unknown argument '{name}'")
-        elif value is not None:
+    if kwargs:
+        if kwargs.get("cp_context") is not None:
             raise ValueError("cp_context must be None here: only the chunked ops pass a state between ranks")
+        check_keywords(kwargs, HINTS if cu_seqlens is None else HINTS + BESIDE_OFFSETS)
 
 
 def check_tensor(
@@ -97,12 +91,44 @@ def check_offsets(cu_seqlens: Tensor | None, tokens: Tensor) -> None:
         raise ValueError(f"cu_seqlens needs the sequences packed into batch size 1, got batch size {tokens.shape[0]}")
 
 
+def offsets_of(
+    tokens: Tensor, cu_seqlens: Tensor | None, cu_seq_lens_q: Tensor | None, seq_idx: Tensor | None
+) -> Tensor | None:
+    """cu_seqlens, from that or from transformers' two ways to mark documents. `seq_idx` alone waits for the device.
+
+    Given several, it checks that they agree only on the host.
+    """
+    if cu_seqlens is None:
+        cu_seqlens = cu_seq_lens_q
+    elif cu_seq_lens_q is not None and on_host(cu_seqlens) and cu_seqlens.tolist() != cu_seq_lens_q.tolist():
+        raise ValueError("cu_seq_lens_q is another name for cu_seqlens, but the two differ")
+    if seq_idx is None or (cu_seqlens is not None and not on_host(cu_seqlens)):
+        return cu_seqlens
+    check_tensor("seq_idx", seq_idx, check_tensor("the input", tokens).shape[:2], dtypes=INTEGERS)
+    starts, T = seq_idx.diff().nonzero()[:, 1] + 1, seq_idx.shape[1]
+    if cu_seqlens is not None:
+        if set(cu_seqlens.tolist()) - {0, T} != set(starts.tolist()):
+            raise ValueError("seq_idx and cu_seqlens mark different documents")
+        return cu_seqlens
+    if len(starts) == 0:
+        return None
+    if len(seq_idx) != 1:
+        raise ValueError(f"seq_idx needs the sequences packed into batch size 1, got batch size {len(seq_idx)}")
+    return torch.cat([starts.new_zeros(1), starts, starts.new_full((1,), T)]).to(tokens.device, torch.int32)
+
+
+def on_host(cu_seqlens: Tensor) -> bool:
+    return check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], dtypes=INTEGERS).is_cpu and is_eager(cu_seqlens)
+
+
 def check_bound(lower_bound: float | None) -> tuple[str, float]:
     """The gate's kind and its bound."""
     if lower_bound is None:
         return "softplus", 0.0
     if check_number("lower_bound", lower_bound) > 0:
         raise ValueError(f"lower_bound is a log decay and must not be positive, got {lower_bound}")
+    if lower_bound < MIN_LOWER_BOUND:
+        raise ValueError(f"lower_bound must be at least {MIN_LOWER_BOUND:g}, or float32 overflows; got {lower_bound}")
     return "bounded", float(lower_bound)
 
 
@@ -130,8 +156,15 @@ def activated(
     allow_neg_eigval: bool = False,
     lower_bound: float | None = None,
     safe_gate: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
 ) -> Rule:
     """The rule of a public call."""
+    if not use_gate_in_kernel and (A_log is not None or dt_bias is not None or lower_bound is not None):
+        name = "A_log" if A_log is not None else "dt_bias" if dt_bias is not None else "lower_bound"
+        raise ValueError(
+            f"{name} needs use_gate_in_kernel=True and a raw g. If g is already the log of the decay, leave {name} out"
+        )
     gate, bound = check_bound(lower_bound) if use_gate_in_kernel else ("none", 0.0)
     if use_gate_in_kernel and safe_gate and not -5 <= bound < 0:
         raise ValueError(f"safe_gate needs -5 <= lower_bound < 0, got lower_bound={lower_bound}")
@@ -177,16 +210,6 @@ def check_chunk_size(size: object) -> int:
     return int(size)
 
 
-def check_kernel_limits(dtype: torch.dtype, K: int, V: int) -> None:
-    advice = "impl='reference' has no such limit"
-    if K > MAX_KEY_SIZE:
-        raise ValueError(f"the kernels take a key size K up to {MAX_KEY_SIZE}, got {K}; {advice}")
-    if V > MAX_VALUE_SIZE:
-        raise ValueError(f"the kernels take a value size V up to {MAX_VALUE_SIZE}, got {V}; {advice}")
-    if dtype == torch.float64:
-        raise ValueError(f"the kernels take q, k and v in float32, bfloat16 or float16, got float64; {advice}")
-
-
 def check_layout(common: Common) -> bool:
     """Whether states are [..., V, K]."""
     if common.transpose_state_layout is None:
@@ -197,11 +220,13 @@ def check_layout(common: Common) -> bool:
     return bool(common.transpose_state_layout)
 
 
-def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: bool = False) -> tuple[Tensors, Options]:
+def check_inputs(
+    x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: bool = False, chunked: bool = False
+) -> tuple[Tensors, Options]:
     """Validate a call. With `pooled`, initial_state may have any number of rows."""
     if (rule.erase == "beta") != (rule.write == "beta") or (rule.erase == "channel" and rule.decay != "channel"):
         raise NotImplementedError(f"a head's beta scales both erase and write, and a channel's needs its decay: {rule}")
-    check_leftovers(common.head_first, common.kwargs)
+    check_leftovers(common.head_first, common.kwargs, x.cu_seqlens)
     B, T, HV, K, V = check_qkv(x.q, x.k, x.v, grouped=rule.delta)
     device, v_first = x.q.device, check_layout(common)
     g = check_tensor("g", x.g, (B, T, HV, K) if rule.decay == "channel" else (B, T, HV), device)
@@ -221,7 +246,10 @@ def check_inputs(x: Tensors, rule: Rule, common: Common, impl: Impl, pooled: boo
     dtype = common_dtype(x)
     q, k, v = cast(x.q, dtype), cast(x.k, dtype), cast(x.v, dtype)
     x = Tensors(q, k, v, g, beta, A_log, dt_bias, x.initial_state, x.cu_seqlens, x.cu_seqlens_cpu, x.partners, w)
-    if impl == Impl.FUSED:
-        check_kernel_limits(dtype, K, V)
+    large = (128 if chunked and dtype is torch.float32 else MAX_KEY_SIZE) < K or V > MAX_VALUE_SIZE
+    if (large or dtype is torch.float64) and impl == Impl.FUSED:
+        # A layer has by now chosen the kernels for all its steps, from its dtype alone.
+        may_fall_back = common.impl is None and (common.kwargs is not None or dtype is torch.float64)
+        impl = Impl(impl_for_heads(device, dtype, index(K), index(V), may_fall_back))
     scale = K**-0.5 if common.scale is None else check_number("scale", common.scale)
     return x, Options(impl.value, scale, v_first, bool(common.output_final_state))

@@ -58,7 +58,8 @@ def as_share(given: Tensors, common: Common, chunks: Chunks) -> tuple[Tensors, s
 
 def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> tuple[Tensors, Options]:
     given, group_name = (given, "") if chunks.cp_context is None else as_share(given, common, chunks)
-    x, options = check_inputs(given, rule, common, resolve_impl(common.impl, check_tensor("q", given.q).device))
+    impl = resolve_impl(common.impl, check_tensor("q", given.q).device)
+    x, options = check_inputs(given, rule, common, impl, chunked=True)
     size, split_size = 64 if chunks.chunk_size is None else check_chunk_size(chunks.chunk_size), chunks.split_size
     if split_size is not None and (not isinstance(split_size, Integral) or split_size < 0 or split_size % size):
         raise ValueError(f"split_size must be None, 0 or a positive multiple of chunk_size {size}, got {split_size!r}")

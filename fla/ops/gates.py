@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fla.ops import library
+from fla.ops.availability import impl_for_heads
 from fla.ops.backend import resolve_impl
 from fla.ops.checks import FLOATS, check_bound, check_gate, check_number, check_offsets, check_tensor
 from fla.ops.inputs import GateOptions, GateTensors, Impl
@@ -28,19 +29,17 @@ def run(
     *cumsum: int | bool | float,
 ) -> Tensor:
     """Run the op on g [B,T,H,D]. `cumsum` holds the last fields of GateOptions."""
-    impl, dtype = resolve_impl(impl, g.device), g.dtype if dtype is None else dtype
+    chosen, dtype = resolve_impl(impl, g.device), g.dtype if dtype is None else dtype
     if dtype not in FLOATS:
         raise ValueError(f"output_dtype must be None or one of {FLOATS}, got {dtype!r}")
-    if impl == Impl.FUSED and torch.float64 in (g.dtype, dtype):
-        raise ValueError(
-            f"the kernels compute in float32, got g in {g.dtype} and output_dtype {dtype}; use impl='reference'"
-        )
+    if chosen == Impl.FUSED and torch.float64 in (g.dtype, dtype):
+        chosen = Impl(impl_for_heads(g.device, torch.float64, 1, 1, impl is None))
     if g.shape[2] == 0 or g.shape[3] == 0:
         raise ValueError(f"g needs at least one head and one channel, got {g.shape[2]} heads of {g.shape[3]}")
     kind, lower_bound = ("none", 0.0) if gate is None else check_bound(gate.lower_bound)
     A_log, dt_bias = (None, None) if gate is None else check_gate(kind, g, gate.A_log, gate.dt_bias)
     dt_bias = None if dt_bias is None else dt_bias.view(g.shape[2:])
-    options = GateOptions(impl.value, dtype, kind, lower_bound, *cumsum)  # type: ignore[arg-type]
+    options = GateOptions(chosen.value, dtype, kind, lower_bound, *cumsum)  # type: ignore[arg-type]
     return library.gate(*GateTensors(g, A_log, dt_bias, cu_seqlens), *options)[0]
 
 

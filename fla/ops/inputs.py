@@ -11,6 +11,7 @@ LOG2E = 1.4426950408889634
 MIN_LOG2_DECAY = -64.0  # A token's decay is floored here, so g may be -inf.
 LEVEL_SPAN = 128.0  # The most log2 decay that one product of a row factor and a column factor may span.
 MAX_A_LOG = 80.0  # exp(A_log) and the gradients that it scales must stay finite in float32.
+MIN_LOWER_BOUND = -6000.0  # So must the gate's slope, which is this times exp(A_log).
 NORM_EPS = 1e-6
 
 

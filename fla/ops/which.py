@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fla.ops.backend import load_kernels, resolve_impl
-from fla.ops.checks import FLOATS, check_chunk_size, check_kernel_limits
+from fla.ops.availability import impl_for_heads, load_kernels, why_no_kernels, why_not_these_heads
+from fla.ops.backend import resolve_impl
+from fla.ops.checks import FLOATS, check_chunk_size
 from fla.ops.inputs import Impl
 from fla.ops.rules import CHANNEL_GLA, GDN, GDN2, GLA, KDA
 from fla.utils import check_choice, check_sizes
@@ -43,11 +44,17 @@ def which_kernels(
     check_sizes(K=K, V=V)
     C, delta = check_chunk_size(chunk_size), RULES[rule].delta
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    if resolve_impl(impl, device) == Impl.REFERENCE:
-        reason = "impl='reference' is set" if impl else f"the kernels need an NVIDIA GPU, not the device {device}"
+    if resolve_impl(impl, device) == Impl.REFERENCE or impl_for_heads(device, dtype, K, V, impl is None) == "reference":
+        if impl or device.type != "cuda":
+            reason = "impl='reference' is set" if impl else f"the kernels need an NVIDIA GPU, not the device {device}"
+        else:
+            reason = (
+                why_no_kernels(device)
+                or why_not_these_heads(dtype, K, V)
+                or load_kernels().why_too_large(device, dtype, K)
+            )
         stages = ("scans", "gradients") if RULES[rule].simple(K) else ("prepare", "scans", "gradients")
         return KernelChoice(dict.fromkeys(stages, "reference"), (reason,))
-    check_kernel_limits(dtype, K, V)
     obstacles = load_kernels().obstacles(device, dtype, delta, RULES[rule].per_channel(K), C, K, V)
     return KernelChoice(
         {stage: "triton" if reasons else "gluon" for stage, reasons in obstacles.items()},

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from triton import knobs
 
 INTERPRETED = bool(knobs.runtime.interpret)
 RELEASE = triton.__version__
+OLD_RELEASE = Version(RELEASE).release < (3, 9)
 CHECKED_RELEASES = ("3.6.0", "3.7.1", "3.8.0", "3.9.0")  # On a GPU
 FAULTY_ASSEMBLER = "12.8"
 
@@ -36,16 +38,23 @@ def hopper_assembler() -> Any:
     access, depending on details as small as the dtype.
     """
     given, newer = knobs.nvidia.ptxas, knobs.nvidia.ptxas_blackwell
-    if Version(given.version) < Version(newer.version) and Version(newer.version).major <= driver_version()[0]:
+    if not OLD_RELEASE:
         return newer
-    if given.version == FAULTY_ASSEMBLER:
-        warnings.warn(
-            f"fla's kernels are assembled by ptxas {given.version}, which can give wrong gradients on Hopper, because "
-            f"this driver cannot load what Triton's ptxas {newer.version} makes. Update the driver, or set "
-            "TRITON_PTXAS_PATH to ptxas 12.9",
-            stacklevel=1,
-        )
-    return given
+    loads_newer = Version(newer.version).major <= driver_version()[0]
+    return newer if Version(given.version) < Version(newer.version) and loads_newer else given
+
+
+@functools.cache
+def miscompiles_wgmma() -> bool:
+    """Whether Hopper is left with the faulty assembler, as by Triton 3.7 on a driver of CUDA 12."""
+    if knobs.runtime.interpret or Version(version := hopper_assembler().version) > Version(FAULTY_ASSEMBLER):
+        return False
+    warnings.warn(
+        f"fla runs its slower kernels without wgmma, because ptxas {version} can miscompile that instruction. For full "
+        "speed, update the driver to CUDA 13 or set TRITON_PTXAS_PATH to ptxas 12.9",
+        stacklevel=1,
+    )
+    return True
 
 
 @contextlib.contextmanager
@@ -76,7 +85,7 @@ def kernel(*sizes: str, jit: Callable = triton.jit) -> Callable[[Callable], Any]
 
     def decorate(function: Callable) -> Any:
         jitted = jit(function, do_not_specialize=sizes)
-        if Version(RELEASE).release < (3, 9) and not knobs.runtime.interpret:
+        if OLD_RELEASE and not knobs.runtime.interpret:
             jitted._do_compile = switch_assembler(jitted._do_compile)
         return jitted
 

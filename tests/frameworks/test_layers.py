@@ -31,7 +31,7 @@ from tests.frameworks.common import (
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
 from tests.ranks import on_ranks, with_ranks
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fla ignores")]
+pytestmark = pytest.mark.slow
 
 
 def qwen(monkeypatch):

@@ -82,7 +82,7 @@ def test_module(device, impl):
     conv, (x,) = ShortConvolution(8, 4, bias=True, device=device, impl=impl), draw(device, (2, 10, 8))
     assert isinstance(conv, torch.nn.Conv1d) and conv.weight.shape == (8, 1, 4)
     mask = torch.arange(20, device=device).view(2, 10) % 3 > 0
-    y, nothing = conv(x, mask=mask, unknown=1)
+    y, nothing = conv(x, mask=mask, use_precomputed=False)
     assert nothing is None
     assert_agree(y, by_conv1d(x * mask[..., None], conv.weight[:, 0], conv.bias, 0, x.new_zeros(2, 8, 4))[0], 1e-5)
 

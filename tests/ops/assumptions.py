@@ -56,11 +56,17 @@ def test_other_cards_and_other_kernels_keep_the_default():
 
 @switches
 def test_a_driver_of_cuda_12_gets_what_it_can_load():
-    with warnings.catch_warnings(record=True) as caught:
+    assert assembler_of(compiled(cuda=(12, 8))) == {"3.6": "12.9", "3.7": "12.8", "3.8": "12.9"}[SERIES]
+
+
+@switches
+def test_the_faulty_assembler_gets_no_wgmma():
+    """Not even in a plain kernel, for which Triton would choose that instruction by itself."""
+    with warnings.catch_warnings(record=True) as caught, compiling_for(card_named(90), (12, 8)) as variants:
         warnings.simplefilter("always")
-        used = assembler_of(compiled(cuda=(12, 8)))
-    assert used == {"3.6": "12.9", "3.7": "12.8", "3.8": "12.9"}[SERIES]
-    assert any("can give wrong gradients" in str(x.message) for x in caught) == (used == "12.8")
+        op("gla", impl="fused")(**draw("gla"))
+    assert any("wgmma" in x.asm["ptx"] for x in variants.values()) == (SERIES != "3.7")
+    assert sum("without wgmma" in str(x.message) for x in caught) == (SERIES == "3.7")
 
 
 @switches

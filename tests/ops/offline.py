@@ -56,6 +56,7 @@ def compiling_for(card, cuda=(13, 0)):
         get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
     )
     triton.runtime.driver.set_active(driver)
+    compiler.miscompiles_wgmma.cache_clear()
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(compiler, "driver_version", lambda: cuda),

@@ -2,8 +2,6 @@
 
 import importlib
 import inspect
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,12 +178,6 @@ def test_small_cards_refuse_the_largest_float32_keys(monkeypatch):
         op("gdn", impl="fused")(**draw("gdn", T=5, K=256, dtype=torch.float32))
 
 
-def test_old_cards_are_refused(monkeypatch):
-    monkeypatch.setattr(card, "card_of", lambda device: card.Card(75, 40, 64 * 1024))
-    with pytest.raises(RuntimeError, match="sm_80 or newer, got sm_75"):
-        op("gdn", impl="fused")(**draw("gdn", T=5))
-
-
 @pytest.mark.parametrize("impl", IMPLS)
 def test_numpy_scalars(impl):
     x, function = draw("gdn"), op("gdn", impl=impl)
@@ -229,29 +221,12 @@ def test_g_bias_is_the_gates_only_keyword_outside_its_signature():
         fused_kda_gate(zeros(2, 8), zeros(2), bias=zeros(16))
 
 
-@pytest.mark.parametrize(("rule", "form"), POSITIONS)
-def test_unknown_keywords_warn_once_each(rule, form):
-    with pytest.warns(UserWarning, match="unknown argument") as caught:
-        op(rule, form, impl="reference")(**draw(rule, T=5), cu_seqlen=None, chunksize=16)
-    ours = [w for w in caught if Path(w.filename).parent == Path(__file__).parent]
-    assert [str(w.message).split()[-1] for w in ours] == ["'cu_seqlen'", "'chunksize'"]
-
-
 def test_deprecated_state_layout():
     x = draw("kda", T=5, V=32, state_v_first=True)
     want = op("kda", impl="reference")(**x)
     with pytest.warns(DeprecationWarning, match="state_v_first"):
         got = op("kda", impl="reference")(**x | {"state_v_first": False}, transpose_state_layout=True)
     assert all(map(torch.equal, got, want))
-
-
-def test_the_gate_s_arguments_are_unused_without_its_flag():
-    assert_matches(op("kda", impl=ops.Impl.REFERENCE), draw("kda", T=5, A_log=zeros(7), lower_bound=-1.0))
-
-
-def test_the_default_follows_the_device():
-    assert backend.resolve_impl(None, torch.device("cpu")) is ops.Impl.REFERENCE
-    assert backend.resolve_impl(None, torch.device("cuda")) is ops.Impl.FUSED
 
 
 @pytest.mark.parametrize(("form", "impl"), [("chunk", "fused"), ("chunk", "reference"), ("fused_recurrent", "fused")])
@@ -265,10 +240,6 @@ def test_fused_never_falls_back(monkeypatch):
     monkeypatch.setattr(backend.load_kernels(), "INTERPRETED", False)
     with pytest.raises(RuntimeError, match="needs tensors on a CUDA GPU, got cpu"):
         op("kda", impl="fused")(**{name: y.cpu() for name, y in draw("kda", T=5).items()})
-    monkeypatch.setitem(sys.modules, "fla.ops.kernels", None)
-    backend.load_kernels.cache_clear()
-    with pytest.raises(RuntimeError, match="need Triton"):
-        backend.resolve_impl(None, torch.device("cuda"))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

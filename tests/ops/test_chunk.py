@@ -104,10 +104,12 @@ def test_fastmath_stays_within_the_bounds(rule):
 @pytest.mark.parametrize("gamma", [None, [-0.5, -0.01]])
 def test_gla_with_a_constant_decay_or_none(impl, form, gamma):
     x = draw("gla", T=70)
-    g_gamma = gamma and torch.tensor(gamma, device=x["g"].device, requires_grad=True)
-    want = expected(x | {"g": x["g"] * 0 + (g_gamma.detach() if gamma else 0)})
-    del x["g"], want["dg"]
-    assert_close(results(op("gla", form, impl=impl, g_gamma=g_gamma), x), want)
+    x["g_gamma"] = gamma and torch.tensor(gamma, device=x["g"].device)
+    g = x.pop("g") * 0 + (x["g_gamma"] if gamma else 0)
+    want = expected({name: y for name, y in x.items() if name != "g_gamma"} | {"g": g})
+    dg = want.pop("dg").sum((0, 1))
+    got = results(op("gla", form, impl=impl), x)
+    assert_close(got, want | ({"dg_gamma": dg} if gamma else {}), bounds=BOUNDS | {"dg_gamma": BOUNDS["dg"]})
 
 
 @every_rule

@@ -123,6 +123,28 @@ def test_hopper_can_run_the_code_of_other_cards(setting, warpgroups, arch, monke
     assert launched == {(warpgroups, arch)}
 
 
+@pytest.mark.parametrize(("driver", "warpgroups", "arch"), [((13, 0), True, None), ((12, 8), False, "sm89")])
+@pytest.mark.filterwarnings("ignore:fla runs its slower kernels")
+def test_hopper_avoids_wgmma_with_the_faulty_assembler(driver, warpgroups, arch, gluon, monkeypatch, request):
+    """The two assemblers are those of Triton 3.7."""
+    assemblers = {
+        "ptxas": types.SimpleNamespace(version="12.8"),
+        "ptxas_blackwell": types.SimpleNamespace(version="13.1"),
+    }
+    knobs = types.SimpleNamespace(
+        nvidia=types.SimpleNamespace(**assemblers), runtime=types.SimpleNamespace(interpret=False)
+    )
+    for name, value in {"knobs": knobs, "OLD_RELEASE": True, "driver_version": lambda: driver}.items():
+        monkeypatch.setattr(compiler, name, value)
+    monkeypatch.setattr(card, "card_of", lambda device: card.Card(90, 132, 227 * 1024))
+    compiler.miscompiles_wgmma.cache_clear()
+    request.addfinalizer(compiler.miscompiles_wgmma.cache_clear)
+    launched = set()
+    monkeypatch.setattr(stages, "launch", lambda *args, arch=None, **_: launched.add((args[-1].warpgroups, arch)))
+    results(op("kda", impl="fused", split_size=64), draw("kda"))
+    assert launched == {(warpgroups, arch)}
+
+
 class Broken:
     def run(self, *args, **config):
         raise RuntimeError("at 3:4") from AttributeError("module 'gluon' has no attribute 'barrier'")

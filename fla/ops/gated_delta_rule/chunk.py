@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Common, activated, or_constant
+from fla.ops.checks import Common, activated, offsets_of, or_constant
 from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import ChunkResult, Chunks
+from fla.ops.gated_delta_rule.gate import with_channel_decay
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.rules import GDN
 
@@ -32,6 +33,7 @@ def chunk_gated_delta_rule(
     chunk_indices: Tensor | None = None,
     cp_context: FLACPContext | None = None,
     *,
+    gk: Tensor | None = None,
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -42,6 +44,8 @@ def chunk_gated_delta_rule(
     max_num_seqs: int | None = None,
     split_size: int | None = None,
     fastmath: bool = False,
+    cu_seq_lens_q: Tensor | None = None,
+    seq_idx: Tensor | None = None,
     head_first: bool = False,
     transpose_state_layout: bool | None = None,
     impl: Impl | str | None = None,
@@ -57,16 +61,33 @@ def chunk_gated_delta_rule(
         g: [B,T,HV], the log of the decay. With `use_gate_in_kernel` it is raw, and becomes
             `-exp(A_log) * softplus(g + dt_bias)`. None is 0, with no activation.
         beta: [B,T,HV].
+        gk: [B,T,HV,K], a further log decay for each key channel, which is never gated.
         cu_seqlens: [N+1] offsets of independent sequences packed into B = 1.
+        cu_seq_lens_q, seq_idx: The same offsets, or each token's sequence [B,T]. transformers passes on only the
+            keywords that a signature names.
         cp_context: From `fla.ops.cp.build_cp_context`, if these tokens are one rank's share.
 
     Returns:
         o [B,T,HV,V], and the float32 final state [N,HV,K,V] or None. docs/ops.md describes every option.
     """
     g, use_gate_in_kernel = or_constant(g, 0, v), use_gate_in_kernel and g is not None
+    if cu_seq_lens_q is not None or seq_idx is not None:
+        cu_seqlens = offsets_of(q, cu_seqlens, cu_seq_lens_q, seq_idx)
+    rule = activated(
+        GDN,
+        use_qk_l2norm_in_kernel,
+        use_gate_in_kernel,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        A_log=A_log,
+        dt_bias=dt_bias,
+    )
+    x = Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu)
+    if gk is not None:
+        rule, x = with_channel_decay(rule, x, gk, impl)
     return dispatch.chunk(
-        activated(GDN, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),
+        rule,
+        x,
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context, disable_recompute),
     )

@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Common, activated, check_qkv, check_tensor, or_constant
+from fla.ops.checks import Common, activated, offsets_of, or_constant
 from fla.ops.dispatch import Pool, Result
-from fla.ops.gated_delta_rule.gate import fused_gdn_gate
-from fla.ops.inputs import Impl, Tensors, working_dtype
-from fla.ops.rules import GDN, KDA
+from fla.ops.gated_delta_rule.gate import with_channel_decay
+from fla.ops.inputs import Impl, Tensors
+from fla.ops.rules import GDN
 
 __all__ = ["fused_recurrent_gated_delta_rule", "fused_recurrent_gdn"]
 
@@ -36,6 +36,8 @@ def fused_recurrent_gated_delta_rule(
     *,
     state_indices: Tensor | None = None,
     inplace_final_state: bool = False,
+    cu_seq_lens_q: Tensor | None = None,
+    seq_idx: Tensor | None = None,
     head_first: bool = False,
     transpose_state_layout: bool | None = None,
     impl: Impl | str | None = None,
@@ -51,24 +53,26 @@ def fused_recurrent_gated_delta_rule(
     """
     if gv is not None:
         raise ValueError("gv must be None: a decay for each value channel is not supported")
-    B, T, HV, K, _ = check_qkv(q, k, v, grouped=True)
     if beta is None and use_beta_sigmoid_in_kernel:
         use_beta_sigmoid_in_kernel = allow_neg_eigval = False
     g, beta, use_gate_in_kernel = or_constant(g, 0, v), or_constant(beta, 1, v), use_gate_in_kernel and g is not None
-    if gk is not None:  # The two decays add up to KDA's.
-        g = check_tensor("g", g, (B, T, HV), q.device).to(working_dtype(q))
-        if use_gate_in_kernel:
-            g, use_gate_in_kernel = fused_gdn_gate(g, A_log, dt_bias, g.dtype, impl=impl), False
-        g = g.unsqueeze(-1) + check_tensor("gk", gk, (B, T, HV, K), q.device)
+    rule = activated(
+        GDN,
+        use_qk_l2norm_in_kernel,
+        use_gate_in_kernel,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        A_log=A_log,
+        dt_bias=dt_bias,
+    )
+    if cu_seq_lens_q is not None or seq_idx is not None:
+        cu_seqlens = offsets_of(q, cu_seqlens, cu_seq_lens_q, seq_idx)
+    x = Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
+    if gk is not None:
+        rule, x = with_channel_decay(rule, x, gk, impl)
     return dispatch.recurrent(
-        activated(
-            GDN if gk is None else KDA,
-            use_qk_l2norm_in_kernel,
-            use_gate_in_kernel,
-            use_beta_sigmoid_in_kernel,
-            allow_neg_eigval,
-        ),
-        Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
+        rule,
+        x,
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Pool(state_indices, inplace_final_state),
     )

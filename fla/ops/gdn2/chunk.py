@@ -52,7 +52,15 @@ def chunk_gdn2(
     For each token: `S = exp(g) * S; S += k (w * v - S^T (b * k))^T; o = scale * S^T q`.
     """
     return dispatch.chunk(
-        activated(GDN2, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound=lower_bound, safe_gate=safe_gate),
+        activated(
+            GDN2,
+            use_qk_l2norm_in_kernel,
+            use_gate_in_kernel,
+            lower_bound=lower_bound,
+            safe_gate=safe_gate,
+            A_log=A_log,
+            dt_bias=dt_bias,
+        ),
         Tensors(q, k, v, g, b, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu, w=check_tensor("w", w)),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Chunks(chunk_size, split_size, fastmath, return_intermediate_states, cp_context, disable_recompute),

@@ -40,7 +40,9 @@ def fused_recurrent_gdn2(
 ) -> Result:
     """`chunk_gdn2` in one launch, for decoding."""
     return dispatch.recurrent(
-        activated(GDN2, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound=lower_bound),
+        activated(
+            GDN2, use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound=lower_bound, A_log=A_log, dt_bias=dt_bias
+        ),
         Tensors(q, k, v, g, b, A_log, dt_bias, initial_state, cu_seqlens, w=check_tensor("w", w)),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),
         Pool(state_indices, inplace_final_state),

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops import dispatch
-from fla.ops.checks import Common, activated
+from fla.ops.checks import Common, activated, offsets_of
 from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import ChunkResult, Chunks
 from fla.ops.inputs import Impl, Tensors
@@ -43,6 +43,8 @@ def chunk_kda(
     chunk_size: int | None = 64,
     split_size: int | None = None,
     fastmath: bool = False,
+    cu_seq_lens_q: Tensor | None = None,
+    seq_idx: Tensor | None = None,
     head_first: bool = False,
     transpose_state_layout: bool | None = None,
     impl: Impl | str | None = None,
@@ -59,11 +61,15 @@ def chunk_kda(
             `-exp(A_log) * softplus(g + dt_bias)`, or else `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`.
         beta: [B,T,HV].
         cu_seqlens: [N+1] offsets of independent sequences packed into B = 1.
+        cu_seq_lens_q, seq_idx: The same offsets, or each token's sequence [B,T]. transformers passes on only the
+            keywords that a signature names.
         cp_context: From `fla.ops.cp.build_cp_context`, if these tokens are one rank's share.
 
     Returns:
         o [B,T,HV,V], and the float32 final state [N,HV,K,V] or None. docs/ops.md describes every option.
     """
+    if cu_seq_lens_q is not None or seq_idx is not None:
+        cu_seqlens = offsets_of(q, cu_seqlens, cu_seq_lens_q, seq_idx)
     return dispatch.chunk(
         activated(
             KDA,
@@ -73,6 +79,8 @@ def chunk_kda(
             allow_neg_eigval,
             lower_bound,
             safe_gate,
+            A_log,
+            dt_bias,
         ),
         Tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, cu_seqlens_cpu),
         Common(scale, output_final_state, impl, state_v_first, transpose_state_layout, head_first, kwargs),

@@ -95,17 +95,6 @@ def spec_of(x: Tensors, rule: Rule, options: Options, recurrent: bool = False, w
     )
 
 
-def check_fits(card: Card, dtype: torch.dtype, K: int) -> None:
-    if card.capability < 80 or torch.version.hip:
-        found = "ROCm" if torch.version.hip else f"sm_{card.capability}"
-        raise RuntimeError(f"the kernels need an NVIDIA GPU of sm_80 or newer, got {found}; use impl='reference'")
-    if dtype == torch.float32 and K > 128 and card.shared_memory < LARGE_SHARED_MEMORY:
-        raise ValueError(
-            f"in float32 the kernels take a key size K up to 128 with this card's {card.shared_memory // KIB} KiB "
-            f"of shared memory, got {K}; use bfloat16, float16 or impl='reference'"
-        )
-
-
 def gluon_prepare_config(spec: Spec, wide: bool) -> dict[str, int]:
     """As many programs on a multiprocessor as can do without spills: four at 128 registers, three at 168, or two."""
     light = spec.warpgroups and spec.K <= 128

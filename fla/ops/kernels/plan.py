@@ -103,11 +103,21 @@ def gluon_setting() -> str:
 
 
 def card_for(device: torch.device) -> cards.Card:
-    """With FLA_GLUON=portable, Hopper runs the code and the launch configurations of sm_89."""
+    """With FLA_GLUON=portable or a faulty assembler, Hopper runs the code and the launch configurations of sm_89."""
     card = cards.card_of(device)
-    if card.capability == 90 and gluon_setting() == "portable":
+    if card.capability == 90 and (gluon_setting() == "portable" or compiler.miscompiles_wgmma()):
         return card._replace(capability=89, shared_memory=99 * cards.KIB)
     return card
+
+
+def why_too_large(device: torch.device, dtype: torch.dtype, K: int) -> str | None:
+    """Why the card cannot run even the plain Triton kernels on such keys."""
+    if dtype == torch.float32 and K > 128 and (memory := card_for(device).shared_memory) < configs.LARGE_SHARED_MEMORY:
+        return (
+            f"in float32 the kernels take a key size K up to 128 with this card's {memory // cards.KIB} KiB of shared "
+            f"memory, got {K}"
+        )
+    return None
 
 
 def switched_off() -> str | None:
@@ -145,8 +155,9 @@ def obstacles(
     device: torch.device, dtype: torch.dtype, delta: bool, per_channel: bool, C: int, K: int, V: int
 ) -> Obstacles:
     """Raises if the card cannot run the plain Triton kernels either."""
-    configs.check_fits(card := card_for(device), dtype, K)
-    found, off = limits_passed(card, dtype, delta, per_channel, C, K, V), switched_off()
+    if reason := why_too_large(device, dtype, K):
+        raise ValueError(f"{reason}; use bfloat16, float16 or impl='reference'")
+    found, off = limits_passed(card_for(device), dtype, delta, per_channel, C, K, V), switched_off()
     if not (off or failures or all(found.values())):
         load_gluon()  # It may fail.
     if not (off or failures):

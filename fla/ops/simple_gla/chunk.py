@@ -49,7 +49,7 @@ def chunk_simple_gla(
         q, k: [B,T,H,K].
         v: [B,T,H,V].
         g: [B,T,H], the log of the decay.
-        g_gamma: [H], a constant log decay in place of g, with no gradient. With neither, nothing decays.
+        g_gamma: [H], a constant log decay in place of g. With neither, nothing decays.
         cu_seqlens: [N+1] offsets of independent sequences packed into B = 1.
         cp_context: From `fla.ops.cp.build_cp_context`, if these tokens are one rank's share.
 

@@ -12,5 +12,5 @@ def log_decay(q: Tensor, g: Tensor | None, g_gamma: Tensor | None) -> Tensor:
     if g is not None:
         return g
     B, T, H, _ = check_tensor("q", q, ["B", "T", "H", "K"]).shape
-    constant = q.new_zeros(()) if g_gamma is None else check_tensor("g_gamma", g_gamma, (H,), q.device).detach()
+    constant = q.new_zeros(()) if g_gamma is None else check_tensor("g_gamma", g_gamma, (H,), q.device)
     return constant.expand(B, T, H)

@@ -30,5 +30,5 @@ def chunk_local_cumsum(
 
     `reverse` sums from each chunk's end. The result is zero past the last offset; `output_dtype=None` keeps g's.
     """
-    check_leftovers(head_first, kwargs)
+    check_leftovers(head_first, kwargs, cu_seqlens)
     return gates.cumsum(g, None, chunk_size, reverse, scale, cu_seqlens, output_dtype, impl)
