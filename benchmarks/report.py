@@ -98,7 +98,7 @@ def markdown(results: dict[str, Any]) -> str:
     facts, notes = results["facts"], []
     if "card" in facts:
         notes.append(f"{facts['card']}, torch {facts['torch']}, Triton {facts['triton']}.")
-        notes.append("Inputs are bf16 with heads of 128, unless marked. After an op's colon is what has that shape.")
+        notes.append("Inputs are bf16 with heads of 128, unless marked. Some rows name a model that uses their shape.")
     if "peer" in facts:
         notes.append(f"The peer is flash-linear-attention {facts['peer']}, tuned by its own autotuner.")
         notes.append(f"Each candidate ran for {CANDIDATE_MS} ms, on each shape; the sweep was tuned at 8,192 tokens.")
