@@ -70,6 +70,7 @@ def test_a_replay_heeds_each_option(form, replays):
         x, changes = draw("kda", T=20, H=1, raw=True, dtype=torch.float32, chunk_size=16), OPTIONS | CHUNK_OPTIONS
 
     def run(**change):
+        change |= {"A_log": None, "dt_bias": None} if "use_gate_in_kernel" in change else {}
         return torch.cat([y.flatten() for y in op("kda", form, impl="fused")(**x | change) if y is not None])
 
     *_, usual = (run() for _ in range(3))
