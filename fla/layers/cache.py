@@ -171,9 +171,9 @@ class RecurrentCacheLayer(CacheLayerMixin):
     lazy_initialization = update
 
 
-def position_of(memory: RecurrentCacheLayer | None) -> tuple[int | Tensor, int | None]:
-    """The tokens so far, and a static cache's length."""
-    return (0, None) if memory is None else (memory.seen, memory.max_cache_len)
+def position_of(memory: RecurrentCacheLayer | None) -> tuple[int | Tensor, bool]:
+    """The tokens so far, and whether the cache is static."""
+    return (0, False) if memory is None else (memory.seen, memory.max_cache_len is not None)
 
 
 def recurrent_cache_layer(cache: Cache, layer_idx: int | None) -> RecurrentCacheLayer:

@@ -11,9 +11,9 @@ from transformers import initialization
 from transformers.cache_utils import Cache
 
 from fla.layers import mixer
+from fla.layers.boundaries import find_documents
 from fla.layers.cache import RecurrentCacheLayer, State, position_of, recurrent_cache_layer
 from fla.layers.mixer import Config, Layout, OwnGate, Weights
-from fla.layers.utils import can_wait, hides_previous, packed_offsets, real_tokens, require
 from fla.modules import FusedRMSNormGated, RMSNorm, ShortConvolution
 from fla.modules.backend import IMPLS, runs_kernels
 from fla.modules.convolution import snapshot_filters
@@ -199,36 +199,34 @@ class DeltaLayer(MarksParameters):
     ) -> tuple[Tensor, None, Cache | None]:
         """Mix `hidden_states` `[B, T, D]` along T. Returns `(y, None, past_key_values)`.
 
-        Padded tokens are skipped and give zero. `cu_seqlens` (or `cu_seq_lens_q`) marks packed documents and
-        overrides the mask. A given cache is read and updated, whatever `use_cache` says. With `cp_context`, the
-        tokens are one rank's share, and its offsets override all others.
+        Padded tokens are skipped and give zero. Packed documents are marked as in a model, by `cu_seqlens`,
+        `position_ids`, `seq_idx` or the mask. A given cache is read and updated, whatever `use_cache` says. With
+        `cp_context`, the tokens are one rank's share, and its offsets override all other marks.
         """
         if hidden_states.ndim != 3 or hidden_states.shape[2] != self.hidden_size:
             raise ValueError(f"hidden_states must be [B, T, {self.hidden_size}], got {tuple(hidden_states.shape)}")
         x = autocast_once(hidden_states)
-        cache = kwargs.get("cache") if past_key_values is None else past_key_values
-        if (context := kwargs.get("cp_context")) is not None:
-            check_share(context, x, past_key_values=cache)
+        cache = kwargs.pop("cache", None) if past_key_values is None else past_key_values
         memory = None if cache is None else recurrent_cache_layer(cache, self.layer_idx)
-        cu_seqlens, real = packed_offsets(kwargs, x), None
-        if attention_mask is not None and (cu_seqlens is None or kwargs.get("packed_rows")):
-            seen, capacity = position_of(memory)
-            real = real_tokens(attention_mask, x, seen, capacity)
-            if attention_mask.ndim == 4 and attention_mask.shape[2] > 1:
-                message = "a layer takes only padding from a 4-D attention_mask: mark documents with cu_seqlens"
-                require(~hides_previous(attention_mask, real, seen).any(), message, x.is_cpu and can_wait(x))
+        documents = find_documents(x, attention_mask, kwargs, *position_of(memory))
+        cu_seqlens, context = documents.offsets, documents.context
+        if context is not None:
+            check_share(context, x, past_key_values=cache)
 
         fusing = runs_kernels(self.impl, x)
         config, weights = self._config(), self._weights(fusing)
         steps = x.shape[1] == 1 and cu_seqlens is None and is_eager(x) and are_snapshots(*weights.convolutions)
         inplace = steps and memory is not None and memory.may_overwrite()
-        layout = Layout(real, cu_seqlens, keep_state=memory is not None, inplace=inplace, context=context)
+        layout = Layout(documents.real, cu_seqlens, memory is not None, inplace, context, documents.tree)
         if memory is not None and memory.record_past and cu_seqlens is None:
             return forward_recorded(x, config, weights, layout, memory), None, cache
 
         parts = *weights.projections, *weights.convolutions, weights.norm, weights.output
         replays = (
-            fusing and context is None and not (torch.is_grad_enabled() or weights.gates) and are_snapshots(*parts)
+            fusing
+            and context is None
+            and not (documents.tree or torch.is_grad_enabled() or weights.gates)
+            and are_snapshots(*parts)
         )
         layer = mixer.replayed_delta_layer if replays else mixer.delta_layer
         y, state = layer(x, config, weights, layout, None if memory is None else memory.state)

@@ -6,6 +6,7 @@ Where all is fused, the backward keeps x, the projections' results, o and the op
 results again in `ConvolveAndScan`, and the norm's in `fla.modules.kernels.linear`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.layers.cache import State
-from fla.layers.utils import line_up
+from fla.layers.documents import line_up
 from fla.modules.backend import kernels, runs_kernels
 from fla.modules.convolution import Filter, check_wrapper
 from fla.modules.convolution_seam import across_seam
@@ -83,6 +84,7 @@ class Layout(NamedTuple):
     keep_state: bool
     inplace: bool
     context: FLACPContext | None = None  # If the tokens are one rank's share
+    tree: tuple | None = None  # The levels of `fla.layers.tree`
 
 
 def delta_layer(x: Tensor, config: Config, weights: Weights, layout: Layout, entry: State | None) -> tuple[Tensor, Any]:
@@ -113,6 +115,8 @@ def read_out(o: Tensor, gate: Tensor | None, weights: Weights) -> Tensor:
 
 def mix(tokens: Tokens, config: Config, weights: Weights, layout: Layout, entry: State | None) -> tuple[Tensor, Any]:
     """Convolution and recurrence over the real tokens. Returns o `[B, T, HV, V]` and the state after them."""
+    if layout.tree is not None:
+        return mix_tree(tokens, config, weights, layout), None
     (batch, length), real, cu_seqlens = tokens.q.shape[:2], layout.real, layout.cu_seqlens
     sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
     if entry is not None and len(entry.recurrent) != sequences:
@@ -129,11 +133,24 @@ def mix(tokens: Tokens, config: Config, weights: Weights, layout: Layout, entry:
     return o if line is None else line.unpack(o, (batch, length)), state if layout.keep_state else None
 
 
+def mix_tree(tokens: Tokens, config: Config, weights: Weights, layout: Layout) -> Tensor:
+    """Each level is a packed row whose segments start from their parents' final states."""
+    if layout.keep_state or not layout.tree:
+        raise ValueError("a tree of segments has no one state to cache: give no cache, and use_cache=False")
+    outputs, state = [], None
+    for places, offsets, parents in layout.tree:
+        entry = state and state.map(functools.partial(torch.index_select, dim=0, index=parents))
+        level = tokens.map(functools.partial(torch.index_select, dim=1, index=places))
+        o, state = mix(level, config, weights, Layout(None, offsets, keep_state=True, inplace=False), entry)
+        outputs.append(o)
+    return torch.cat(outputs, 1)[:, torch.cat([level.tokens for level in layout.tree]).argsort()]
+
+
 def convolve_and_scan(
     tokens: Tokens, config: Config, weights: Weights, layout: Layout, entry: State | None, slots: Tensor | None
 ) -> tuple[Tensor, State]:
     """In place, a row with a negative entry in `slots` leaves its states alone."""
-    (H, HV, K, V), (_, cu_seqlens, keep_state, inplace, context) = config.heads, layout
+    (H, HV, K, V), (_, cu_seqlens, keep_state, inplace, context, _) = config.heads, layout
     initial_state, histories = (None, (None,) * 3) if entry is None else entry
 
     def operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from fla.layers.utils import line_up, packed_offsets, real_tokens
+from fla.layers.documents import Documents
 from fla.models.config import DeltaConfig
-from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, given_inputs
-from fla.models.documents import mark_documents
+from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, documents_in, given_inputs
 from fla.models.generation import DeltaGenerationMixin
 from fla.models.graphs import graphed
 from fla.modules.loss import (
@@ -19,33 +18,22 @@ from fla.modules.loss import (
     count_on_all_ranks,
     cross_entropy,
     linear_cross_entropy,
-    next_token_targets,
     with_seam_target,
 )
 
 L2WARP = 1e-4
 
 
-def kept_tokens(hidden: Tensor, logits_to_keep: int | Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+def kept_tokens(hidden: Tensor, logits_to_keep: int | Tensor, documents: Documents) -> Tensor:
     """The hidden states whose logits are asked for."""
     if isinstance(logits_to_keep, Tensor):
         return hidden[:, logits_to_keep]
-    length = hidden.shape[1]
-    if logits_to_keep == 0 or mask is None or length == 1:
+    length, real = hidden.shape[1], documents.real
+    if logits_to_keep == 0 or real is None or length == 1:
         return hidden[:, -logits_to_keep:]
     # `generate` reads the last column, so padding stands in for the real token before it.
-    seen, capacity = (0, None) if cache is None else (cache.get_seq_length() - length, cache.get_max_length())
-    real = real_tokens(mask, hidden, seen, capacity)
-    latest = (real * torch.arange(length, device=hidden.device)).cummax(1).values[:, -logits_to_keep:]
+    latest = (real.to(hidden.device) * torch.arange(length, device=hidden.device)).cummax(1).values[:, -logits_to_keep:]
     return hidden.take_along_dim(latest[..., None], dim=1)
-
-
-def targets_of(labels: Tensor, real: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
-    """The label that each token predicts. Offsets count the `real` tokens."""
-    if real is None or cu_seqlens is None:
-        return next_token_targets(labels, cu_seqlens)
-    line = line_up(real.to(labels.device))
-    return line.unpack(next_token_targets(line.pack(labels), cu_seqlens), labels.shape)
 
 
 class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
@@ -83,21 +71,18 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
         # Not in the signature: `Trainer` would expect it in every batch that it evaluates.
         targets = kwargs.pop("shift_labels", None)
         kwargs["position_ids"] = position_ids
-        inputs = given_inputs(input_ids, inputs_embeds)
-        padding = attention_mask if packed_offsets(kwargs, inputs) is None else None
-        context: Any = kwargs.get("cp_context")
+        documents = documents_in(
+            self.config, kwargs, given_inputs(input_ids, inputs_embeds), attention_mask, past_key_values
+        )
+        context: Any = documents.context
         shifts = targets is None
         if context is not None and not shifts and targets.numel() != context.length:  # Before any collective
             raise ValueError(f"shift_labels must be this rank's {(1, context.length)}, got {tuple(targets.shape)}")
         if shifts and labels is not None:
-            if labels.shape != inputs.shape[:2]:
-                raise ValueError(f"labels must be {tuple(inputs.shape[:2])}, got {tuple(labels.shape)}")
-            given = kwargs.get("cache") if past_key_values is None else past_key_values
-            attention_mask, kwargs = mark_documents(inputs, attention_mask, given, self.config.layer_types, kwargs)
-            targets = targets_of(labels, attention_mask, kwargs["cu_seqlens"])
+            targets = documents.targets(labels)
         decoded = self.model(
             input_ids=input_ids,
-            attention_mask=attention_mask,
+            documents=documents,
             inputs_embeds=inputs_embeds,
             past_key_values=past_key_values,
             use_cache=use_cache,
@@ -115,7 +100,7 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
 
         loss = logits = None
         if targets is None or not (self.training and self.config.fuse_linear_cross_entropy):
-            logits = self.lm_head(kept_tokens(hidden, logits_to_keep, padding, cache))
+            logits = self.lm_head(kept_tokens(hidden, logits_to_keep, documents))
         if targets is not None and hasattr(self, "_loss_function"):  # The user has set `loss_function`.
             if logits is None:
                 raise ValueError("a custom loss_function needs the logits: turn fuse_linear_cross_entropy off")

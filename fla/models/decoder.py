@@ -1,6 +1,7 @@
 """The decoder of both model types: an embedding, pre-norm blocks and a final norm."""
 
 import warnings
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fla.layers.attention import Attention
+from fla.layers.boundaries import find_documents
+from fla.layers.cache import position_of, recurrent_cache_layer
 from fla.layers.delta import DECAY_PARAMETERS, DeltaLayer
-from fla.layers.utils import real_tokens
+from fla.layers.documents import Documents
 from fla.models.adapters import give_peft_targets, introduce_to_peft
 from fla.models.config import DeltaConfig, is_ours
-from fla.models.documents import cache_position, mark_documents
 from fla.models.utils import Cache
 from fla.modules import GatedMLP, RMSNorm
 from fla.modules.convolution_seam import check_width
@@ -32,6 +34,16 @@ def given_inputs(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tens
     if len(given) != 1:
         raise ValueError("give exactly one of input_ids and inputs_embeds")
     return given[0]
+
+
+def documents_in(config: DeltaConfig, call: dict[str, Any], inputs: Tensor, mask: Any, cache: Any) -> Documents:
+    """It takes the marks out of `call`. A cache that the recurrent layers cannot use is refused."""
+    types, cache = config.layer_types, call.get("cache") if cache is None else cache
+    if cache is None or "hybrid" in types:
+        position = position_of(None if cache is None else recurrent_cache_layer(cache, types.index("hybrid")))
+    else:
+        position = cache.get_seq_length(), cache.is_compileable
+    return find_documents(inputs, mask, call, *position, softmax="full_attention" in types)
 
 
 def build_norm(config: DeltaConfig) -> RMSNorm:
@@ -143,29 +155,19 @@ class DeltaModel(DeltaPreTrainedModel):
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         cache = kwargs.pop("cache", None) if past_key_values is None else past_key_values
-        if (context := kwargs.get("cp_context")) is None:
+        documents = documents_in(self.config, kwargs, given, attention_mask, cache)
+        if documents.context is not None:
+            self._check_share(documents.context, given, cache, bool(use_cache), bool(output_attentions))
+        elif documents.tree is None or use_cache:
             cache = self._choose_cache(cache, use_cache)
-        else:
-            self._check_share(context, given, cache, bool(use_cache), bool(output_attentions))
-
-        types = self.config.layer_types
-        position = cache_position(cache, types)
-        attention_mask, kwargs = mark_documents(given, attention_mask, cache, types, kwargs)
 
         hidden = embed(self.embeddings, input_ids, self.config.impl) if inputs_embeds is None else inputs_embeds
-        inputs, attentions, masks = [], [], {"full_attention": attention_mask}
-        if attention_mask is not None and "hybrid" in types:
-            masks["hybrid"] = real_tokens(attention_mask, hidden, *position)  # Read once for all the recurrent layers
-        for block, layer_type in zip(self.layers, types, strict=False):  # Drafting by early exit leaves out the last.
+        inputs, attentions = [], []
+        kwargs |= {"documents": documents, "past_key_values": cache, "output_attentions": output_attentions}
+        for block in islice(self.layers, self.config.num_hidden_layers):  # Drafting by early exit lowers that.
             if output_hidden_states:
                 inputs.append(hidden)
-            hidden, weights = block(
-                hidden,
-                attention_mask=masks.get(layer_type),
-                past_key_values=cache,
-                output_attentions=output_attentions,
-                **kwargs,
-            )
+            hidden, weights = block(hidden, **kwargs)
             attentions.append(weights)
         hidden = self.norm(hidden)
 

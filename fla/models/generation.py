@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
+from fla.layers.boundaries import find_documents
 from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
 from fla.models.decoder import CACHE_KEY
-from fla.models.documents import restarts
 from fla.models.utils import Cache
 from fla.runtime.modules import has_peft_hooks
 from fla.utils import check_sizes
@@ -55,16 +55,21 @@ def stays_whole(model: Any, generation_config: GenerationConfig, model_kwargs: d
     )
 
 
-def last_documents(positions: Tensor, model_kwargs: dict[str, Any]) -> Tensor | None:
-    """The mask, with all but each row's last document as padding."""
-    mask, cache, length = model_kwargs.get("attention_mask"), model_kwargs.get(CACHE_KEY), positions.shape[-1]
-    real = (positions.new_ones(len(model_kwargs["input_ids"]), length) if mask is None else mask[:, -length:]).bool()
-    document = restarts(real, None, {"position_ids": positions}).cumsum(1)
-    if not document.any():
-        return mask
+def last_documents(call: dict[str, Any]) -> dict[str, Any]:
+    """The arguments without marks of documents, and with all but each row's last document as padding."""
+    mask, cache = call.get("attention_mask"), call.get(CACHE_KEY)
+    tokens = call["input_ids"] if call.get("inputs_embeds") is None else call["inputs_embeds"]
+    if (positions := call.get("position_ids")) is not None:  # They may leave out the cached tokens.
+        tokens = tokens[:, -positions.shape[-1] :]
+    if mask is not None and mask.shape[-1] < tokens.shape[1]:
+        tokens = tokens[:, -mask.shape[-1] :]
+    documents = find_documents(tokens, mask, call)
+    if documents.offsets is None:
+        return call
     if cache is not None and cache.get_seq_length() > 0:
         raise ValueError("position_ids cannot restart after a used cache: give the new document alone, and no cache")
-    return (real & (document == document[:, -1:])).long()
+    numbers = documents.numbers.where(documents.numbers < len(documents.offsets) - 1, -1)
+    return call | {"attention_mask": (numbers == numbers.amax(1, keepdim=True).clamp(min=0)).long()}
 
 
 class DeltaGenerationMixin(GenerationMixin):
@@ -77,10 +82,8 @@ class DeltaGenerationMixin(GenerationMixin):
         return prompt, *rest
 
     def _expand_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """Given positions are read here, once: in pieces, or continued past padding, they would seem to restart."""
-        if (positions := kwargs.get("position_ids")) is not None:
-            kwargs |= {"position_ids": None, "attention_mask": last_documents(positions, kwargs)}
-        return super()._expand_inputs_for_generation(*args, **kwargs)  # type: ignore[misc]
+        """Marks are read here, once: in pieces, or continued past padding, they would seem to start a document."""
+        return super()._expand_inputs_for_generation(*args, **last_documents(kwargs))  # type: ignore[misc]
 
     def _prepare_cache_for_generation(
         self: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

@@ -24,6 +24,19 @@ def assert_on_device(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 
 
+def can_wait(x: Tensor) -> bool:
+    """Whether the host may read values from x's device now."""
+    return not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def require(holds: Tensor, message: str, wait: bool = False) -> None:
+    """Raise a ValueError or, where that would wait for a GPU unasked or cannot be traced, assert on the device."""
+    if not ((wait or holds.is_cpu) and can_wait(holds)):
+        assert_on_device(holds, message)
+    elif not holds:
+        raise ValueError(message)
+
+
 def mark_static_address(x: Tensor) -> None:
     """Tell `torch.compile` that x stays where it is, so that a CUDA graph need not copy it."""
     torch._dynamo.mark_static_address(x)

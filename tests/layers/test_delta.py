@@ -69,11 +69,12 @@ def test_masked_tokens_give_zero_and_leave_no_trace(kind, device):
 
 @both_layers
 @pytest.mark.parametrize("name", ["cu_seqlens", "cu_seq_lens_q"])
-def test_offsets_override_the_mask(kind, name, device):
+def test_a_mask_beside_offsets_marks_the_padding(kind, name, device):
     layer, x = build(kind, device)
-    offsets = {name: torch.tensor([0, 70, 140], device=device, dtype=torch.int32)}
-    packed = layer(x.view(1, 140, 64), torch.zeros(1, 140, device=device), **offsets)[0]
-    assert_agree(packed.view(x.shape), layer(x)[0])
+    offsets, real = {name: torch.tensor([0, 70, 140], device=device, dtype=torch.int32)}, x[..., 0] > -1
+    assert_agree(layer(x.view(1, 140, 64), real.view(1, 140), **offsets)[0].view(x.shape), layer(x, real)[0])
+    flattened = layer(x.view(1, 140, 64), torch.zeros(2, 80, device=device), **offsets)[0]  # That of another batch
+    assert_agree(flattened.view(x.shape), layer(x)[0])
 
 
 @both_layers

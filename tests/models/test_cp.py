@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from fla import GatedDeltaNet, KimiDeltaAttention
-from fla.layers import attention
 from fla.models.utils import Cache
 from fla.ops.cp import build_cp_context
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients, lengthen_memory
@@ -134,7 +133,7 @@ def test_long_shares(group, variant, bfloat16, tolerance):
 @with_ranks(4)
 @on_ranks
 def test_softmax_layers_in_blocks_and_windows(group, window, implementation, monkeypatch):
-    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 2)
+    monkeypatch.setattr("fla.layers.softmax.QUERIES_AT_ONCE", 2)
     attn = {"layers": [0], "num_heads": 4, "num_kv_heads": 2, "window_size": window}
     model = tiny_model("kda", DEVICE, num_hidden_layers=1, attn=attn).train()
     model.set_attn_implementation(implementation)

@@ -131,15 +131,6 @@ def test_masks_that_no_layer_would_heed_are_refused(model, device):
         assert_agree(tiny_model("kda", device, attn=model.config.attn)(ids, window).logits, windowed(ids).logits)
 
 
-def test_a_layer_refuses_blocks():
-    """On a CPU, since a GPU's assertion would end the process's use of it."""
-    layer, x = tiny_model("kda", "cpu").model.layers[0].attn, torch.randn(1, 12, 64)
-    with pytest.raises(ValueError, match="mark documents with cu_seqlens"):
-        layer(x, visible(numbers(WHOLE, "cpu")))
-    document = numbers(["..000.000000"], "cpu")
-    assert_agree(layer(x, visible(document))[0], layer(x, document >= 0)[0])
-
-
 @pytest.mark.parametrize("marker", ["position_ids", pytest.param("additive", marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_a_compiled_call_with_a_mask_stays_one_graph_and_refuses_documents(marker, fresh_compiler):

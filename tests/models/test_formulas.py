@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from fla.layers import attention
 from fla.models.utils import Cache
 from tests.layers.common import assert_agree, assert_gradients_agree, delta_formula, gradients, rms_norm
 from tests.models.common import pad, tiny_model, tokens
@@ -54,7 +53,7 @@ def model_formula(model, ids, groups):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 16)
+    monkeypatch.setattr("fla.layers.softmax.QUERIES_AT_ONCE", 16)
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])

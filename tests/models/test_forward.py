@@ -249,7 +249,7 @@ def test_bad_input_is_refused(device):
         "exactly one": {"inputs_embeds": torch.ones(2, 10, 64, device=device)},
         "attention_mask must be": {"attention_mask": ids[:, :4]},
         "must cover the cached tokens": {"attention_mask": torch.ones_like(ids), "past_key_values": cache},
-        "batch of 1": {"cu_seqlens": torch.tensor([0, 10, 20], device=device)},
+        "int32 or int64": {"cu_seqlens": torch.tensor([0.0, 10, 20], device=device)},
         "position_ids must be": {"position_ids": ids[:, :4]},
         "labels must be": {"labels": ids[:, :4]},
         "transformers Cache": {"past_key_values": [()]},

@@ -185,14 +185,14 @@ def check_compiled(model, device, packed, backend, cases):
     "variant", ["kda-hybrid", "gdn-hybrid", *(pytest.param(name, marks=pytest.mark.slow) for name in ("kda", "gdn"))]
 )
 def test_compiles_as_one_graph(model, device, packed, fresh_compiler, monkeypatch):
-    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 80)
+    monkeypatch.setattr("fla.layers.softmax.QUERIES_AT_ONCE", 80)
     check_compiled(model, device, packed, "aot_eager", [(130, [37]), (130, [90])])
 
 
 @pytest.mark.parametrize("chosen", [nullcontext, lambda: sdpa_kernel(SDPBackend.MATH)], ids=["by us", "by the caller"])
 def test_a_block_of_attention_runs_again_on_the_same_backends(chosen, device, monkeypatch):
     """Another backend, such as cuDNN on Hopper, would save other tensors the second time."""
-    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 16)
+    monkeypatch.setattr("fla.layers.softmax.QUERIES_AT_ONCE", 16)
     model, with_cudnn, sdpa = tiny_model("kda-hybrid", device).train(), [], F.scaled_dot_product_attention
     for layer in model.modules():
         if isinstance(layer, attention.Attention):
@@ -204,18 +204,17 @@ def test_a_block_of_attention_runs_again_on_the_same_backends(chosen, device, mo
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
     ids = torch.ones(1, 60, dtype=torch.long, device=device)
-    before = attention.sdpa_backends()
     with chosen():
         loss = model(ids, labels=ids, cu_seqlens=torch.tensor([0, 20, 60], device=device)).loss
     forward_calls = len(with_cudnn)
     loss.backward()
     assert forward_calls > 0 and with_cudnn == [False] * (2 * forward_calls)
-    assert attention.sdpa_backends() == before and before["cudnn"]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 @pytest.mark.parametrize("name", ["kda-hybrid", "gdn-hybrid"])
 def test_inductor_with_symbolic_shapes(name, device, packed, fresh_compiler, monkeypatch):
-    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 80)
+    monkeypatch.setattr("fla.layers.softmax.QUERIES_AT_ONCE", 80)
     check_compiled(tiny_model(name, device), device, packed, "inductor", [(130, [37]), (200, [1, 150])])

@@ -8,12 +8,19 @@ from typing import Any, TypeVar
 import transformers
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from fla.layers.delta import DeltaLayer
 from fla.models.patching.classes import foreign_methods, has_own_forward, install
+from fla.models.patching.decoder import (
+    AttentionConfig,
+    causal_lm_forward,
+    classifier_forward,
+    decoder_forward,
+    softmax_layers,
+)
 from fla.models.patching.families import FAMILIES, is_stock, stock_mixer
 from fla.models.patching.layer import Settings, mixer_forward, norm_forward
-from fla.models.patching.packing import decoder_forward
 from fla.models.patching.probe import probe
 from fla.modules.backend import IMPLS
 from fla.ops import Impl
@@ -48,7 +55,14 @@ def patch(model: Model, *, impl: Impl | str | None = None) -> Model:
             raise ValueError(f"fla.patch refuses {name} on transformers {release}: {error}") from error
     for module, decoder in found:
         patch_mixer(module, impl)
-        install(decoder, decoder_forward)
+        patch_decoder(decoder)
+    decoders = {decoder for _, decoder in found}
+    for outer in model.modules():
+        if isinstance(outer, PreTrainedModel) and not decoders.isdisjoint(outer.modules()):
+            if isinstance(outer, GenericForSequenceClassification):
+                install(outer, classifier_forward)
+            elif hasattr(outer, "lm_head"):
+                install(outer, causal_lm_forward)
     return model
 
 
@@ -82,6 +96,13 @@ def check_mixer(module: Any, decoder: PreTrainedModel | None, probed: set[tuple]
     if (kind, decoder) not in probed:
         probe(kind, decoder.config, module.layer_idx, functools.partial(patch_mixer, impl="reference"))
         probed.add((kind, decoder))
+
+
+def patch_decoder(decoder: Any) -> None:
+    install(decoder, decoder_forward)
+    for layer in softmax_layers(decoder):
+        if is_stock(type(layer)) and layer.config is decoder.config:
+            layer.config = AttentionConfig(decoder.config)
 
 
 def patch_mixer(module: Any, impl: Impl | str | None) -> None:

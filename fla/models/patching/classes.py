@@ -53,7 +53,22 @@ def foreign_methods(module: nn.Module, stock: type) -> list[str]:
     return [name for name, code in codes.items() if code is None or code.co_filename != inspect.getfile(stock)]
 
 
+def named_arguments(module: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = list(inspect.signature(module.unpatched.forward).parameters)[1:] if args else []
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def call_unpatched(module: Any, arguments: dict[str, Any]) -> Any:
+    own = vars(module).get("own_forward")
+    return module.unpatched.forward(module, **arguments) if own is None else own(**arguments)
+
+
 def install(module: Any, ours: Callable) -> None:
+    """A forward that was set on the instance, as TRL and accelerate set one on a model, runs inside ours."""
+    if hasattr(module, "unpatched") and has_own_forward(module):
+        return  # It was set around ours.
+    if has_own_forward(module):
+        module.own_forward = getattr(module, forward_name(module))
     if not hasattr(module, "unpatched"):
         module.__class__ = subclass(module.__class__, ours)
     name = forward_name(module)

@@ -7,10 +7,11 @@ from transformers import Cache
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from fla.layers import mixer
+from fla.layers.boundaries import find_documents
 from fla.layers.mixer import Config, Layout, Tokens, Weights
 from fla.models.patching.cache import mix_cached
+from fla.models.patching.decoder import NO_CACHE
 from fla.models.patching.families import Family, is_stock
-from fla.models.patching.packing import NO_CACHE, given_offsets
 from fla.modules.backend import runs_kernels
 from fla.modules.convolution import Filter
 from fla.modules.norms import Norm
@@ -103,20 +104,20 @@ def read_in(module: Any, decay: Any, x: Tensor, config: Config, fusing: bool) ->
 def mixer_forward(
     module: Any, hidden_states: Tensor, cache: Cache | None = None, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> Tensor:
-    """As in transformers, a padded token is zeroed and not skipped: it writes nothing, but the state decays."""
+    """Unless the call is packed, a padded token is zeroed and not skipped, as in transformers: the state decays."""
     cache = kwargs.get("cache_params") if cache is None else cache  # Its name in older releases
-    x, cu_seqlens = autocast_once(hidden_states), given_offsets(kwargs, hidden_states)
-    if cu_seqlens is None and kwargs.get("seq_idx") is not None:
-        raise ValueError("only the whole model reads seq_idx: give a layer that is called by itself cu_seq_lens_q")
-    if attention_mask is not None:
-        x = x * attention_mask[:, :, None].to(x.dtype)
+    x, documents = autocast_once(hidden_states), find_documents(hidden_states, attention_mask, kwargs)
+    is_packed, real = documents.offsets is not None or documents.tree is not None, documents.real
+    if not is_packed and (real := attention_mask if real is None else real) is not None:
+        x = x * real.bool()[:, :, None]
 
     decay, fusing = decay_of(module, module.fla_patch.family), runs_kernels(module.fla_patch.impl, x)
     config = config_of(module, decay)
     weights, (tokens, gate) = weights_of(module, decay, config, fusing), read_in(module, decay, x, config, fusing)
     if cache is None:
-        o = mixer.mix(tokens, config, weights, Layout(None, cu_seqlens, keep_state=False, inplace=False), None)[0]
-    elif cu_seqlens is None:
+        layout = Layout(real if is_packed else None, documents.offsets, False, False, tree=documents.tree)
+        o = mixer.mix(tokens, config, weights, layout, None)[0]
+    elif not is_packed:
         o = mix_cached(tokens, config, weights, cache, module.layer_idx)
     else:
         raise ValueError(NO_CACHE)

@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AttentionInterface, DataCollatorWithFlattening, DynamicCache
 
-from fla.models.patching.packing import SPARSE
+from fla.models.patching.decoder import SPARSE
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
 from tests.models.common import tokens
-from tests.models.patching.common import MAIN, MODELS, families, loss_of, mixer_of, pair
+from tests.models.patching.common import MAIN, MODELS, families, loss_of, pair
 
 LENGTHS = [13, 1, 2, 22]
 WITH_SPARSE = [name for name in MODELS if name.startswith(("glm", "qwen4"))]
@@ -74,11 +74,11 @@ def test_offsets_count_through_the_rows(batch, lengths, device):
     assert_agree(actual.view(1, 20, -1), one_by_one(stock, ids, [length for length in lengths if length]))
 
 
-@pytest.mark.parametrize("offsets", [[16, 38], [0, 16], [0, 13, 14, 16], [0, 16, 13, 38], [0, 39], LENGTHS, [0], []])
+@pytest.mark.parametrize("offsets", [[16, 38], [0, 16, 13, 38], [0, 39], LENGTHS, [0], []])
 @pytest.mark.parametrize("masked", [False, True])
 def test_offsets_that_do_not_part_the_row(offsets, masked):
     ids, offsets = tokens("cpu", 1, 38), torch.tensor(offsets, dtype=torch.int32)
-    with pytest.raises(ValueError, match="cu_seq_lens_q must rise from 0 to the end"):
+    with pytest.raises(ValueError, match="must rise from 0"):
         pair("qwen3_5_text")[0](ids, torch.ones_like(ids) if masked else None, cu_seq_lens_q=offsets)
 
 
@@ -100,18 +100,20 @@ def test_offsets_override_the_other_marks_in_every_layer(device):
 
 
 @torch.no_grad()
-def test_positions_that_would_part_only_the_softmax_layers(device):
+def test_positions_that_jump(device):
+    """They keep their distances. transformers' masks would part only the softmax layers there."""
     (model, stock), ids = pair("qwen3_5_text", device), tokens(device, 1, 6)
     jump, packed = torch.tensor([[[0, 1, 2, 7, 8, 9]], [[0, 1, 7, 8, 0, 1]]], device=device)
     mask, whole = torch.ones_like(ids), marks(device, [6])["cu_seq_lens_q"]
-    for arguments in [
-        {"position_ids": jump},
-        {"position_ids": packed, "attention_mask": mask},
-        {"position_ids": jump % 7, "cu_seq_lens_q": whole},
-    ]:
+    expected = stock(ids, mask, jump).logits
+    assert_agree(model(ids, mask, jump).logits, expected)
+    assert_agree(model(ids, position_ids=jump, use_cache=False).logits, expected)
+    assert_agree(model(ids, position_ids=packed).logits[:, :4], stock(ids[:, :4], mask[:, :4], packed[:, :4]).logits)
+    assert_agree(model(ids, position_ids=jump % 7, cu_seq_lens_q=whole).logits, stock(ids).logits)
+    model.set_attn_implementation("eager")
+    for positions in (jump, packed):
         with pytest.raises(ValueError, match="position_ids must rise by 1"):
-            model(ids, **arguments)
-    assert_agree(*(each(ids, mask, jump).logits for each in (model, stock)))
+            model(ids, position_ids=positions)
 
 
 @torch.no_grad()
@@ -137,20 +139,21 @@ def test_blocks_of_a_square_mask_and_positions_in_images(device):
 @torch.no_grad()
 def test_flash_attention_would_get_the_offsets_of_all_rows(monkeypatch):
     seen, sdpa = {}, AttentionInterface()["sdpa"]
-    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", lambda *x, **y: seen.update(y) or sdpa(*x, **y))
-    pair("qwen3_5_text")[0](tokens("cpu", 2, 5), seq_idx=torch.tensor([[0, 0, 1, 1, 1], [0, 0, 0, 0, 1]]))
+    monkeypatch.setitem(AttentionInterface._global_mapping, "spy", lambda *x, **y: seen.update(y) or sdpa(*x, **y))
+    model = pair("qwen3_5_text", attn_implementation="spy")[0]
+    model(tokens("cpu", 2, 5), seq_idx=torch.tensor([[0, 0, 1, 1, 1], [0, 0, 0, 0, 1]]))
     assert seen["cu_seq_lens_q"].tolist() == seen["cu_seq_lens_k"].tolist() == [0, 2, 5, 9, 10]
-    assert seen["cu_seq_lens_q"].dtype == torch.int32 and seen["max_length_q"] == seen["max_length_k"] >= 4
+    assert seen["cu_seq_lens_q"].dtype == torch.int32 and seen["max_length_q"] == seen["max_length_k"] == 4
 
 
 def test_refusals():
     model, ids, given = pair("qwen3_5_text")[0], tokens("cpu", 1, 38), marks("cpu")
-    hole = torch.ones_like(ids).index_fill(1, torch.tensor(5), 0)
+    hole, half = torch.ones_like(ids).index_fill(1, torch.tensor(5), 0), torch.arange(38) // 19
+    halves = (half == half[:, None]).tril()[None, None]
     for arguments, cause in [
         ({"use_cache": True}, "use_cache=False"),
         ({"past_key_values": DynamicCache(config=model.config)}, "use_cache=False"),
-        ({"attention_mask": hole}, "padding inside a packed document"),
-        ({"attention_mask": torch.ones(1, 1, 38, 38).tril().bool()}, "see the one before it"),
+        ({"cu_seq_lens_q": given["cu_seq_lens_q"], "max_length_q": 22, "attention_mask": halves}, "has a block that"),
         ({"attention_mask": -torch.rand(1, 1, 38, 38)}, "adds no bias"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -159,8 +162,9 @@ def test_refusals():
         model(ids, cu_seq_lens_q=given["cu_seq_lens_q"].float())
     with pytest.raises(ValueError, match="no cp_context"):
         model(ids, cp_context=object())
-    with pytest.raises(ValueError, match="only the whole model reads seq_idx"):
-        mixer_of(model)(torch.zeros(1, 38, 64), seq_idx=given["seq_idx"])
+    model.set_attn_implementation("eager")
+    with pytest.raises(ValueError, match="padding inside a packed document"):
+        model(ids, hole, seq_idx=given["seq_idx"])
 
 
 @pytest.mark.slow
