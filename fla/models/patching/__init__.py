@@ -13,6 +13,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from fla.layers.delta import DeltaLayer
 from fla.models.patching.classes import foreign_methods, has_own_forward, install
 from fla.models.patching.decoder import (
+    MASKED,
     AttentionConfig,
     causal_lm_forward,
     classifier_forward,
@@ -100,7 +101,7 @@ def check_mixer(module: Any, decoder: PreTrainedModel | None, probed: set[tuple]
 
 def patch_decoder(decoder: Any) -> None:
     install(decoder, decoder_forward)
-    for layer in softmax_layers(decoder):
+    for layer in softmax_layers(decoder) if set(decoder.config.layer_types) <= MASKED else ():
         if is_stock(type(layer)) and layer.config is decoder.config:
             layer.config = AttentionConfig(decoder.config)
 
