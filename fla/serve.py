@@ -1,6 +1,5 @@
 """`transformers serve` for our models: python -m fla.serve FOLDER, with any of its options and `--imports FILE`."""
 
-import argparse
 import functools
 import json
 import sys
@@ -12,7 +11,7 @@ from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import BaseHandler
 from transformers.cli.transformers import app
 
-from fla.cli.imports import import_all
+from fla.cli.imports import take_imports
 from fla.models.config import DeltaConfig
 
 # Of the fields that the server would ignore, these cannot change a reply, and these values ask for nothing.
@@ -61,12 +60,9 @@ def naming_its_class(load: Callable) -> Callable:
 
 def prepare(argv: list[str]) -> list[str]:
     """Adapts the server in this process, and returns the arguments that are its own."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--imports", action="append", default=[])
-    args, rest = parser.parse_known_args(argv)
-    if "--continuous-batching" in rest:
+    if "--continuous-batching" in argv:
         raise ValueError("--continuous-batching pages keys and values, and has no place for a recurrent state")
-    import_all(args.imports)
+    rest = take_imports(argv)
     AutoConfig.from_pretrained = naming_its_class(AutoConfig.from_pretrained)  # type: ignore[method-assign]
     # It has no public hook for this.
     step = next(x for x in ("_build_generation_kwargs", "_build_generation_config") if hasattr(BaseHandler, x))

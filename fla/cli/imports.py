@@ -1,5 +1,6 @@
 """Imports the user's files and modules, which register model types."""
 
+import argparse
 import importlib
 import importlib.util
 import sys
@@ -8,6 +9,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 IMPORTS_FLAG = ("FILE", "a Python file or a module that registers a model type; may be repeated")
+
+
+def take_imports(argv: list[str]) -> list[str]:
+    """Runs each `--imports`, and returns the other arguments, for another library's command."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--imports", action="append", default=[])
+    args, rest = parser.parse_known_args(argv)
+    import_all(args.imports)
+    return rest
 
 
 def import_all(names: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Run lm-evaluation-harness on any causal language model. All arguments go to the harness.
+"""Run lm-evaluation-harness on any causal language model. All arguments but --imports FILE go to the harness.
 
     python -m fla.evals.harness --model_args pretrained=runs/kda-1/final --tasks NAME --output_path results
 
@@ -12,6 +12,8 @@ from unittest.mock import patch
 
 import torch
 
+from fla.cli.imports import take_imports
+
 __all__ = ["main"]
 
 
@@ -22,7 +24,7 @@ def main(argv: list[str] | None = None) -> None:
         print(__doc__)
     if find_spec("lm_eval") is not None:
         try:
-            _run(["run", "--help"] if wants_help else argv)
+            _run(["run", "--help"] if wants_help else take_imports(argv))
         except (ValueError, OSError) as error:
             sys.exit(f"error: {error}")
     elif not wants_help:

@@ -1,7 +1,9 @@
 """The harness's model `fla`. Importing this registers it, and needs `lm_eval`."""
 
 import copy
+import functools
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -10,8 +12,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
 from fla.data.tokenizer import document_marks
-from fla.models.contract import drive
-from fla.models.contract.loading import LOADING, explain_missing_model
+from fla.models.contract import drive, load_model
+from fla.models.contract.loading import explain_missing_model
 from fla.utils import check_flags, check_sizes
 
 NO_LIMIT = 2**40
@@ -34,7 +36,7 @@ class DeltaLM(HFLM):
         devices = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
         if device is not None and device not in devices:
             raise ValueError(f"the device {device!r} is not among this machine's: {', '.join(devices)}")
-        defaults = {"backend": "causal", "softmax_dtype": "float32"} | LOADING
+        defaults = {"backend": "causal", "softmax_dtype": "float32"}
         super().__init__(pretrained, device=device or devices[0], **defaults | kwargs)
         driver = drive(self.model)
         if self.backend == "causal":
@@ -72,6 +74,11 @@ class DeltaLM(HFLM):
     def _get_config(self, pretrained: str, **kwargs: Any) -> None:
         with explain_missing_model(pretrained, kwargs.get("subfolder", "")):
             super()._get_config(pretrained, **kwargs)
+
+    def _create_model(self, *args: Any, **kwargs: Any) -> None:
+        loader = SimpleNamespace(from_pretrained=functools.partial(load_model, kind=self.AUTO_MODEL_CLASS))
+        with patch.object(self, "AUTO_MODEL_CLASS", loader):
+            super()._create_model(*args, **kwargs)
 
     def _detect_batch_size(self, requests: Sequence | None = None, pos: int = 0) -> int:
         if not requests and self.max_length == NO_LIMIT:

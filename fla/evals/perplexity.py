@@ -144,7 +144,7 @@ def _tokenizer_of(name: str, given: str | None) -> PreTrainedTokenizerBase:
 
 
 def _load(name: str, dtype: str) -> PreTrainedModel:
-    return with_fused_mixers(load_model(name, dtype).to("cuda" if torch.cuda.is_available() else "cpu"))
+    return with_fused_mixers(load_model(name, dtype=dtype).to("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def _vocabularies_differ(tokenizers: dict[str, PreTrainedTokenizerBase]) -> bool:

@@ -186,7 +186,7 @@ def _describe(trainer: Trainer) -> str:
 
 def _sample(trainer: Trainer) -> str:
     """The start of a held-out sequence and the saved model's continuation, less what would control a terminal."""
-    model = load_on_host(trainer.folder / "final", "auto")  # The one in hand may be sharded.
+    model = load_on_host(trainer.folder / "final")  # The one in hand may be sharded.
     # One card need not have room for a model that was sharded.
     device = torch.device("cpu") if trainer.processes.sharded and trainer.processes.count > 1 else trainer.device
     length = min(_PROMPT_TOKENS + _SAMPLE_TOKENS, limits_of(model.config).context or sys.maxsize)

@@ -162,7 +162,7 @@ def load(folder: Path, model: Any, optimizers: Optimizers | None = None) -> None
         try:
             with safe_open(folder / f"{name}.safetensors", "pt") as file:
                 if optimizers is None and tensors.keys() - file.keys():  # final/ has the layout of `save_pretrained`.
-                    saved = load_on_host(folder, torch.float32, model.config, saving.class_of(model))
+                    saved = load_on_host(folder, kind=saving.class_of(model), config=model.config, dtype=torch.float32)
                     fill(tensors, saved.state_dict().__getitem__)
                 else:
                     fill(tensors, file.get_tensor)

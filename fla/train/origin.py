@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from fla.cli.tokenizers import choose_tokenizer
 from fla.data.held_out import ByPosition, Lineage
 from fla.data.mix import Data, Mix
 from fla.data.sources import RULES
@@ -12,7 +13,6 @@ from fla.data.tokenizer import BYTES
 from fla.train import checkpoints
 from fla.train.config import TrainConfig
 from fla.train.folder import recorded_config, resume_point
-from fla.train.model import choose_tokenizer
 
 _PARENT_FILES = ("training.json", "model.safetensors")
 _DISOWN = "delete its training.json"

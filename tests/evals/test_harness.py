@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoModelForCausalLM, ByT5Tokenizer, PreTrainedTokenizerFast
+from transformers import AutoModel, AutoModelForCausalLM, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from fla.data.tokenizer import SEPARATOR, byte_tokenizer
 from fla.evals.harness import main
@@ -100,10 +100,13 @@ def test_softmax_attention_is_scored_within_the_length_that_it_was_trained_for(n
     assert whole == pytest.approx([direct_score(lm.model, [START], text)], rel=1e-4) != [windows]
 
 
-def test_an_encoder_is_refused(load, tmp_path):
-    baseline("bert").save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(["bert"], "is not causal"), (["llama", AutoModel], r"lm_head\.weight is missing")]
+)
+def test_a_model_whose_scores_would_mean_nothing_is_refused(load, tmp_path, arguments, cause):
+    baseline(*arguments).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="is not causal"):
+    with pytest.raises(ValueError, match=cause):
         load(tmp_path)
 
 
@@ -187,10 +190,12 @@ def test_defaults_yield_to_flags_and_to_the_config_file(load, tmp_path, monkeypa
     monkeypatch.setattr(HarnessCLI, "execute", lambda _, args: configs.append(EvaluatorConfig.from_cli(args)))
     monkeypatch.setattr("lm_eval.utils.setup_logging", lambda: None)
     (tmp_path / "run.yaml").write_text("model: hf\ndevice: cuda:1\n")
-    main(["--tasks", "sample"])
+    main(["--tasks", "sample", "--imports", "json"])
     main(["run", "--tasks", "sample", "--model", "hf", "--device", "cuda:2"])
     main(["--tasks", "sample", "--config", str(tmp_path / "run.yaml")])
     assert [(c.model, c.device) for c in configs] == [("fla", device.type), ("hf", "cuda:2"), ("hf", "cuda:1")]
+    with pytest.raises(SystemExit, match=r"there is no file .*gone\.py"):
+        main(["--tasks", "sample", "--imports", "gone.py"])
     with pytest.raises(SystemExit, match="error: Config file not found"):
         main(["--config", str(tmp_path / "missing.yaml")])
 

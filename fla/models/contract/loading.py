@@ -12,8 +12,6 @@ from fla.models.patching import patch
 from fla.models.patching.families import stock_mixer
 
 REGISTER = "name the file that registers it with --imports"
-# transformers 5.27 would otherwise fetch kernels from the hub on a GPU, which a model with new weights does not use.
-LOADING = {"use_kernels": False}
 
 
 @contextlib.contextmanager
@@ -49,13 +47,14 @@ def new_model(config: PreTrainedConfig) -> Any:
         raise ValueError(f"model: these keys give no {config.model_type}: {type(error).__name__}: {error}") from error
 
 
-def load_model(name: str | Path, dtype: Any, config: Any = None, kind: Any = AutoModelForCausalLM) -> Any:
-    """On the host. A `config` takes the place of the saved one, and then no weight may be left over either."""
-    options = LOADING | {"dtype": dtype, "trust_remote_code": False} | ({} if config is None else {"config": config})
+def load_model(name: str | Path, kind: Any = AutoModelForCausalLM, **options: Any) -> Any:
+    """`from_pretrained`, but no weight may be missing or, if the options have a `config`, be left over."""
+    # transformers 5.27 would fetch kernels from the hub on a GPU, which a model with new weights does not use.
+    options = {"use_kernels": False, "trust_remote_code": False} | options
     model, report = kind.from_pretrained(str(Path(name).expanduser()), output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the weights in {name} do not fit its config: {missing[0]} is missing, and would be random")
-    if config is not None and (extra := sorted(report["unexpected_keys"])):
+    if "config" in options and (extra := sorted(report["unexpected_keys"])):
         raise ValueError(f"the weights in {name} do not fit its config: {extra[0]} has no place")
     return model
 

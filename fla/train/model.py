@@ -1,5 +1,0 @@
-"""Where origin.py finds the choice of a tokenizer."""
-
-from fla.cli.tokenizers import choose_tokenizer
-
-__all__ = ["choose_tokenizer"]
