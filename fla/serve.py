@@ -51,7 +51,8 @@ def naming_its_class(load: Callable) -> Callable:
 
     def load_config(name: str, **options: Any) -> Any:
         config = load(name, **options)
-        if kind := MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None):
+        kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        if kind is not None:
             setattr(model_manager.transformers, kind.__name__, kind)
         return config
 

@@ -81,9 +81,16 @@ class Trainer:
             if recipe > 1 and config.init_from:
                 _train_start_token(self.model, vocabulary.start)
             self._driver = driver = contract.drive(self.model)
-            sizes = config.seq_len, processes.micro_batch_size
-            options = processes.precision == "bf16", impl, processes.team, "attn_implementation" in config.model
-            driver.prepare(contract.Packing(*sizes, *options, self._balances))
+            packing = contract.Packing(
+                length=config.seq_len,
+                sequences=processes.micro_batch_size,
+                in_bf16=processes.precision == "bf16",
+                impl=impl,
+                team=processes.team,
+                keeps_attention="attn_implementation" in config.model,
+                balances_experts=self._balances,
+            )
+            driver.prepare(packing)
             reshard(self.model)
             self._replica = processes.wrap(self.model, driver.has_unused)
             self._optimizers = Optimizers(self.model, config)

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
 from fla.cli.tokenizers import vocabulary_of
@@ -140,36 +139,3 @@ def finish(process, status=0):
         process.kill()
     assert process.returncode == status, printed + errors
     return printed + errors
-
-
-@contextlib.contextmanager
-def flash_on_the_cpu():
-    """Gives a CPU the two ops below `varlen_attn`, so that all above runs as on a GPU. Yields the calls' offsets."""
-    calls = []
-
-    def attend(q, k, v, offsets, longest, is_causal, scale):
-        assert (q.dtype, offsets.dtype, offsets[-1]) == (torch.bfloat16, torch.int32, len(q))
-        assert offsets.diff().max() <= longest
-        documents = torch.bucketize(torch.arange(len(q)), offsets, right=True)
-        visible = documents[:, None] == documents
-        scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * (scale or q.shape[2] ** -0.5)
-        return scores.masked_fill(~(visible.tril() if is_causal else visible), -torch.inf).softmax(2)
-
-    def forward(q, k, v, offsets, _, longest, __, dropout, is_causal, debug, *, scale=None, **window):
-        calls.append(offsets.tolist())
-        with torch.autocast("cpu", enabled=False):
-            o = torch.einsum("hqk,khd->qhd", attend(q, k, v, offsets, longest, is_causal, scale), v.float())
-        return torch.empty_like(q).copy_(o), torch.zeros(q.shape[1], len(q)), *(torch.zeros(0) for _ in range(3))
-
-    def backward(do, q, k, v, o, lse, offsets, _, longest, __, dropout, is_causal, *state, scale=None, **window):
-        weights, do = attend(q, k, v, offsets, longest, is_causal, scale), do.float()
-        dweights = torch.einsum("qhd,khd->hqk", do, v.float())
-        dscores = weights * (dweights - (weights * dweights).sum(2, True)) * (scale or q.shape[2] ** -0.5)
-        products = [("hqk,khd->qhd", dscores, k.float()), ("hqk,qhd->khd", dscores, q.float())]
-        return tuple(torch.empty_like(q).copy_(torch.einsum(*x)) for x in [*products, ("hqk,qhd->khd", weights, do)])
-
-    with torch.library._scoped_library("aten", "IMPL") as library, pytest.MonkeyPatch.context() as patch:
-        library.impl("_flash_attention_forward", forward, "CPU")
-        library.impl("_flash_attention_backward", backward, "CPU")
-        patch.setattr("fla.models.contract.varlen.runs_on", lambda device: True)
-        yield calls

@@ -42,7 +42,7 @@ def test_balancing_keeps_the_experts_in_use():
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_next"])
 def test_the_auxiliary_loss_is_minimised_by_default_and_not_reported(model_type):
     def first_step(model=(), **keys):
-        trainer = Trainer(foreign_config(model_type, {"router_aux_loss_coef": 50} | dict(model), steps=1, **keys))
+        trainer = Trainer(foreign_config(model_type, {"router_aux_loss_coef": 500} | dict(model), steps=1, **keys))
         (line,) = trainer.run()
         assert trainer.model.config.output_router_logits == bool(model)
         return line["loss"], line["grad_norm"]

@@ -17,6 +17,8 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.modeling_outputs import CausalLMOutput
+from transformers.models.llama import modeling_llama
+from transformers.models.mistral import modeling_mistral
 
 from fla.evals import perplexity
 from fla.models.contract import FlopCounter
@@ -26,7 +28,6 @@ from tests.train.common import (
     FOREIGN,
     HYBRID,
     column,
-    flash_on_the_cpu,
     foreign_config,
     held_out,
     model_config,
@@ -106,26 +107,25 @@ def test_the_losses_are_those_of_each_document_alone_in_the_saved_model(on_cpu, 
     assert "impl" not in json.loads((trainer.folder / "final/config.json").read_text())
 
 
-@pytest.mark.parametrize("model_type", SHIPPED)
-def test_flash_attention_gives_the_losses_of_masks(on_cpu, model_type):
+@pytest.mark.parametrize("model_type", [*SHIPPED, "mistral"])
+def test_our_attention_gives_the_losses_of_masks(on_cpu, model_type):
     # The weights stand still, or Adam would magnify the rounding in which any two attentions differ.
-    keys = {"steps": 2, "learning_rate": 1e-12, "precision": "bf16", "gradient_checkpointing": True}
-    with flash_on_the_cpu() as calls:
-        masked = Trainer(foreign_config(model_type, {"attn_implementation": "sdpa"}, **keys))
-        run_masked = list(masked.run())
-        assert (masked.attention, calls) == ("sdpa", [])
-        flash = Trainer(foreign_config(model_type, **keys))
-        run_flash = list(flash.run())
-    assert (flash.attention, flash.model.config._attn_implementation) == ("fla_varlen", "sdpa")
-    assert flash.mix.pack(flash.mix.of_step(2, 4, 0)).offsets.tolist() in calls
-    for name, tolerance in {"loss": 2e-3, "grad_norm": 2e-2}.items():
-        assert column(run_flash, name) == pytest.approx(column(run_masked, name), rel=tolerance)
+    keys = {"steps": 2, "learning_rate": 1e-12, "gradient_checkpointing": True}
+    masked, ours = (Trainer(foreign_config(model_type, x, **keys)) for x in ({"attn_implementation": "eager"}, {}))
+    expected, found = list(masked.run()), list(ours.run())
+    assert (masked.attention, ours.attention, ours.model.config._attn_implementation) == ("eager", "fla", "sdpa")
+    for name in ("loss", "grad_norm"):
+        assert column(found, name) == pytest.approx(column(expected, name), rel=1e-4)
 
 
-@pytest.mark.parametrize(("model_type", "keys"), [("mistral", {}), ("gpt2", {}), ("llama", {"head_dim": 12})])
-def test_a_window_dropout_or_an_odd_head_keeps_the_masks(on_cpu, model_type, keys):
-    with flash_on_the_cpu():
-        assert Trainer(foreign_config(model_type, keys, precision="bf16")).attention == "sdpa"
+def test_a_model_that_needs_more_than_our_attention_keeps_its_masks(on_cpu, monkeypatch):
+    capped = AutoConfig.for_model("gemma2", vocab_size=257, head_dim=16, attn_implementation="sdpa", **FOREIGN["llama"])
+    assert Trainer(small_config(), model=AutoModelForCausalLM.from_config(capped)).attention == "sdpa"
+    assert Trainer(foreign_config("llama", {"attn_implementation": "sdpa"})).attention == "sdpa"
+    # This one has its window only in the mask.
+    monkeypatch.setattr(modeling_mistral, "MistralAttention", modeling_llama.LlamaAttention)
+    config = AutoConfig.for_model("mistral", vocab_size=257, attention_bias=False, **FOREIGN["mistral"])
+    assert Trainer(small_config(), model=AutoModelForCausalLM.from_config(config)).attention == "sdpa"
 
 
 @pytest.mark.gpu
@@ -133,9 +133,9 @@ def test_a_window_dropout_or_an_odd_head_keeps_the_masks(on_cpu, model_type, key
 @pytest.mark.parametrize("model_type", SHIPPED)
 def test_flash_attention_on_a_gpu(model_type, compiled):
     torch.compiler.reset()
-    masked = Trainer(foreign_config(model_type, {"impl": "reference"}))
+    masked = Trainer(foreign_config(model_type, {"impl": "reference", "attn_implementation": "eager"}))
     flash = Trainer(foreign_config(model_type, {"impl": "fused"}, precision="bf16", compile=compiled))
-    assert (masked.attention, flash.attention) == ("sdpa", "fla_varlen")
+    assert (masked.attention, flash.attention) == ("eager", "fla")
     assert column(flash.run(), "loss") == pytest.approx(column(masked.run(), "loss"), rel=0.01)
 
 
@@ -160,9 +160,8 @@ def test_one_whole_graph_serves_each_kind_of_block_whatever_the_documents(
 
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=counted, fullgraph=True))
     config = foreign_config(model_type, {"num_hidden_layers": 4}, precision=precision, learning_rate=1e-3)
-    with flash_on_the_cpu():
-        plain, compiled = Trainer(config), Trainer(dataclasses.replace(config, compile=True))
-        assert column(compiled.run(), "loss") == pytest.approx(column(plain.run(), "loss"), rel=3e-3)
+    plain, compiled = Trainer(config), Trainer(dataclasses.replace(config, compile=True))
+    assert column(compiled.run(), "loss") == pytest.approx(column(plain.run(), "loss"), rel=3e-3)
     sequences = plain.mix
     assert len({len(sequences.pack(sequences.of_step(step, 4, 0)).offsets) for step in (1, 2, 3, 4)}) > 1
     assert len(graphs) == (1 if model_type == "llama" else 2)
@@ -366,21 +365,20 @@ def test_a_sharded_compiled_checkpointed_llama_trains_as_a_plain_one(on_cpu, mon
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     config = foreign_config("llama", steps=3, precision="bf16", learning_rate=1e-3)
-    with flash_on_the_cpu():
-        expected = column(Trainer(config).run(), "loss")
-        monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-        trainer = Trainer(dataclasses.replace(config, compile=True, gradient_checkpointing=True))
-        try:
-            assert column(trainer.run(), "loss") == pytest.approx(expected, rel=3e-3)
-        finally:
-            trainer.processes.leave()
+    expected = column(Trainer(config).run(), "loss")
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    trainer = Trainer(dataclasses.replace(config, compile=True, gradient_checkpointing=True))
+    try:
+        assert column(trainer.run(), "loss") == pytest.approx(expected, rel=3e-3)
+    finally:
+        trainer.processes.leave()
 
 
 def test_the_command_samples_within_a_models_positions(capsys):
     main([write_config(foreign_config("gpt2", steps=1))])
     printed = capsys.readouterr().out
     assert "model: gpt2, " in printed
-    assert "attention: sdpa" in printed
+    assert "attention: fla" in printed
     assert printed.partition("sample:\n")[2].strip()
 
 

@@ -81,8 +81,9 @@ def build_config(
 
 def has_keys(model_type: object, keys: Iterable[str]) -> bool:
     """Whether the model type is known, and its config has all these keys."""
-    is_known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    return is_known and set(keys) <= {"model_type", *_fields(CONFIG_MAPPING[model_type])}
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        return False
+    return set(keys) <= {"model_type", *_fields(CONFIG_MAPPING[model_type])}
 
 
 def impl_of(config: PreTrainedConfig, section: Mapping[str, Any]) -> str | None:

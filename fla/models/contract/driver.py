@@ -13,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from fla.layers import softmax
 from fla.layers.attention import Attention
+from fla.layers.documents import Documents
 from fla.models import graphs
 from fla.models.config import DeltaConfig, is_ours
-from fla.models.contract import varlen
+from fla.models.contract.attention import TRIAL, can_take_ours, has_ours
 from fla.models.contract.experts import routed_layers
 from fla.models.contract.limits import angles_depend_on_length, limits_of
 from fla.models.contract.probe import reach
@@ -53,6 +55,7 @@ class Driver:
 
     attention: str | None = None  # The implementation that `prepare` has chosen
     has_unused = False  # Whether a pass can leave a parameter without a gradient
+    _named: str | None = None  # What the config then names, if not its own
     _is_compiled = False
 
     def __init__(self, model: Any) -> None:
@@ -108,26 +111,30 @@ class Driver:
         self._aux_weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
         has_bias = any(layer.bias is not None for layer in routed_layers(model))
         self._asks_aux = bool(packing.balances_experts and self._aux_weight and not has_bias)
-        attention = model.config.get_text_config()._attn_implementation
-        if packing.in_bf16 and not packing.keeps_attention and varlen.runs_on(model.device) and varlen.suits(model):
-            self.attention, verdicts = varlen.TRIAL, varlen.start_trial()
-            self._check_packing()
-            attention = varlen.NAME if verdicts and all(verdicts) else attention
-        self.attention = attention
+        own = model.config.get_text_config()._attn_implementation
+        self.attention = softmax.NAME if own == "sdpa" and has_ours(model) else own
+        if self.attention == "sdpa" and not packing.keeps_attention:
+            self.attention, self._named = softmax.NAME, TRIAL
+            if can_take_ours(model, self._run_trial):
+                self._named = softmax.NAME
+                with contextlib.suppress(ValueError):  # Some other part of it may depend on the mask.
+                    return self._check_packing()
+            self.attention, self._named = own, None
         self._check_packing()
 
     @contextlib.contextmanager
     def packed(self) -> Iterator[None]:
         """Around forward passes and their backward passes. Outside, the model has its own attention, to generate."""
         config = self.model.config.get_text_config()
-        own, config._attn_implementation = config._attn_implementation, self.attention or config._attn_implementation
+        own = config._attn_implementation
+        config._attn_implementation = self._named or own
         try:
             yield
         finally:
             config._attn_implementation = own
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
-        """What `loss` takes. Flash attention gets one row; any other makes a square mask, and gets a row a sequence."""
+        """What `loss` takes: a row for each sequence or, for transformers' flash attention, one row with offsets."""
         return self._inputs(batch, self._packing.length)
 
     def loss(self, call: Callable, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -144,17 +151,29 @@ class Driver:
         return loss, loss if imbalance is None else loss + self._aux_weight * imbalance
 
     def _inputs(self, batch: Batch, length: int) -> dict[str, Any]:
-        is_row = self.attention in (varlen.NAME, varlen.TRIAL) or "flash" in str(self.attention)
-        ids, targets, offsets = batch if is_row else _padded(batch, math.ceil(batch[0].size / length) * length)
-        documents = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
-        arrays = {"input_ids": ids, "position_ids": np.arange(ids.size) - offsets[documents], "seq_idx": documents}
-        inputs: dict[str, Any] = {
-            name: self._on_device(array.reshape(-1, ids.size if is_row else length)) for name, array in arrays.items()
-        }
-        if is_row:
-            bounds = self._varying(self._on_device(offsets))
+        ids, targets, offsets = _padded(batch, math.ceil(batch[0].size / length) * length)
+        numbers = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+        arrays = {"input_ids": ids, "position_ids": np.arange(ids.size) - offsets[numbers], "seq_idx": numbers}
+        width = ids.size if (is_row := "flash" in str(self.attention)) else length
+        inputs: dict[str, Any] = {name: self._on_device(array.reshape(-1, width)) for name, array in arrays.items()}
+        bounds = self._varying(self._on_device(offsets))
+        if self.attention == softmax.NAME:
+            inputs["documents"] = Documents(inputs["input_ids"], offsets=bounds)
+        elif is_row:
             inputs |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": length, "max_length_k": length}
         return inputs | {"shift_labels": self._on_device(targets)}
+
+    def _logits(self, **inputs: Any) -> Tensor:
+        inputs.pop("shift_labels", None)
+        with self._autocast():
+            return self.model(**inputs, use_cache=False, return_dict=True).logits
+
+    @torch.no_grad()
+    def _run_trial(self) -> None:
+        ids = np.zeros((1, 2), np.int64)
+        self.model.eval()
+        with self.packed():
+            self._logits(**self._inputs((ids, ids, np.array([0, 1, 2])), 2))
 
     def _autocast(self) -> contextlib.AbstractContextManager:
         return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._packing.in_bf16)
@@ -173,12 +192,7 @@ class Driver:
         start, stop = end - length + (length // 3 | 1), end - 1
         ids = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(1, end))
         inputs = self._inputs((ids, ids, np.array([*range(0, end, length), start, end], np.int32)), length)
-        row = inputs.pop("shift_labels")[:, :length]
-
-        def logits(**given: Any) -> Tensor:
-            with self._autocast():
-                return model(**given, use_cache=False, return_dict=True).logits
-
+        row, logits = inputs["shift_labels"][:, :length], self._logits
         refusal = f"{model.config.model_type} cannot be trained on packed text"
         try:
             with self.packed():
@@ -245,7 +259,7 @@ class _OwnDriver(Driver):
     """Our models and their subclasses take offsets, find their own loss, and need no probe."""
 
     def _compile(self, block: Any) -> None:
-        # Our softmax attention runs each document alone, which a graph cannot: it would do every pair of tokens.
+        # Without flash attention, a softmax layer runs each document alone. A graph would do every pair in the row.
         part = block.mlp if isinstance(getattr(block, "attn", None), Attention) else block
         part.forward = torch.compile(part.forward, fullgraph=True)
 
@@ -253,7 +267,7 @@ class _OwnDriver(Driver):
         if not is_ours(type(self.model)):
             return super().graph_obstacle()
         if "full_attention" in self.model.config.layer_types:
-            return "softmax layers read the documents' lengths on the host"
+            return "the model has softmax layers"
         if not self.model.config.fuse_cross_entropy:
             return "model.fuse_cross_entropy is off"
         return graphs.obstacle(self.model)
@@ -273,8 +287,9 @@ class _OwnDriver(Driver):
         return {"input_ids": ids, "shift_labels": targets, "cp_context": context, "num_items_in_batch": count}
 
     def loss(self, call: Callable, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        with self._autocast():  # Outside training the model would return every logit.
-            loss = call(**inputs, use_cache=False, logits_to_keep=int(not self.model.training)).loss
+        kept = int(not self.model.training)  # Outside training the model would return every logit.
+        with self._autocast():
+            loss = call(**inputs, max_length_q=self._packing.length, use_cache=False, logits_to_keep=kept).loss
         return loss, loss
 
     def check_causal(self) -> None:
@@ -288,4 +303,8 @@ def _padded(batch: Batch, length: int) -> Batch:
     """With one more document, which has no targets. It is empty unless the last held-out sequence is short."""
     ids, targets, offsets = batch
     widths = (0, 0), (0, length - ids.size)
-    return np.pad(ids, widths), np.pad(targets, widths, constant_values=IGNORED), np.append(offsets, length)
+    return (
+        np.pad(ids, widths),
+        np.pad(targets, widths, constant_values=IGNORED),
+        np.append(offsets, length).astype(np.int32),
+    )

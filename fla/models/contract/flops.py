@@ -33,7 +33,7 @@ class FlopCounter:
         self._per_token = 6 * (weights + states)
         self._softmax = Counter((x.num_heads * x.head_dim, x.window_size) for x in modules if isinstance(x, Attention))
         if not isinstance(config, DeltaConfig):
-            self._softmax.update(_softmax_layers(config))
+            self._softmax.update(softmax_layers(config))
 
     def __call__(self, offsets: np.ndarray) -> int:
         lengths = np.diff(offsets).astype(np.int64)
@@ -45,7 +45,7 @@ class FlopCounter:
         return flops
 
 
-def _softmax_layers(config: Any) -> list[tuple[int, int | None]]:
+def softmax_layers(config: Any) -> list[tuple[int, int | None]]:
     """The width and the window of each, in a config of transformers'."""
     # Read past the attributes, which refuse to answer if a size varies by layer.
     keys = vars(config) | {alias: vars(config).get(key) for alias, key in config.attribute_map.items()}

@@ -46,7 +46,8 @@ def read_untrained(name: str | None, model: Any) -> Untrained:
     if shards == [None] and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
         shards = [find(file) for file in set(json.loads(index.read_bytes())["weight_map"].values())]
     # These are the keys that loading lets pass. Some patterns also match the model's own, as GPT-2's attn.bias does.
-    patterns, own, tensors = model._keys_to_ignore_on_load_unexpected or (), model.state_dict().keys(), {}
+    patterns, own = model._keys_to_ignore_on_load_unexpected or (), model.state_dict().keys()
+    tensors: dict[str, Tensor] = {}
     for shard in filter(None, shards):
         with safe_open(shard, "pt") as stored:
             passed = (key for key in stored.keys() if any(re.search(x, key) for x in patterns))  # noqa: SIM118
