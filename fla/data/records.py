@@ -116,7 +116,8 @@ def _scan(path: Path, line: int, written: str, starts: re.Pattern[str] = _VALUE)
             value, end = _DECODER.raw_decode(written, start)
         except json.JSONDecodeError as error:
             cause, last = re.sub("( starting)? at$", "", error.msg), line + written.count("\n", start, error.pos)
-            cause = cause.lower() + ("" if last == line else f" (found on line {last})")
+            cause = f"{cause.lower()} at {written[error.pos : error.pos + 20]!r}"
+            cause += "" if last == line else f" (found on line {last})"
             raise ValueError(f"{path}, line {line}: not valid JSON: {cause}") from None
         except RecursionError:
             raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from None
@@ -159,7 +160,8 @@ def read_csv(path: Path, options: Options) -> Records:
                 raise ValueError(f"{place}: {len(row)} fields where the header has {len(header)}; {advice}")
             if not is_quoted and any("\n" in field or delimiter in field for field in row):
                 if _looks_like_rows(row, delimiter):
-                    raise ValueError(f"{place}: a quote joins lines that look like rows; {_QUOTING}")
+                    advice = "if they are, put quotes around the field that has one; if not, use JSON Lines"
+                    raise ValueError(f"{place}: a quote joins lines that look like rows; {advice}")
                 is_quoted = True  # The file's writer quotes, so its quotes are meant.
             yield place, {header[index]: row[index]}
     except csv.Error as error:

@@ -179,8 +179,9 @@ def _numbers(fields: dict[str, Any], size: int, where: str) -> np.ndarray | None
     """A document starts where the mask's value changes, the positions do not rise, or one of the lengths ends."""
     given = {name: np.asarray(fields[name]) for name in records.LAYOUT if fields.get(name) is not None}
     for name, own in given.items():
-        if own.ndim != 1 or own.dtype.kind not in "biuf" or size != (own.sum() if name == "seq_lengths" else len(own)):
-            raise ValueError(f"{where}: {name} must be a list of numbers that fits the row's {size} token ids")
+        is_whole = own.dtype.kind in "biuf" and np.isfinite(own).all() and (own == own.astype(int)).all()
+        if own.ndim != 1 or not is_whole or size != (own.sum() if name == "seq_lengths" else len(own)):
+            raise ValueError(f"{where}: {name} must be a list of whole numbers that fits the row's {size} token ids")
     if not given:
         return None
     mask, positions = given.get("attention_mask", np.ones(size)), given.get("position_ids", np.arange(size))

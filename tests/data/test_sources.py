@@ -217,6 +217,8 @@ BROKEN = [
     ("a.jsonl", b"[" * 10**5, "a.jsonl, line 1: the JSON is nested too deeply"),
     ("a.jsonl", b'{"input_ids": "[72, 105]"}', "a.jsonl, line 1: input_ids is a string"),
     ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [1]}', "line 1: attention_mask must .* 2 token ids"),
+    ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [1, NaN]}', "line 1: attention_mask must"),
+    ("a.jsonl", b'// made today\n"a"', "line 1: not valid JSON: expecting value at '// made today"),
     ("a.jsonl", b'{"input_ids": [1, 2], "seq_lengths": [1, 2]}', "line 1: seq_lengths must"),
 ]
 
