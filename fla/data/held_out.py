@@ -77,7 +77,7 @@ class Lineage:
 
     def settled(self, corpora: Sequence[Corpus]) -> "Lineage":
         """With spans in place of each `ByPosition`, less the passages that had a copy, and so were trained on."""
-        found = [corpus for corpus in corpora if isinstance(self.positions.get(corpus.digest), ByPosition)]
+        found = {own.digest: own for own in corpora if isinstance(self.positions.get(own.digest), ByPosition)}.values()
         positions = {digest: own for digest, own in self.positions.items() if not isinstance(own, ByPosition)}
         held = [self.held]
         for corpus in found:
@@ -114,7 +114,8 @@ def untrained_part(corpus: Corpus, trained: Sequence[Corpus], before: Lineage, a
     is_trained = (sum(_copies(other, keys) for other in trained) > 0) & ~after.is_unseen(keys)
     if np.isin(keys, before.seen).any():
         is_trained |= ~before.is_unseen(keys)
-    return gaps(_spans(corpus, keys[is_trained]), corpus.size)
+    earlier = gaps(map(tuple, before.positions.get(corpus.digest, [(0, corpus.size)])), corpus.size)
+    return gaps([*_spans(corpus, keys[is_trained]), *earlier], corpus.size)
 
 
 def gaps(spans: Iterable[Span], size: int) -> list[Span]:

@@ -42,7 +42,6 @@ class Data:
         for entry in trained:
             with _in_one_source("data", entry) if len(trained) > 1 else contextlib.nullcontext():
                 self.corpora.append(_load(entry, tokenizer, rules, records, is_trained=True))
-        self.lineage = (lineage or Lineage()).settled(self.corpora)
         weights = [Fraction(str(e.weight or corpus.size)) for e, corpus in zip(trained, self.corpora, strict=True)]
         self.shares = [weight / sum(weights) for weight in weights]
         kept = {record["path"]: record.get("rules", 2) for record in records if not record["share"]}
@@ -51,6 +50,7 @@ class Data:
             with _in_one_source("eval_data", entry):
                 self.corpora.append(_load(entry, tokenizer, self.source_rules[-1], records, is_trained=False))
         self._check_apart()
+        self.lineage = (lineage or Lineage()).settled(self.corpora)
         parts = [(corpus.digest, str(share)) for corpus, share in zip(self.corpora, self.shares, strict=False)]
         self.digest = self.corpora[0].digest if len(trained) == 1 else digest_of(parts)
         self.full_digest = digest_of([self.digest, *(corpus.digest for corpus in self.corpora)])

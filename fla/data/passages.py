@@ -49,7 +49,8 @@ def _cut(text: str, start: int) -> int:
     first = start + _SHORTEST
     codes = np.frombuffer(text[first : start + LONGEST].encode("utf-32-le"), "<u4").astype(np.uint8)
     words: np.ndarray = np.ndarray(len(codes) - 7, "<u8", codes, strides=(1,)) * np.uint64(0x9E3779B97F4A7C15)
-    anchor = first + int(((words[:-8] ^ words[8:] >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)).argmin())
+    hashes = (words[:-8] ^ words[8:] >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
+    anchor = first + len(hashes) - 1 - int(hashes[::-1].argmin())  # The last, if text repeats
     matches = (pattern.match(text, anchor - _SHORTEST // 2, anchor) for pattern in _STARTS)
     return next((match.end() for match in matches if match), anchor)
 

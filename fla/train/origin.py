@@ -22,15 +22,16 @@ class Origin:
     """`saved` is the folder to resume from, and `progress` its record. A new run has neither.
 
     With no output, only `data_digest` can show that a run under runs/ had the same text by another path.
+    `loaded_from` is the `name_or_path` of a model that the caller has built.
     """
 
-    def __init__(self, config: TrainConfig, data_digest: str | None = None) -> None:
+    def __init__(self, config: TrainConfig, data_digest: str | None = None, loaded_from: str | None = None) -> None:
         self.config, self.saved = config, resume_point(config, data_digest)
         self.progress = checkpoints.read_progress(self.saved) if self.saved else None
         self.rules = self.progress.data_rules if self.progress else RULES
         self.init_from = self._kept(config.init_from)
         if self.progress is None:
-            self._lineage = _lineage_of(config.init_from)
+            self._lineage = _lineage_of(config.init_from or loaded_from)
         else:
             self._lineage = (
                 Lineage.from_record(self.progress.sources[0]["lineage_before"]) if self.rules > 2 else Lineage()

@@ -172,3 +172,4 @@ def test_after_an_older_run_no_copy_is_scored_or_trained_on():
     new = Phase(["corpus", "copy.jsonl", "corpus/web.jsonl"], lineage)
     assert new.each[1:] == [set(), set()] and set() < new.scored <= old.scored - old.trained
     assert not new.scored & new.trained
+    assert Phase(write_documents("new.jsonl", words(99, 9)), lineage, eval_data="corpus").scored == new.scored

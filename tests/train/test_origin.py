@@ -11,11 +11,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from fla.data.mix import Mix
 from fla.data.shards import load_corpus
 from fla.data.sources import Source
 from fla.data.tokenizer import byte_tokenizer
 from fla.train import Trainer, load_config
 from fla.train.__main__ import main
+from fla.train.origin import Origin
 from tests.data.test_shards import learned_tokenizer
 from tests.train import hub
 from tests.train.common import read_metrics, run, small_config, write_config, write_documents, zero_tail
@@ -188,6 +190,8 @@ def test_a_second_phase_takes_the_lineage_of_the_first_and_resumes_without_it():
     config = continued("parent/final", seq_len=16, save_every=2, output="out")
     second = Trainer(config)
     assert scored(second) == scored(first) != scored(Trainer(small_config()))
+    data = Origin(small_config(), loaded_from="parent/final").load_data(byte_tokenizer())
+    assert [Mix(data, 32, 65536).parts[0].division.scored] == scored(first)
     second.stop()
     list(second.run())
     shutil.rmtree("parent")
