@@ -5,16 +5,13 @@ fixed by the checkpoints. Other models use it too, so it is on the list only whi
 """
 
 import contextlib
-import copy
-import dataclasses
 import functools
-import importlib.util
 import re
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, cached_file
@@ -93,37 +90,9 @@ def wrap_peft(ours: type[nn.Module]) -> None:
     BaseTuner.inject_adapter = inject_adapter  # type: ignore[method-assign,assignment]
 
 
-@dataclasses.dataclass
-class AfterImport:
-    """An import finder that waits for PEFT, which is optional and slow to import."""
-
-    action: Callable[[], None]
-    searching: bool = False
-
-    def find_spec(self, name: str, *_: Any) -> Any:
-        if name != "peft" or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec is not None and spec.loader is not None:
-            execute, spec.loader = spec.loader.exec_module, copy.copy(spec.loader)  # Other modules may share it.
-
-            def exec_module(module: Any) -> None:
-                execute(module)
-                self.action()
-
-            spec.loader.exec_module = exec_module
-        return spec
-
-
 def once_peft_is_imported(action: Callable[[], None]) -> None:
-    if sys.modules.get("peft") is not None:
-        action()
-    else:
-        sys.meta_path.insert(0, AfterImport(action))
+    """PEFT is optional, and slow to import."""
+    wrapt.register_post_import_hook(lambda _: action(), "peft")
 
 
 def copy_llamas_targets(model_type: str) -> None:
