@@ -29,6 +29,11 @@ HARMLESS_KEYWORDS = frozenset(
         "use_cache",
     }
 )
+# The keywords that say where a call's documents are
+MARKS = (
+    *("cu_seqlens", "cu_seqlens_cpu", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("position_ids", "seq_idx", "cp_context", "documents"),
+)
 
 
 def tensor_cache(fn: Callable[Params, Result]) -> Callable[Params, Result]:

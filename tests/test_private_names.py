@@ -28,7 +28,7 @@ OTHERS = {
     "sys": "_getframe",
     "torch": "_assert_async _foreach_add_ _foreach_copy_ ops.aten.add.Tensor._schema",
     "torch._C": """_are_functorch_transforms_active _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack
-        _get_fp32_precision_getter""",
+        _current_graph_task_id _get_fp32_precision_getter""",
     "torch._C._dynamo.guards": "_empty_strided_cpu _empty_strided_cuda",
     "torch._dynamo": "mark_static_address maybe_mark_dynamic",
     "torch.autograd": "forward_ad._current_level function.BackwardCFunction.maybe_clear_saved_tensors",
@@ -38,7 +38,7 @@ OTHERS = {
     "torch.utils._python_dispatch": "TorchDispatchMode",
     "transformers:GenerationMixin": """_assisted_decoding _prefill _prepare_cache_for_generation
         _expand_inputs_for_generation _prepare_model_inputs _prepare_position_ids_for_generation""",
-    "transformers:PreTrainedConfig": "_attn_implementation",
+    "transformers:PreTrainedConfig": "_attn_implementation _auto_class",
     "transformers:PreTrainedModel": """_can_compile_fullgraph _init_weights _input_embed_layer _no_split_modules
         _keep_in_fp32_modules_strict _keys_to_ignore_on_load_unexpected _skip_keys_device_placement _supports_sdpa
         _tied_weights_keys""",

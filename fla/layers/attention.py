@@ -10,6 +10,7 @@ from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fla.layers.boundaries import allowed, find_documents
+from fla.layers.cache import for_this_pass
 from fla.layers.documents import Documents
 from fla.layers.softmax import Layout, attend
 from fla.modules.backend import runs_kernels
@@ -82,7 +83,7 @@ class Attention(nn.Module):
         output_attentions: bool | None = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None, Cache | None]:
-        x, cache = autocast_once(hidden_states), past_key_values
+        x, cache = autocast_once(hidden_states), for_this_pass(past_key_values, self.layer_idx)
         seen = 0 if cache is None else self._open(cache)
         documents, scale = find_documents(x, attention_mask, kwargs, seen), self.head_dim**-0.5
         if (context := documents.context) is not None:

@@ -12,9 +12,9 @@ from fla.layers.documents import Documents
 from fla.layers.tree import read_tree
 from fla.ops.cp.context import check_share
 from fla.runtime.tracing import can_wait, require
+from fla.utils import MARKS
 
 OFFSETS = "cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k"
-MARKS = *OFFSETS, "cu_seqlens_cpu", "max_length_q", "max_length_k", "position_ids", "seq_idx", "cp_context", "documents"
 HIDDEN = -1000  # Additive masks hide with anything from -10,000, rounded to bfloat16, to -inf.
 
 
@@ -41,7 +41,7 @@ def find_documents(
         return documents
     if keywords.get("tree_segment_parents") is not None:
         documents = Documents(tokens)
-        documents.tree = read_tree(tokens, mask, keywords)
+        documents.tree = read_tree(tokens, mask, {x: keywords.pop(x) for x in list(keywords) if x.startswith("tree_")})
         return documents
 
     offsets = next((marks[name] for name in OFFSETS if name in marks), None)

@@ -1,13 +1,17 @@
 """A recurrent layer's place in a transformers cache."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, StaticLayer
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, StaticCache, StaticLayer
 
+from fla.runtime.recompute import as_at_first
 from fla.runtime.tracing import mark_static_address
+
+NO_PREFIX = "Prefix tuning and cartridges work by keys, which a recurrent layer cannot read: use prompt tuning or LoRA"
 
 
 class State(NamedTuple):
@@ -36,7 +40,7 @@ class Recorded(NamedTuple):
 class RecurrentCacheLayer(CacheLayerMixin):
     """Holds a layer's state, counts its tokens (padding included) and can take back recorded ones.
 
-    With `max_cache_len` it is static: its tensors keep their addresses, as a CUDA graph needs.
+    With `max_cache_len` (-1 for no limit) it is static: its tensors keep their addresses, as a CUDA graph needs.
     """
 
     is_sliding = False
@@ -52,10 +56,10 @@ class RecurrentCacheLayer(CacheLayerMixin):
 
     def __copy__(self) -> Self:
         """A copy gets states of its own, since a step overwrites them."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self), history=list(self.history), seen=self.seen + 0)
-        copy.state = None if self.state is None else self.state.map(torch.clone)
-        return copy
+        twin = shallow_copy(self)
+        twin.history, twin.seen = list(self.history), self.seen + 0
+        twin.state = None if self.state is None else self.state.map(torch.clone)
+        return twin
 
     @property
     def is_compileable(self) -> bool:  # type: ignore[override]
@@ -66,9 +70,14 @@ class RecurrentCacheLayer(CacheLayerMixin):
         """A CUDA graph's steps leave no record, so `generate` is not to count on one."""
         return self.max_cache_len is None
 
-    def may_overwrite(self) -> bool:
-        """Whether there is a state, and neither a backward nor a crop can need it after the next forward."""
-        if self.state is None or self.record_past or torch.is_grad_enabled():
+    def may_overwrite(self, convolutions: int) -> bool:
+        """Whether there is a whole state, and neither a backward nor a crop can need it after the next forward."""
+        if (
+            self.state is None
+            or len(self.state.convolutions) < convolutions
+            or self.record_past
+            or torch.is_grad_enabled()
+        ):
             return False
         state = self.state.recurrent
         return not state.requires_grad and (not state.is_inference() or torch.is_inference_mode_enabled())
@@ -92,7 +101,8 @@ class RecurrentCacheLayer(CacheLayerMixin):
         self.seen += length
 
     def _store(self, state: State | None) -> None:
-        if self.max_cache_len is None:
+        lacks_some = self.state and state and len(self.state.convolutions) < len(state.convolutions)
+        if self.max_cache_len is None or lacks_some:
             self.state = state
         elif self.state is not None:
             state = self.state.map(torch.zeros_like) if state is None else state
@@ -105,6 +115,13 @@ class RecurrentCacheLayer(CacheLayerMixin):
                 for buffer in (*self.state.tensors(), self.seen):
                     mark_static_address(buffer)
         self.is_initialized = self.state is not None
+
+    def replace(self, state: State) -> None:
+        """Go on from a copy of the caller's state, which a step would otherwise overwrite."""
+        state = state.map(lambda x: x.clone(memory_format=torch.contiguous_format))
+        if self.state is None:
+            self._store(state)
+        self.state, self.history = state, []
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         self.record_past = True
@@ -158,7 +175,7 @@ class RecurrentCacheLayer(CacheLayerMixin):
         return self.max_cache_len or -1
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.max_cache_len or int(self.seen) + query_length, 0
+        return (limit if (limit := self.get_max_length()) > 0 else int(self.seen) + query_length), 0
 
     def offload(self) -> None:
         """The state does not grow, so it stays on its device."""
@@ -169,6 +186,47 @@ class RecurrentCacheLayer(CacheLayerMixin):
         raise ValueError("this cache layer holds a recurrent state, not keys and values: is its layer_idx used twice?")
 
     lazy_initialization = update
+
+
+def shallow_copy(x: Any) -> Any:
+    twin = object.__new__(type(x))
+    vars(twin).update(vars(x))
+    return twin
+
+
+def snapshot(cache: Any) -> Any:
+    """A copy that shares the cache's tensors. None if some layer would change those in place."""
+    kinds = RecurrentCacheLayer, DynamicLayer
+    if (
+        cache is None
+        or isinstance(cache, StaticCache)
+        or not all(type(x) in kinds or is_empty(x) for x in cache.layers)
+    ):
+        return None
+    twin = copy.copy(cache)
+    twin.layers = [shallow_copy(layer) for layer in cache.layers]
+    for layer in twin.layers:
+        layer.history = []
+    return twin
+
+
+def for_this_pass(cache: Any, layer_idx: int | None) -> Any:
+    """The cache or, when checkpointing repeats a call, a copy of it as it was then. So it advances only once."""
+    is_again, before = as_at_first(lambda: snapshot(cache)) if isinstance(cache, Cache) else (False, None)
+    if is_again and (before := snapshot(before)) is not None:
+        return before
+    if is_again and not all(map(is_empty, cache.layers[layer_idx:][:1])):  # An empty one was made in this pass.
+        raise ValueError(
+            "checkpointing runs this call again, and its cache has moved on: give torch.utils.checkpoint "
+            "use_reentrant=False and the call a fla.models.utils.Cache, or leave the call out of the checkpoint"
+        )
+    return cache
+
+
+def is_empty(layer: Any) -> bool:
+    if hasattr(layer, "has_previous_state"):  # transformers' own entry for a recurrent state
+        return not any(layer.has_previous_state.values())
+    return not layer.is_initialized
 
 
 def position_of(memory: RecurrentCacheLayer | None) -> tuple[int | Tensor, bool]:
@@ -190,12 +248,11 @@ def recurrent_cache_layer(cache: Cache, layer_idx: int | None) -> RecurrentCache
     if isinstance(stock, RecurrentCacheLayer):
         return stock
     if isinstance(stock, CacheLayerMixin) and stock.is_initialized and stock.get_seq_length() > 0:
-        raise ValueError(
-            f"layer {layer_idx} is recurrent, and cannot read the keys and values that the cache holds for it. "
-            "Prefix tuning and cartridges work by such keys: use prompt tuning or LoRA instead"
-        )
+        raise ValueError(f"the cache holds keys and values for layer {layer_idx}. {NO_PREFIX}")
     layer = RecurrentCacheLayer(
-        max_cache_len=stock.max_cache_len if isinstance(stock, StaticLayer) else None,
+        max_cache_len=cache.get_max_length()
+        if isinstance(cache, StaticCache) or isinstance(stock, StaticLayer)
+        else None,
         record_past=getattr(stock, "record_past", False) or getattr(cache, "record_past", False),
     )
     cache.layers[layer_idx] = layer

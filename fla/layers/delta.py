@@ -1,7 +1,6 @@
 """What the two delta-rule layers share: everything but the shape of their gates."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,7 +11,7 @@ from transformers.cache_utils import Cache
 
 from fla.layers import mixer
 from fla.layers.boundaries import find_documents
-from fla.layers.cache import RecurrentCacheLayer, State, position_of, recurrent_cache_layer
+from fla.layers.cache import RecurrentCacheLayer, State, for_this_pass, position_of, recurrent_cache_layer
 from fla.layers.mixer import Config, Layout, OwnGate, Weights
 from fla.modules import FusedRMSNormGated, RMSNorm, ShortConvolution
 from fla.modules.backend import IMPLS, runs_kernels
@@ -25,10 +24,12 @@ from fla.ops.cp.context import check_share
 from fla.ops.rules import GDN2, Rule
 from fla.runtime.modules import MarksParameters, are_snapshots, members
 from fla.runtime.tracing import is_eager
-from fla.utils import autocast_once, check_choice, check_flags, check_positive, check_sizes
+from fla.utils import autocast_once, check_choice, check_flags, check_keywords, check_positive, check_sizes
 
 MODES = ("chunk", "fused_recurrent")
 DECAY_PARAMETERS = ("A_log", "dt_bias")
+# Tokenizers, PEFT and TRL pass these to every model, and a block passes its rotary positions to every layer.
+UNREAD = ("logits_to_keep", "position_embeddings", "special_tokens_mask", "task_ids", "token_type_ids")
 
 
 def value_heads(head_dim: int, expand_v: float, num_heads: int, num_v_heads: int | None) -> tuple[int, int]:
@@ -77,8 +78,7 @@ class DeltaLayer(MarksParameters):
         check_flags(use_short_conv=use_short_conv, allow_neg_eigval=allow_neg_eigval, conv_bias=conv_bias)
         check_choice("mode", mode, MODES)
         check_choice("impl", impl, IMPLS)
-        for name in unknown:
-            warnings.warn(f"{type(self).__name__} ignores the unknown option {name!r}", stacklevel=3)
+        check_keywords(unknown)
         self.hidden_size, self.expand_v, self.layer_idx = hidden_size, expand_v, layer_idx
         self.mode, self.impl, self.allow_neg_eigval = mode, impl, allow_neg_eigval
         self.use_short_conv, self.conv_size = use_short_conv, conv_size
@@ -207,8 +207,9 @@ class DeltaLayer(MarksParameters):
             raise ValueError(f"hidden_states must be [B, T, {self.hidden_size}], got {tuple(hidden_states.shape)}")
         x = autocast_once(hidden_states)
         cache = kwargs.pop("cache", None) if past_key_values is None else past_key_values
-        memory = None if cache is None else recurrent_cache_layer(cache, self.layer_idx)
+        memory = None if cache is None else recurrent_cache_layer(for_this_pass(cache, self.layer_idx), self.layer_idx)
         documents = find_documents(x, attention_mask, kwargs, *position_of(memory))
+        check_keywords(kwargs, UNREAD)
         cu_seqlens, context = documents.offsets, documents.context
         if context is not None:
             check_share(context, x, past_key_values=cache)
@@ -216,7 +217,7 @@ class DeltaLayer(MarksParameters):
         fusing = runs_kernels(self.impl, x)
         config, weights = self._config(), self._weights(fusing)
         steps = x.shape[1] == 1 and cu_seqlens is None and is_eager(x) and are_snapshots(*weights.convolutions)
-        inplace = steps and memory is not None and memory.may_overwrite()
+        inplace = steps and memory is not None and memory.may_overwrite(len(weights.convolutions))
         layout = Layout(documents.real, cu_seqlens, memory is not None, inplace, context, documents.tree)
         if memory is not None and memory.record_past and cu_seqlens is None:
             return forward_recorded(x, config, weights, layout, memory), None, cache

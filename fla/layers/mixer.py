@@ -151,7 +151,7 @@ def convolve_and_scan(
 ) -> tuple[Tensor, State]:
     """In place, a row with a negative entry in `slots` leaves its states alone."""
     (H, HV, K, V), (_, cu_seqlens, keep_state, inplace, context, _) = config.heads, layout
-    initial_state, histories = (None, (None,) * 3) if entry is None else entry
+    initial_state, histories = (None, ()) if entry is None else entry
 
     def operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
         q, k, v = q.unflatten(2, (H, K)), k.unflatten(2, (H, K)), v.unflatten(2, (HV, V))
@@ -163,7 +163,7 @@ def convolve_and_scan(
     common = Common(output_final_state=keep_state, impl=config.impl, state_v_first=True)
     chunks = Chunks(cp_context=context)
     convolving = ConvolveOptions(silu=True, output_final_state=keep_state, inplace=inplace)
-    inputs = list(zip(weights.convolutions, (tokens.q, tokens.k, tokens.v), histories, strict=False))
+    inputs = list(zip(weights.convolutions, (tokens.q, tokens.k, tokens.v), histories or (None,) * 3, strict=False))
     branches = tuple(Branch(x, part.weight, part.bias, state) for part, x, state in inputs if type(part) is Filter)
     if branches and context is not None:
         branches = across_seam(branches, context)

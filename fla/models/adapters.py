@@ -1,10 +1,12 @@
 """Have PEFT treat our models as a Llama: adapt the same projections by default, and find the input embedding.
+Refuse the prompts that it would learn wrongly.
 
 PEFT knows tied embeddings only by a list of names, and asks the model nothing before it reads that list. Our name is
 fixed by the checkpoints. Other models use it too, so it is on the list only while one of ours gets its adapter.
 """
 
 import contextlib
+import copy
 import functools
 import re
 from collections.abc import Callable
@@ -15,6 +17,10 @@ import wrapt
 from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, cached_file
+
+from fla.layers.boundaries import find_documents
+from fla.layers.cache import NO_PREFIX
+from fla.layers.delta import DeltaLayer
 
 NAME = "embeddings"
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "token")
@@ -47,8 +53,47 @@ def names_the_embedding(config: Any) -> bool:
 
 def note_training(config: Any, adapter: Any, subfolder: str | None, options: dict[str, Any]) -> None:
     """PEFT shapes an adapter before it reads the weights, so the config carries what they show. It is never saved."""
+    if config is not None:
+        config._was_saved = True
     if getattr(config, "ensure_weight_tying", False) and names_the_embedding(config):
         config._trained_apart = were_trained_apart(saved_weights(adapter, subfolder, options))
+
+
+def with_our_names(config: Any) -> Any:
+    """A copy that says `embeddings` for `embed_tokens`, as most recipes and TRL call it, if it names that."""
+    changes: dict[str, Any] = {}
+    for key in ("target_modules", "modules_to_save", "trainable_token_indices"):
+        if isinstance(names := getattr(config, key, None), dict | list | set):
+            ours = [re.sub(r"\bembed_tokens$", NAME, x) if isinstance(x, str) else x for x in names]
+            if ours != list(names):
+                changes[key] = (
+                    dict(zip(ours, names.values(), strict=True)) if isinstance(names, dict) else type(names)(ours)
+                )
+    if not changes or getattr(config, "_was_saved", False):  # A saved adapter that has the name was trained without.
+        return config
+    vars(config := copy.copy(config)).update(changes)
+    return config
+
+
+def check_prompt(model: Any, call: dict[str, Any]) -> None:
+    """PEFT puts one prompt before a whole row, and drops the positions or leaves the offsets where they were."""
+    if not any(isinstance(module, DeltaLayer) or hasattr(module, "fla_patch") for module in model.modules()):
+        return
+    if model.active_peft_config.peft_type in ("PREFIX_TUNING", "CARTRIDGE"):
+        raise ValueError(NO_PREFIX)
+    tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+    if tokens is not None and find_documents(tokens, call.get("attention_mask"), call).offsets is not None:
+        raise ValueError("a learnt prompt would reach only the first of a row's packed documents: pad them instead")
+
+
+def with_checked_prompt(method: Callable) -> Callable:
+    @functools.wraps(method)
+    def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if model.active_peft_config.is_prompt_learning:
+            check_prompt(model, dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs)
+        return method(model, *args, **kwargs)
+
+    return checked
 
 
 def wrap_peft(ours: type[nn.Module]) -> None:
@@ -77,7 +122,8 @@ def wrap_peft(ours: type[nn.Module]) -> None:
         if not any(isinstance(module, ours) for module in model.modules()):
             return inject(tuner, model, adapter_name, *args, **kwargs)
         # Under 0.7, `ensure_weight_tying` missed the embedding. An adapter of that time opens as it was trained.
-        if getattr(config := tuner.peft_config[adapter_name], "_trained_apart", False):
+        config = tuner.peft_config[adapter_name] = with_our_names(tuner.peft_config[adapter_name])
+        if getattr(config, "_trained_apart", False):
             config.ensure_weight_tying = False
         EMBEDDING_LAYER_NAMES.append(NAME)
         try:
@@ -85,6 +131,9 @@ def wrap_peft(ours: type[nn.Module]) -> None:
         finally:
             EMBEDDING_LAYER_NAMES.remove(NAME)
 
+    for kind in PeftModel.__subclasses__():
+        for name in vars(kind).keys() & {"forward", "generate"}:
+            setattr(kind, name, with_checked_prompt(vars(kind)[name]))
     PeftConfigMixin.from_pretrained = classmethod(read_config)  # type: ignore[method-assign,assignment]
     PeftModel.from_pretrained = classmethod(load_model)  # type: ignore[method-assign,assignment]
     BaseTuner.inject_adapter = inject_adapter  # type: ignore[method-assign,assignment]
@@ -111,5 +160,5 @@ def give_peft_targets(model_type: str) -> None:
 
 @functools.cache
 def introduce_to_peft(ours: type[nn.Module]) -> None:
-    """Called when a model with tied embeddings is built. In any other process PEFT's code stays as it is."""
+    """Called when one of our models is built, or another is patched. Until then PEFT's code stays as it is."""
     once_peft_is_imported(functools.partial(wrap_peft, ours))

@@ -1,8 +1,9 @@
 """The config keys that both model types share, and their checks."""
 
+import copy
 import dataclasses
+import inspect
 import os
-import warnings
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from fla.layers.delta import MODES, DeltaLayer, value_heads
+from fla.models.helpers import save_with_helpers
 from fla.modules.backend import IMPLS
 from fla.modules.mlp import mlp_width
 from fla.utils import check_choice, check_flags, check_positive, check_sizes
@@ -75,6 +77,8 @@ class DeltaConfig(PreTrainedConfig):
     eos_token_id: int | list[int] | None = 2
 
     def __post_init__(self, **kwargs: Any) -> None:
+        if self.fuse_cross_entropy is None and self.fuse_linear_cross_entropy:  # As `to_diff_dict` saves it
+            self.fuse_cross_entropy = True
         self.check()
         check_flags(output_attentions=kwargs.get("output_attentions"))
         if kwargs.pop("layer_types", self.layer_types) != self.layer_types:
@@ -96,8 +100,6 @@ class DeltaConfig(PreTrainedConfig):
         if self.pad_token_id is not None and not -self.vocab_size <= self.pad_token_id < self.vocab_size:
             raise ValueError(f"pad_token_id ({self.pad_token_id}) must be below vocab_size ({self.vocab_size})")
         self.softmax_layers()
-        if any("qk_norm" in group for group in self._attn_groups()):
-            warnings.warn("attn['qk_norm'] has no effect: attn['norm_qk'] normalises queries and keys", stacklevel=2)
 
     def _check_types(self) -> None:
         """Of the keys that no other check reads in every config."""
@@ -140,6 +142,8 @@ class DeltaConfig(PreTrainedConfig):
         return groups
 
     def _attn_options(self, group: dict[str, Any]) -> dict[str, Any]:
+        if group.get("qk_norm"):
+            raise ValueError("attn['qk_norm'] is not implemented: attn['norm_qk'] normalises queries and keys")
         if unknown := group.keys() - {"layers", "num_heads", "qk_norm", *ATTN_DEFAULTS}:
             raise ValueError(f"attn has unknown entries {sorted(unknown)}")
         if not isinstance(group.get("layers"), list | tuple):
@@ -163,10 +167,24 @@ class DeltaConfig(PreTrainedConfig):
 
     @property
     def layer_types(self) -> list[str]:
-        """What transformers builds a cache from. Its "hybrid" entries, unlike "linear_attention", count tokens."""
+        """Other libraries look here for recurrent layers, and transformers builds a cache from it."""
         # Unchecked, because drafting by early exit lowers num_hidden_layers for a while.
         softmax = {index for group in self._attn_groups() for index in group["layers"]}
-        return ["full_attention" if i in softmax else "hybrid" for i in range(self.num_hidden_layers)]
+        return ["full_attention" if i in softmax else "linear_attention" for i in range(self.num_hidden_layers)]
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """A saved model whose config has `attn["qk_norm"]` was trained without that norm."""
+        config_dict = copy.deepcopy(config_dict)
+        for group in attn if isinstance(attn := config_dict.get("attn"), list) else [attn]:
+            if isinstance(group, dict):
+                group.pop("qk_norm", None)
+        return super().from_dict(config_dict, **kwargs)
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """flash-linear-attention refuses a config in which both of these keys are true."""
+        are_both = self.fuse_cross_entropy and self.fuse_linear_cross_entropy
+        return super().to_diff_dict() | ({"fuse_cross_entropy": None} if are_both else {})
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
@@ -184,3 +202,5 @@ class DeltaConfig(PreTrainedConfig):
             Path(save_directory).mkdir(parents=True, exist_ok=True)
             Path(save_directory, f"{LOADER_MODULE}.py").write_text(LOADER.format(name=name))
         super().save_pretrained(save_directory, push_to_hub, **kwargs)
+        if not is_ours(type(self)) and self._auto_class is not None:
+            save_with_helpers(Path(inspect.getfile(type(self))), Path(save_directory))

@@ -13,8 +13,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fla.layers.attention import Attention
 from fla.layers.boundaries import find_documents
-from fla.layers.cache import position_of, recurrent_cache_layer
-from fla.layers.delta import DECAY_PARAMETERS, DeltaLayer
+from fla.layers.cache import for_this_pass, position_of, recurrent_cache_layer
+from fla.layers.delta import DECAY_PARAMETERS, UNREAD, DeltaLayer
 from fla.layers.documents import Documents
 from fla.models.adapters import give_peft_targets, introduce_to_peft
 from fla.models.config import DeltaConfig, is_ours
@@ -24,6 +24,7 @@ from fla.modules.convolution_seam import check_width
 from fla.modules.embedding import embed
 from fla.modules.norms import add_and_normalize
 from fla.ops.cp.context import check_share
+from fla.utils import check_keywords
 
 # The name that this release of transformers gives the cache, in outputs and inside `generate`.
 CACHE_KEY = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -38,9 +39,9 @@ def given_inputs(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tens
 
 def documents_in(config: DeltaConfig, call: dict[str, Any], inputs: Tensor, mask: Any, cache: Any) -> Documents:
     """It takes the marks out of `call`. A cache that the recurrent layers cannot use is refused."""
-    types, cache = config.layer_types, call.get("cache") if cache is None else cache
-    if cache is None or "hybrid" in types:
-        position = position_of(None if cache is None else recurrent_cache_layer(cache, types.index("hybrid")))
+    types, cache = config.layer_types, for_this_pass(call.get("cache") if cache is None else cache, 0)
+    if cache is None or "linear_attention" in types:
+        position = position_of(None if cache is None else recurrent_cache_layer(cache, types.index("linear_attention")))
     else:
         position = cache.get_seq_length(), cache.is_compileable
     return find_documents(inputs, mask, call, *position, softmax="full_attention" in types)
@@ -127,14 +128,18 @@ class DeltaModel(DeltaPreTrainedModel):
         self.gradient_checkpointing = False
         self.post_init()
         give_peft_targets(config.model_type)
-        if config.tie_word_embeddings:
-            introduce_to_peft(DeltaModel)
+        introduce_to_peft(DeltaModel)
+
+    @property
+    def embed_tokens(self) -> nn.Module:
+        """The name under which TRL and others look for the embedding."""
+        return self.embeddings
 
     def __setattr__(self, name: str, value: Any) -> None:
         """PEFT's `layer_replication` numbers copies anew. The config must follow, since caches are built from it."""
         if name == "layers" and hasattr(self, name) and self.config.attn and are_renumbered(value, self.layers):
             self.config.attn = [{"layers": [i]} | block.softmax for i, block in enumerate(value) if block.softmax]
-        super().__setattr__(name, value)
+        super().__setattr__("embeddings" if name == "embed_tokens" else name, value)
 
     def forward(
         self,
@@ -156,6 +161,8 @@ class DeltaModel(DeltaPreTrainedModel):
             output_hidden_states = self.config.output_hidden_states
         cache = kwargs.pop("cache", None) if past_key_values is None else past_key_values
         documents = documents_in(self.config, kwargs, given, attention_mask, cache)
+        if "linear_attention" not in self.config.layer_types:  # Else those layers do, which may be a variant's.
+            check_keywords(kwargs, UNREAD)
         if documents.context is not None:
             self._check_share(documents.context, given, cache, bool(use_cache), bool(output_attentions))
         elif documents.tree is None or use_cache:
@@ -185,7 +192,7 @@ class DeltaModel(DeltaPreTrainedModel):
         types = self.config.layer_types
         attends = output_attentions and "full_attention" in types
         check_share(context, given, past_key_values=cache, use_cache=use_cache, output_attentions=attends)
-        if self.config.use_short_conv and "hybrid" in types:
+        if self.config.use_short_conv and "linear_attention" in types:
             check_width(context, self.config.conv_size)
 
     def _choose_cache(self, given: transformers.Cache | None, use_cache: bool | None) -> transformers.Cache | None:

@@ -98,7 +98,7 @@ class DeltaGenerationMixin(GenerationMixin):
             stock, cache = cache, Cache(offloading=cache.offloading)
             cache.layers, model_kwargs[CACHE_KEY] = stock.layers, cache
         for layer_idx, layer_type in enumerate(self.config.layer_types):
-            if layer_type == "hybrid":
+            if layer_type == "linear_attention":
                 recurrent_cache_layer(cache, layer_idx)
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
@@ -112,8 +112,9 @@ class DeltaGenerationMixin(GenerationMixin):
         """For a static cache: which keys are real, in a shape `[B, 1, 1, L]` that stays the same at every step."""
         if attention_mask is None:
             return None
-        spare = kwargs[CACHE_KEY].get_max_length() - attention_mask.shape[1]
-        if spare < 0:
+        if (slots := kwargs[CACHE_KEY].get_max_length()) < 0:  # No layer has keys.
+            return attention_mask[:, -kwargs["inputs_embeds"].shape[1] :].bool()
+        if (spare := slots - attention_mask.shape[1]) < 0:
             raise ValueError(f"{attention_mask.shape[1]} tokens exceed the static cache's max_cache_len")
         return F.pad(attention_mask.bool(), (0, spare))[:, None, None]
 
@@ -145,7 +146,7 @@ class DeltaGenerationMixin(GenerationMixin):
                 chunk_size = length
         check_sizes(prefill_chunk_size=chunk_size)
         longest = total + generation_config.max_length - input_ids.shape[1] - 1
-        if cache.is_compileable and longest > cache.get_max_length():
+        if cache.is_compileable and 0 <= cache.get_max_length() < longest:
             if mask is None:  # Its length tells the host when the cache is full.
                 mask = model_kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), total)
         elif not padded:

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from fla.models.decoder import CACHE_KEY
+from fla.ops.availability import has_kernels
 from fla.runtime.graphs import GraphRunner
 from fla.runtime.modules import has_global_hooks, has_hooks
 
 
 def obstacle(model: Any) -> str | None:
     """Why a graph would not do what the model's calls do."""
-    if model.config.impl == "reference":
+    if model.config.impl == "reference" or (model.device.type == "cuda" and not has_kernels(model.device, True)):
         return "impl='reference' reads values on the host"
     if has_global_hooks() or any(map(has_hooks, model.modules())):
         return "a graph would skip the model's hooks, which include those of a device_map over several devices"

@@ -1,19 +1,66 @@
 """The cache that the models return."""
 
-from typing import Any
+from collections.abc import Mapping, MutableMapping
+from typing import Any, Self
 
+import torch
 from transformers import DynamicCache
 
-from fla.layers.cache import RecurrentCacheLayer
+from fla.layers.cache import State, recurrent_cache_layer
+from fla.utils import check_choice, widened
 
 __all__ = ["Cache"]
+
+
+class Entry(dict):
+    """One layer's states. What is assigned to it goes into the cache."""
+
+    def __init__(self, cache: "Cache", layer_idx: int) -> None:
+        self.cache, self.layer_idx, layer = cache, layer_idx, cache.layers[layer_idx]
+        recurrent, convolutions = getattr(layer, "state", None) or (None, None)
+        attn_state = None if getattr(layer, "keys", None) is None else (layer.keys, layer.values)  # type: ignore[union-attr]
+        super().__init__(recurrent_state=recurrent, conv_state=convolutions or None, attn_state=attn_state)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        check_choice("a cache's key", name, self)
+        now, layer = Entry(self.cache, self.layer_idx), self.cache.layers[self.layer_idx]
+        if value is None and now[name] is None:
+            return
+        if name == "attn_state":
+            if now[name] is None or value is None:
+                raise ValueError("attn_state can only replace the keys and values that a softmax layer has cached")
+            layer.keys, layer.values = value  # type: ignore[union-attr]
+        else:
+            recurrent, convolutions = (({**now} | {name: value})[key] for key in ("recurrent_state", "conv_state"))
+            if recurrent is None and now["recurrent_state"] is None:
+                raise ValueError("set a layer's recurrent_state before its conv_state")
+            recurrent = torch.zeros_like(now["recurrent_state"]) if recurrent is None else widened(recurrent)
+            recurrent_cache_layer(self.cache, self.layer_idx).replace(State(recurrent, tuple(convolutions or ())))
+        super().__setitem__(name, Entry(self.cache, self.layer_idx)[name])
+
+    def __delitem__(self, name: str) -> None:
+        self[name] = None
+
+    def __ior__(self, states: Any) -> Self:  # type: ignore[override,misc]
+        self.update(states)
+        return self
+
+    def __reduce__(self) -> tuple:
+        return dict, ({**self},)  # A copy belongs to no cache.
+
+    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+        value = self[name]
+        del self[name]
+        return value
+
+    update = MutableMapping.update  # type: ignore[assignment]
 
 
 class Cache(DynamicCache):
     """An empty cache, for any mix of recurrent and softmax layers.
 
     `cache[i]` is a dict of layer i's `recurrent_state` `[N, HV, V, K]`, `conv_state` (three of `[N, channels, W]`)
-    and `attn_state` (keys and values), each None where the layer has none.
+    and `attn_state` (keys and values), each None where the layer has none. Assigning to it changes the cache.
     """
 
     record_past = False
@@ -24,11 +71,9 @@ class Cache(DynamicCache):
         super().activate_past_recording(**kwargs)
 
     def __getitem__(self, layer_idx: int) -> dict[str, Any]:
-        layer = self.layers[layer_idx]
-        state = layer.state if isinstance(layer, RecurrentCacheLayer) else None
-        keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
-        return {
-            "recurrent_state": None if state is None else state.recurrent,
-            "conv_state": None if state is None else state.convolutions or None,
-            "attn_state": None if keys is None else (keys, values),
-        }
+        return Entry(self, range(len(self.layers))[layer_idx])
+
+    def __setitem__(self, layer_idx: int, states: Mapping[str, Any]) -> None:
+        if layer_idx >= len(self.layers):
+            recurrent_cache_layer(self, layer_idx)
+        self[layer_idx].update(states)

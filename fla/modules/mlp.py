@@ -12,7 +12,7 @@ from fla.modules.projection import are_bare, project, snapshot_linear
 from fla.ops.inputs import Impl
 from fla.runtime.modules import are_snapshots, members
 from fla.runtime.replay import replayed
-from fla.utils import autocast_once, check_choice, check_flags, check_positive, check_sizes
+from fla.utils import MARKS, autocast_once, check_choice, check_flags, check_keywords, check_positive, check_sizes
 
 
 def mlp_width(hidden_size: int, hidden_ratio: float | None, intermediate_size: int | None, hidden_act: str) -> int:
@@ -69,6 +69,7 @@ class GatedMLP(nn.Module):
         self.down_proj = nn.Linear(self.intermediate_size, hidden_size, bias=False)
 
     def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
+        check_keywords(kwargs, (*MARKS, "attention_mask"))  # Each token is treated alone.
         x = autocast_once(x)
         layers, fusing = members(self, "gate_proj", "up_proj", "down_proj"), runs_kernels(self.impl, x)
         gate, up, down = map(snapshot_linear, layers) if fusing else layers

@@ -158,8 +158,12 @@ def test_bad_input_is_refused(kind):
     for key, value in {"expand_v": 1.3, "num_v_heads": 3, "mode": "parallel", "impl": "auto", "conv_size": 0}.items():
         with pytest.raises(ValueError, match=key):
             build(kind, "cpu", **{key: value})
-    with pytest.warns(UserWarning, match="num_head'"):
-        layer, x = build(kind, "cpu", num_head=3, layer_idx=None)
+    with pytest.raises(TypeError, match="num_head'"):
+        build(kind, "cpu", num_head=3)
+    layer, x = build(kind, "cpu", layer_idx=None)
+    for name in ("initial_state", "cu_seq_lens"):
+        with pytest.raises(TypeError, match=name):
+            layer(x, **{name: x})
     with pytest.raises(ValueError, match="layer_idx"):
         layer(x, past_key_values=Cache())
     with pytest.raises(ValueError, match="hidden_states"):

@@ -107,7 +107,7 @@ def test_device_map_offloads_a_block(model, device, tmp_path):
     model.save_pretrained(tmp_path / "model")
     here = 0 if device.type == "cuda" else "cpu"
     places = dict.fromkeys(["model.embeddings", "model.layers.0", "model.layers.1", "model.norm", "lm_head"], here)
-    places[f"model.layers.{model.config.layer_types.index('hybrid')}"] = "disk"
+    places[f"model.layers.{model.config.layer_types.index('linear_attention')}"] = "disk"
     loaded = load_completely(tmp_path / "model", device_map=places, offload_folder=tmp_path / "offload")
     assert any(p.is_meta for p in loaded.parameters())
     ids = tokens(device, 1, 6).repeat(1, 3)

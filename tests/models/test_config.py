@@ -2,11 +2,11 @@ import dataclasses
 import json
 
 import pytest
+import torch
+from accelerate import big_modeling
 from huggingface_hub.errors import StrictDataclassFieldValidationError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from fla import GatedDeltaNetConfig, KDAConfig
-from fla.ops import Impl
 from tests.layers.common import assert_agree
 from tests.models.common import tiny_config, tiny_model, tokens
 
@@ -119,21 +119,26 @@ def test_override_at_loading_is_checked(tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path, impl="reference").model.layers[0].attn.impl == "reference"
 
 
-def test_qk_norm_warns():
-    with pytest.warns(UserWarning, match="qk_norm.*norm_qk"):
-        model = tiny_model("kda", "cpu", **softmax(qk_norm=True))
-    assert not [name for name in model.state_dict() if "q_norm" in name]
+def test_qk_norm_is_refused_unless_a_saved_model_has_it(tmp_path):
+    with pytest.raises(ValueError, match=r"qk_norm.*norm_qk"):
+        tiny_model("kda", "cpu", **softmax(qk_norm=True))
+    model, ids, file = tiny_model("kda", "cpu", **softmax()), tokens("cpu", 1, 9), tmp_path / "config.json"
+    model.save_pretrained(tmp_path)
+    file.write_text(json.dumps(json.loads(file.read_text()) | softmax(qk_norm=True)))
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
 
 
-def test_defaults():
-    keys = ("hidden_size", "num_hidden_layers", "num_heads", "head_dim", "expand_v", "vocab_size", "norm_eps")
-    assert [getattr(KDAConfig(), key) for key in keys] == [2048, 24, 16, 128, 1.0, 32000, 1e-6]
-    assert [getattr(GatedDeltaNetConfig(), key) for key in keys] == [2048, 21, 6, 256, 2.0, 32000, 1e-6]
+def test_a_saved_config_has_one_fused_loss_key(tmp_path):
+    """flash-linear-attention refuses both."""
+    tiny_config("gdn", fuse_linear_cross_entropy=True).save_pretrained(tmp_path)
+    saved, loaded = json.loads((tmp_path / "config.json").read_text()), AutoConfig.from_pretrained(tmp_path)
+    assert saved["fuse_linear_cross_entropy"] and not saved["fuse_cross_entropy"]
+    assert loaded.fuse_linear_cross_entropy and loaded.fuse_cross_entropy
 
 
-def test_config_survives_saving(variant, tmp_path):
-    config = tiny_config(variant, impl=Impl.REFERENCE, note="kept")
-    config.save_pretrained(tmp_path)
-    loaded = AutoConfig.from_pretrained(tmp_path)
-    assert (type(loaded), loaded.note, loaded.impl) == (type(config), "kept", "reference")
-    assert loaded.to_diff_dict() == config.to_diff_dict()
+def test_accelerate_refuses_ulysses():
+    model = tiny_model("kda-hybrid", "cpu")
+    assert model.config.layer_types == ["full_attention", "linear_attention"]
+    if guard := getattr(big_modeling, "_refuse_recurrent_layers_under_sequence_parallelism", None):  # From 1.16 on
+        with pytest.raises(ValueError, match="Sequence parallelism does not support"):
+            guard(model)

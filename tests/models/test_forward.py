@@ -179,7 +179,7 @@ def test_cache_rows_can_be_repeated_and_selected(model, device):
         model(ids[[1, 0, 1], 8:], past_key_values=copy.deepcopy(cache)).logits, model(ids).logits[[1, 0, 1], 8:]
     )
     with pytest.raises(ValueError, match="holds 3 sequences"):
-        model.model.layers[model.config.layer_types.index("hybrid")].attn(
+        model.model.layers[model.config.layer_types.index("linear_attention")].attn(
             torch.ones(2, 1, 64, device=device), past_key_values=cache
         )
 

@@ -247,5 +247,10 @@ def test_a_full_static_cache_is_named(model, device):
     ids = tokens(device, 1, 12)
     fitting = model.generate(ids, max_new_tokens=4, past_key_values=StaticCache(model.config, 15))
     assert torch.equal(fitting, model.generate(ids, max_new_tokens=4))
+    if model.config.attn is None:  # It has no keys, and so no limit.
+        ids, cache = tokens(device, 2, 12), StaticCache(model.config, 15)
+        generated = model.generate(ids, max_new_tokens=8, past_key_values=cache)
+        assert torch.equal(generated, model.generate(ids, max_new_tokens=8))
+        return
     with pytest.raises(ValueError, match="16 tokens exceed the static cache"):
         model.generate(ids, max_new_tokens=5, past_key_values=StaticCache(model.config, 15))

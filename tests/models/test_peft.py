@@ -12,6 +12,7 @@ from fla.models import generation
 from fla.modules import loss as loss_module
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
 from tests.models.common import greedy_by_full_passes, tiny_model, tokens
+from tests.models.patching.common import pair
 from tests.test_import import run
 
 TIED = {
@@ -213,3 +214,66 @@ import peft
 assert len(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).targeted_module_names) == 2
 """
     run(script, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["kda", "qwen3_5_text"])
+def test_prompt_tuning_refuses_packed_documents(kind):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, num_attention_heads=2)
+    model, ids = (
+        get_peft_model(tiny_model(kind, "cpu") if kind == "kda" else pair(kind)[0], config),
+        tokens("cpu", 1, 8),
+    )
+    half = torch.arange(8)[None] // 4
+    for name, mark in {
+        "cu_seq_lens_q": torch.tensor([0, 4, 8]),
+        "position_ids": half.flip(1),
+        "attention_mask": half + 1,
+    }.items():
+        with pytest.raises(ValueError, match="only the first of a row's packed documents"):
+            model(ids, labels=ids, **{name: mark})
+    assert model(ids, torch.ones_like(ids), labels=ids).logits.shape == (1, 11, 100)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "naming",
+    [
+        {"trainable_token_indices": {"embed_tokens": [7]}},
+        {"modules_to_save": ["embed_tokens"]},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+    ],
+)
+def test_embed_tokens_names_the_embedding(naming, tied, tmp_path):
+    """TRL writes the first when a chat template adds tokens."""
+    base, ids = tiny_model("kda", "cpu", tie_word_embeddings=tied), torch.tensor([[7, 8, 7, 9]])
+    config, before = LoraConfig(**copy.deepcopy(naming)), base.model.embed_tokens(ids)
+    model = get_peft_model(copy.deepcopy(base), config)
+    model(ids, labels=ids).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    assert not torch.equal(model.get_input_embeddings()(ids)[0, 0], before[0, 0])
+    assert all("embed_tokens" in getattr(config, key) for key in naming)
+    model.save_pretrained(tmp_path)
+    assert_agree(PeftModel.from_pretrained(base, tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_an_adapter_that_was_saved_without_its_embed_tokens_opens(tmp_path):
+    model, ids = get_peft_model(tiny_model("kda", "cpu"), LoraConfig(init_lora_weights=False)), tokens("cpu", 1, 5)
+    model.peft_config["default"].modules_to_save = ["embed_tokens"]
+    model.save_pretrained(tmp_path)
+    assert_agree(PeftModel.from_pretrained(tiny_model("kda", "cpu"), tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_lora_on_a_patched_convolution(impl, device):
+    config = LoraConfig(r=2, target_modules=[], target_parameters=["conv1d.weight"], init_lora_weights=False)
+    model, ids = get_peft_model(pair("qwen3_5_text", device, impl)[0], config), tokens(device, 2, 9)
+    found = gradients(model, model(ids, labels=ids).loss)
+    assert len(found) == 2 and all(x.any() for x in found.values())
+    assert_agree(model(ids).logits, model.merge_and_unload()(ids).logits)
+
+
+def test_an_adapter_around_a_patched_convolution_is_not_trained():
+    (model, stock), ids = pair("qwen3_5_text"), tokens("cpu", 1, 9)
+    model = get_peft_model(model, LoraConfig(r=192, target_modules=["conv1d"]))
+    with pytest.raises(ValueError, match=r"conv1d\.weight in target_parameters"):
+        model(ids)
+    assert_agree(model.requires_grad_(False)(ids).logits, stock(ids).logits)

@@ -15,7 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import fla
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients, lengthen_memory, rms_norm
+from tests.models.common import tiny_model, tokens
 from tests.ops import oracle
+from tests.test_import import run as run_script
 
 PAGE = (Path(__file__).parents[2] / "docs/variants.md").read_text()
 MODULE, LOADING = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
@@ -193,7 +195,7 @@ def test_lists_and_dicts_as_defaults_and_a_gates_own_values(tmp_path, monkeypatc
     module.RetentionConfig(**sizes).attn["layers"].clear()
     module.RetentionForCausalLM(module.RetentionConfig(**sizes)).save_pretrained(tmp_path / "saved")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
-    assert model.config.layer_types == ["hybrid", "full_attention"]
+    assert model.config.layer_types == ["linear_attention", "full_attention"]
     assert model.model.layers[0].attn.gates["g"](torch.zeros(1, 1, 32)).tolist() == [[[-1.5, -0.75, -0.375, 0]]]
 
 
@@ -210,3 +212,38 @@ def test_the_page_trains_reloads_and_generates(tmp_path):
     checks = "ids = tokenizer(open(argparse.__file__).read(500), return_tensors='pt').input_ids\n"
     checks += "assert model(ids, labels=ids).loss < 4 and model.config.gate_rank == 16"
     assert len(run("-c", f"import argparse\n{LOADING}{checks}").strip("\n")) > len("def ")
+
+
+def test_a_variants_helper_files_are_saved(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "helped_rank.py").write_text("RANK = 8\n")
+    (source / "helped_gates.py").write_text(
+        "import os, helped_rank as sizes; from torch import nn\ngate = lambda *x: nn.Linear(*x, bias=sizes.RANK)"
+    )
+    (source / "helped.py").write_text(
+        "import fla\nfrom helped_gates import (\n    gate,\n)\nclass Helped(fla.GatedDeltaNet):\n"
+        "    def __init__(self, **options):\n        super().__init__(**options)\n"
+        "        self.replace_gates(beta=gate(self.hidden_size, self.num_v_heads))\n"
+        "LM = fla.register_model('helped', Helped, hidden_size=8, head_dim=4, num_hidden_layers=1, vocab_size=9)\n"
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(source)
+        helped = importlib.import_module("helped")
+        helped.LM(helped.HelpedConfig()).save_pretrained(tmp_path / "saved")
+    load = "transformers.AutoModelForCausalLM.from_pretrained('saved', trust_remote_code=True)"
+    script = (
+        f"import sys, transformers; assert {load}.model.layers[0].attn.gates; sys.path.append('saved'); import helped"
+    )
+    run_script(script, tmp_path, HF_HOME=str(tmp_path))
+
+
+def test_a_variants_own_keyword_reaches_it_in_a_hybrid():
+    class Scaled(fla.KimiDeltaAttention):
+        def forward(self, x, gain=1.0, **kwargs):
+            return gain * super().forward(x, **kwargs)[0], None, None
+
+    model, ids = tiny_model("kda-hybrid", "cpu"), tokens("cpu", 1, 5)
+    with pytest.raises(TypeError, match="gain"):
+        model(ids, gain=2.0)
+    model.model.layers[1].attn.__class__ = Scaled
+    assert not torch.equal(model(ids, gain=2.0).logits, model(ids).logits)

@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from fla.layers.delta import DeltaLayer
+from fla.models.adapters import introduce_to_peft
+from fla.models.decoder import DeltaModel
 from fla.models.patching.classes import foreign_methods, has_own_forward, install
 from fla.models.patching.decoder import (
     MASKED,
@@ -64,6 +66,7 @@ def patch(model: Model, *, impl: Impl | str | None = None) -> Model:
                 install(outer, classifier_forward)
             elif hasattr(outer, "lm_head"):
                 install(outer, causal_lm_forward)
+    introduce_to_peft(DeltaModel)
     return model
 
 

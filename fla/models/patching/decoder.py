@@ -9,11 +9,12 @@ from packaging.version import Version
 from torch import Tensor
 
 from fla.layers import softmax
-from fla.layers.boundaries import MARKS, find_documents
+from fla.layers.boundaries import find_documents
 from fla.layers.documents import Documents
 from fla.models.classification import score_documents
 from fla.models.patching.classes import call_unpatched, named_arguments
 from fla.runtime.tracing import can_wait, require
+from fla.utils import MARKS, check_keywords
 
 MASKED = {"linear_attention", "full_attention", "sliding_attention"}
 SPARSE = {"indexed_attention"} if Version(transformers.__version__).release >= (5, 27) else set()
@@ -66,6 +67,12 @@ def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     call = named_arguments(decoder, args, kwargs)
     documents = documents_of(call)
     call = {name: x for name, x in call.items() if name == "position_ids" or name not in MARKS}
+    # Other keywords may be for an attention function. These could only be for the mixers.
+    check_keywords({name: x for name, x in call.items() if name.startswith(("cu_seq", "initial_state"))})
+    if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled() and cache_of(call) is not None:
+        raise ValueError(
+            "under gradient checkpointing, transformers' layers drop the cache: turn that off, or give none"
+        )
     return call_unpatched(decoder, call | for_layers(decoder, documents, call))
 
 

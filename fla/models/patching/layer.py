@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import Cache
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from fla.layers import mixer
 from fla.layers.boundaries import find_documents
+from fla.layers.cache import for_this_pass
 from fla.layers.mixer import Config, Layout, Tokens, Weights
 from fla.models.patching.cache import mix_cached
 from fla.models.patching.decoder import NO_CACHE
@@ -18,6 +20,7 @@ from fla.modules.norms import Norm
 from fla.modules.projection import Linear, LowRank, project, snapshot_linear
 from fla.ops import Impl
 from fla.ops.checks import activated
+from fla.runtime.autograd import needs_grad
 from fla.runtime.modules import is_unmodified
 from fla.utils import autocast_once
 
@@ -60,9 +63,27 @@ def config_of(module: Any, decay: Any) -> Config:
     return Config(rule, (H, HV, K, V), False, impl)
 
 
+def filter_of(conv: Any) -> Any:
+    """What has the convolution's weight and bias. An adapter of PEFT's changes those only while it is called."""
+    if not hasattr(conv, "base_layer"):
+        return conv
+    base = conv.get_base_layer()
+    if not hasattr(conv, "parameter_name"):  # As in transformers, one that was trained anyway has no effect.
+        if needs_grad(x for name, x in conv.named_parameters() if not name.startswith("base_layer.")):
+            raise ValueError(
+                "an adapter around conv1d mixes its channels, and could never be merged: "
+                "name conv1d in modules_to_save, or conv1d.weight in target_parameters"
+            )
+        return base
+    with torch.autocast(base.weight.device.type, enabled=False):
+        impulses = torch.arange(2, device=base.weight.device, dtype=base.weight.dtype)[:, None, None]
+        silence, response = conv(impulses.expand(2, base.in_channels, 1))
+    return Filter((response - silence).flip(1)[:, None], None if base.bias is None else silence[:, 0])
+
+
 def weights_of(module: Any, decay: Any, config: Config, fusing: bool) -> Weights:
     """All but the projections, which `read_in` applies. One convolution serves q, k and v."""
-    family, (H, HV, K, V), conv = module.fla_patch.family, config.heads, module.conv1d
+    family, (H, HV, K, V), conv = module.fla_patch.family, config.heads, filter_of(module.conv1d)
     widths = [H * K, H * K, HV * V]
     biases = [None] * 3 if conv.bias is None else conv.bias.split(widths)
     filters = tuple(Filter(*pair) for pair in zip(conv.weight.split(widths), biases, strict=True))
@@ -106,6 +127,7 @@ def mixer_forward(
 ) -> Tensor:
     """Unless the call is packed, a padded token is zeroed and not skipped, as in transformers: the state decays."""
     cache = kwargs.get("cache_params") if cache is None else cache  # Its name in older releases
+    cache = for_this_pass(cache, module.layer_idx)
     x, documents = autocast_once(hidden_states), find_documents(hidden_states, attention_mask, kwargs)
     is_packed, real = documents.offsets is not None or documents.tree is not None, documents.real
     if not is_packed and (real := attention_mask if real is None else real) is not None:

@@ -1,0 +1,107 @@
+"""A cache that the caller writes to, or that checkpointing meets twice."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import DynamicCache, StaticCache
+
+from fla.models.utils import Cache
+from tests.layers.common import assert_agree, assert_gradients_agree, gradients
+from tests.layers.test_delta import both_layers, build
+from tests.models.common import tiny_model, tokens
+from tests.models.patching.common import mixer_of, pair
+
+
+@pytest.mark.parametrize("way", ["by key", "by update", "by layer"])
+@torch.no_grad()
+def test_assigned_states_take_effect(model, device, way):
+    ids, other = tokens(device, 2, 10), tokens(device, 2, 9, seed=1)
+    cache, source = model(other).past_key_values, model(ids[:, :9]).past_key_values
+    kept = copy.deepcopy([source[0], source[1]])
+    for i in range(2):
+        if way == "by key":
+            for name, state in source[i].items():
+                cache[i][name] = state
+        elif way == "by update":
+            cache[i].update(source[i])
+        else:
+            cache[i] = source[i]
+    assert_agree(model(ids[:, 9:], past_key_values=cache).logits, model(ids).logits[:, 9:])
+    torch.testing.assert_close([source[0], source[1]], kept, rtol=0, atol=0)  # The step overwrote none of them.
+
+
+@both_layers
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_state_without_its_convolutions_and_one_that_is_cleared(kind, device, length):
+    (layer, x), used, fresh = build(kind, device), Cache(), Cache()
+    with torch.no_grad():
+        layer(x, past_key_values=used)
+    state, x = used[0]["recurrent_state"].clone().requires_grad_(), x[:, :length]
+    used[0]["conv_state"] = [torch.zeros_like(history) for history in used[0]["conv_state"]]
+    with torch.no_grad():
+        fresh[0] = {"recurrent_state": state}
+        assert_agree(*(layer(x, past_key_values=cache)[0] for cache in (fresh, used)))
+    used[0].update(recurrent_state=None, conv_state=None)
+    assert_agree(layer(x, past_key_values=used)[0], layer(x)[0])
+    used[0]["recurrent_state"] = state
+    assert torch.autograd.grad(layer(x, past_key_values=used)[0].sum(), state)[0].any()
+    with pytest.raises(ValueError, match="a cache's key"):
+        used[0]["recurent_state"] = state
+
+
+@both_layers
+def test_checkpointing_a_layer_with_a_used_cache(kind, device):
+    """Truncated backpropagation, with two checkpoints before one backward, the second around two calls."""
+    layer, x = build(kind, device)
+
+    def run(wrap):
+        cache = Cache()
+        with torch.no_grad():
+            layer(x[:, :20], past_key_values=cache)
+
+        def go_on(*pieces):
+            return torch.cat([layer(piece, past_key_values=cache)[0] for piece in pieces], 1)
+
+        y = torch.cat([wrap(go_on, x[:, 20:40]), wrap(go_on, x[:, 40:50], x[:, 50:])], 1)
+        return gradients(layer, y.square().sum()), cache
+
+    expected, plain = run(lambda function, *pieces: function(*pieces))
+    actual, cache = run(lambda *args: checkpoint(*args, use_reentrant=False))
+    assert_gradients_agree(actual, expected)
+    assert cache.get_seq_length() == 70
+    assert_agree(cache[0]["recurrent_state"], plain[0]["recurrent_state"])
+
+
+def test_checkpointing_a_model_with_a_used_cache(model, device):
+    ids, found = tokens(device, 2, 20), []
+    for wrap in (lambda function, x: function(x), lambda *args: checkpoint(*args, use_reentrant=False)):
+        with torch.no_grad():
+            cache = model(ids[:, :8]).past_key_values
+        logits = wrap(lambda x, cache=cache: model(x, (ids > 9).long(), past_key_values=cache).logits, ids[:, 8:])
+        found.append(gradients(model, logits.square().sum()))
+        assert cache.get_seq_length() == 20
+    assert_gradients_agree(*found)
+
+
+def test_what_checkpointing_cannot_repeat_is_refused():
+    ours, patched = tiny_model("kda", "cpu"), pair("qwen3_5_text")[0]
+    layer, mixer, x = ours.model.layers[0].attn, mixer_of(patched), torch.randn(1, 6, 64, requires_grad=True)
+    caches = Cache(), StaticCache(ours.config, 20), DynamicCache(config=patched.config)
+    for call, reentrant in [
+        (lambda x: layer(x, past_key_values=caches[0])[0], True),
+        (lambda x: layer(x, past_key_values=caches[1])[0], False),
+        (lambda x: mixer(x, caches[2]), False),
+    ]:
+        with pytest.raises(ValueError, match="its cache has moved on"):
+            checkpoint(call, x, use_reentrant=reentrant).sum().backward()
+    assert caches[0].get_seq_length() == caches[1].get_seq_length() == 6
+    for model in (ours, patched):  # Each pass makes its own cache.
+        y = checkpoint(lambda x, model=model: model(inputs_embeds=x).logits, x, use_reentrant=True)
+        x.grad = None
+        y.sum().backward()
+        assert_agree(x.grad, torch.autograd.grad(model(inputs_embeds=x).logits.sum(), x)[0])
+    patched.train().gradient_checkpointing_enable()
+    with pytest.raises(ValueError, match="drop the cache"):
+        patched(inputs_embeds=x, past_key_values=caches[2])
