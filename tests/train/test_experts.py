@@ -52,6 +52,11 @@ def test_the_auxiliary_loss_is_minimised_by_default_and_not_reported(model_type)
     assert balanced[0] == plain[0] and balanced[1] > 1.5 * plain[1]
 
 
+def test_a_model_whose_layers_are_all_dense_has_no_load():
+    (line,) = Trainer(foreign_config("qwen3_next", {"mlp_only_layers": [0, 1]}, steps=1)).run()
+    assert "max_expert_load" not in line
+
+
 @pytest.mark.parametrize("model_type", WITH_EXPERTS)
 @pytest.mark.parametrize("is_old", [False, True])
 def test_a_run_resumes_with_the_balancing_that_it_began_with(monkeypatch, model_type, is_old):

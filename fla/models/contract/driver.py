@@ -19,7 +19,7 @@ from fla.layers.documents import Documents
 from fla.models import graphs
 from fla.models.config import DeltaConfig, is_ours
 from fla.models.contract.attention import TRIAL, can_take_ours, has_ours
-from fla.models.contract.experts import routed_layers
+from fla.models.contract.experts import needs_aux_loss
 from fla.models.contract.limits import angles_depend_on_length, limits_of
 from fla.models.contract.probe import reach
 from fla.models.decoder import CACHE_KEY
@@ -109,8 +109,7 @@ class Driver:
         """Choose the attention, and refuse a model in which a token would see what it must not."""
         self._packing, model = packing, self.model
         self._aux_weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
-        has_bias = any(layer.bias is not None for layer in routed_layers(model))
-        self._asks_aux = bool(packing.balances_experts and self._aux_weight and not has_bias)
+        self._asks_aux = bool(packing.balances_experts and self._aux_weight and needs_aux_loss(model))
         own = model.config.get_text_config()._attn_implementation
         self.attention = softmax.NAME if own == "sdpa" and has_ours(model) else own
         if self.attention == "sdpa" and not packing.keeps_attention:

@@ -22,3 +22,9 @@ def routed_layers(model: Any) -> list[Routed]:
             bias = next((x for name, x in tensors if name.endswith(_BIASES) and not x.requires_grad), None)
             layers.append(Routed(experts, len(stacked[0]) if bias is None else bias.numel(), bias))
     return layers
+
+
+def needs_aux_loss(model: Any) -> bool:
+    """Whether it has experts, and no bias to balance them with. A config may make every layer dense."""
+    has_experts = any(name.endswith(("experts", "router")) for name, _ in model.named_modules())
+    return has_experts and all(layer.bias is None for layer in routed_layers(model))
