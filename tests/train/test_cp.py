@@ -56,8 +56,9 @@ def assert_trains_as_one_process(group, config, mode, size, tolerance=1e-4):
     [("ddp", 2), *(pytest.param(*case, marks=LENGTHY) for case in [("ddp", 4), ("fsdp", 2), ("fsdp", 4)])],
 )
 def test_the_losses_and_weights_are_those_of_one_process(group, mode, size):
-    one = assert_trains_as_one_process(group, small_config(MODEL, steps=2, **UNEVEN), mode, size)
-    assert one.mix.parts[0].held_out_tokens % 20 == 1
+    config = small_config(MODEL, steps=2, eval_data=write_documents("short.jsonl", ["twenty letters, then"]), **UNEVEN)
+    one = assert_trains_as_one_process(group, config, mode, size)
+    assert one.mix.parts[1].held_out_tokens % 20 == 1
     weights = (load_file(Path(folder, "final/model.safetensors")) for folder in ("shared", one.folder))
     torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
     ours, theirs = (

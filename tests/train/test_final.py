@@ -119,6 +119,13 @@ def test_the_padding_token_serves_a_classifier_and_still_trains_in_a_second_phas
     assert (embedding[256] != before[256]).all() and torch.equal(embedding[200], before[200])
 
 
+def test_the_fused_losses_are_saved_as_flash_linear_attention_takes_them():
+    run(small_config({"model_type": "gated_deltanet"}, steps=1, output="out"))
+    saved = json.loads(Path("out/final/config.json").read_text())
+    assert saved["fuse_linear_cross_entropy"] and not saved["fuse_cross_entropy"]
+    assert Trainer(continued("out/final")).model.config.fuse_cross_entropy
+
+
 @pytest.mark.parametrize("as_list", [False, True])
 def test_only_a_stored_run_may_have_the_key_that_never_gave_a_norm(as_list):
     def hybrid(**keys):

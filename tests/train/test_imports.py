@@ -85,6 +85,13 @@ def test_a_registered_type_trains_and_resumes_from_a_moved_file():
     assert auto_map == {"AutoConfig": "scaled.ScaledConfig", "AutoModelForCausalLM": "scaled.ScaledForCausalLM"}
 
 
+def test_a_helper_file_is_saved_with_the_model():
+    Path("mine/beside.py").write_text("GAIN = 30\n")
+    Path("mine/scaled.py").write_text("from beside import GAIN\n" + SOURCE)
+    run(scaled_config(steps=1, output="out"))
+    assert Path("out/final/beside.py").read_text() == "GAIN = 30\n"
+
+
 @pytest.mark.parametrize("config", [["kda-tiny"], []])
 def test_a_subclass_of_ours_keeps_the_tiny_sizes(config):
     expected = load_config().model | {"model_type": "scaled"}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import json
 from collections.abc import Iterable, Mapping
@@ -34,7 +35,7 @@ def build_config(
 ) -> PreTrainedConfig:
     """Unlike the config classes, which keep any key they are given, this refuses those that they do not use.
 
-    `is_stored` says that a run has already trained with these keys.
+    `is_stored` says that a run has already trained with these keys, which are then read as a saved config's are.
     """
     settings = copy.deepcopy(dict(section))
     if "built" in settings:
@@ -52,10 +53,9 @@ def build_config(
             raise ValueError(f"{init_from} is quantized, and training needs the weights in floating point")
         saved = saved if type(saved) is kind else saved.get_text_config()
 
-    build = _own_config if issubclass(kind, DeltaConfig) else _foreign_config
-    if is_stored and build is _own_config:  # Up to version 0.8 this key was accepted, and had no effect.
-        for group in attn if isinstance(attn := settings.get("attn"), list) else [attn or {}]:
-            group.pop("qk_norm", None)
+    build: Any = (
+        functools.partial(_own_config, is_stored=is_stored) if issubclass(kind, DeltaConfig) else _foreign_config
+    )
     config = build(kind, settings, saved)
     if saved is None:
         # No pad token: its embedding would never train, and it is often the end token as well.
@@ -108,7 +108,7 @@ def _config_class(model_type: object) -> Any:
     return text if takes_text and text in MODEL_FOR_CAUSAL_LM_MAPPING else kind
 
 
-def _own_config(kind: Any, settings: dict[str, Any], saved: Any) -> Any:
+def _own_config(kind: Any, settings: dict[str, Any], saved: Any, is_stored: bool) -> Any:
     types = _own_fields(kind)
     check_keys(settings, types, prefix="model.")
     for key, value in settings.items():
@@ -116,7 +116,8 @@ def _own_config(kind: Any, settings: dict[str, Any], saved: Any) -> Any:
     if settings.get("hidden_ratio") is not None and settings.get("intermediate_size") is not None:
         raise ValueError("model.hidden_ratio has no effect beside model.intermediate_size; set one of them to null")
     base = {} if saved is None else {key: getattr(saved, key) for key in types}
-    return kind(**_merged(base | {"fuse_linear_cross_entropy": True}, settings))
+    merged = _merged(base | {"fuse_linear_cross_entropy": True}, settings)
+    return kind.from_dict(merged) if is_stored else kind(**merged)
 
 
 def _foreign_config(kind: Any, section: dict[str, Any], saved: Any) -> Any:
