@@ -43,7 +43,8 @@ OTHERS = {
         _keep_in_fp32_modules_strict _keys_to_ignore_on_load_unexpected _skip_keys_device_placement _supports_sdpa
         _tied_weights_keys""",
     "lm_eval._cli": "HarnessCLI",
-    "lm_eval.models.huggingface:HFLM": "_detect_batch_size _get_config",
+    "lm_eval.models.huggingface:HFLM": "_create_model _detect_batch_size _get_config",
+    "transformers.cli.serving.utils:BaseHandler": "_unused_fields",
 }
 WITH_CUDA = {"torch._C": "_cuda_endAllocateToPool _cuda_getCurrentRawStream"}
 # Those that a module sets on its objects, or has in some releases only

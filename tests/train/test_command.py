@@ -114,6 +114,8 @@ def test_a_failed_write_names_its_path(on_cpu, monkeypatch, capsys, size, steps,
     monkeypatch.setenv("FLA_CACHE", "cache")
     sizes = {"hidden_size": 2, "num_heads": 1, "head_dim": 2, "intermediate_size": 2, "tie_word_embeddings": True}
     command = [write_config(small_config(sizes, steps=steps, max_tokens=100, output="out"))]
+    if path.startswith("out/"):
+        main([*command, "--tokenize-only"])
     with file_size_limit(size), pytest.raises(SystemExit, match="File too large") as error:
         main(command)
     assert path in str(error.value)
