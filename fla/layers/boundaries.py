@@ -32,7 +32,8 @@ def find_documents(
     layer can heed the rest of a 4-D mask, such as a window, that is refused. Only offsets, or a boolean 2-D mask, never
     wait for the device.
     """
-    marks = {name: x for name in MARKS if (x := keywords.pop(name, None)) is not None}
+    marks = {name: keywords.pop(name) for name in MARKS if name in keywords}
+    marks = {name: x for name, x in marks.items() if x is not None}
     if "documents" in marks:
         return marks["documents"].to(tokens.device)
     if "cp_context" in marks:

@@ -12,7 +12,7 @@ from fla.runtime.modules import has_global_hooks, has_hooks
 
 def obstacle(model: Any) -> str | None:
     """Why a graph would not do what the model's calls do."""
-    if model.config.impl == "reference" or (model.device.type == "cuda" and not has_kernels(model.device, True)):
+    if model.config.impl == "reference" or (next(model.parameters()).is_cuda and not has_kernels(model.device, True)):
         return "impl='reference' reads values on the host"
     if has_global_hooks() or any(map(has_hooks, model.modules())):
         return "a graph would skip the model's hooks, which include those of a device_map over several devices"
