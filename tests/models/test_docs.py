@@ -10,11 +10,11 @@ from fla.models.utils import Cache
 from tests.layers.common import assert_agree
 from tests.models.common import pad, tokens
 
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
 
 
 def run_example(word, layer="KimiDeltaAttention"):
-    (code,) = (block for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL) if word in block)
+    (code,) = (block for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if word in block)
     names = {}
     torch.manual_seed(0)
     exec(code.replace("KimiDeltaAttention", layer), names)

@@ -1,4 +1,4 @@
-"""The examples of docs/fine-tuning.md, on tiny models in place of those that they name."""
+"""The examples of docs/fine-tuning.md, on tiny models in place of those that they name, and the toy family."""
 
 import functools
 import json
@@ -14,14 +14,19 @@ from tests.layers.common import assert_agree
 from tests.models.common import VARIANTS, tiny_model
 from tests.models.patching.common import MAIN, stock_model
 
-pytestmark = pytest.mark.slow
-PAGE = Path(__file__).parents[3] / "docs" / "fine-tuning.md"
+ROOT = Path(__file__).parents[3]
 WORDS = ["one", "three", "eleven", "a hundred"] * 2
 
 
-def example(word):
-    (code,) = (block for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL) if word in block)
+def example(word, page="docs/fine-tuning.md"):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    (code,) = (block for block in blocks if word in block)
     return code
+
+
+def test_the_recipe_for_a_new_family(tmp_path, monkeypatch):
+    exec(example("test_toy_family", "CONTRIBUTING.md"), found := {})
+    found["test_toy_family"](tmp_path, monkeypatch)
 
 
 @pytest.fixture(params=[*MAIN, "kda", "gdn-hybrid"])
@@ -40,10 +45,12 @@ def names(request, tmp_path, monkeypatch):
     (tiny_model if ours else stock_model)(request.param, "cpu", vocab_size=257).save_pretrained("start")
     byte_tokenizer().save_pretrained("start")
     found = {}
-    exec(re.sub('name = ".*"', 'name = "start"', example("Registers" if ours else "fla.patch(")), found)
+    code = re.sub('name = ".*"', 'name = "start"', example("fla.patch("))
+    exec(code.replace("fla.patch", "") if ours else code, found)
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("word", ['SFTConfig("tuned"', "DPOTrainer", "LoraConfig"])
 def test_training_leaves_a_folder_with_the_tuned_model(word, names, device):
     exec(example(word), names)
