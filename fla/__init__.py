@@ -20,6 +20,7 @@ __all__ = [
     "KDAModel",
     "KimiDeltaAttention",
     "patch",
+    "patch_on_load",
     "register_model",
 ]
 
@@ -40,6 +41,7 @@ with installation.explained():
             register_model,
         )
         from fla.models.patching import patch
+        from fla.models.patching.on_load import patch_on_load
     else:
         from fla import layers, modules, ops  # noqa: F401
 
