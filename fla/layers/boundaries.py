@@ -51,23 +51,23 @@ def find_documents(
         mask = padding = None  # That of the batch that this row was flattened from
     real = None if padding is None else real_tokens(padding, tokens, seen, static)
     is_square = mask is not None and mask.ndim == 4 and mask.shape[2] > 1
+    may_number = (
+        padding is not None and padding.ndim == 2 and padding.dtype != torch.bool and padding.numel() > len(padding)
+    )
     if offsets is not None:
         documents = from_offsets(tokens, real, offsets)
         documents.longest = min(documents.longest, int(marks.get("max_length_q") or documents.longest))
-        if is_square:
-            unmarked = blocks_of(mask, real, documents.positions == 0, seen, False, has_window) & (
-                documents.positions > 0
-            )
-            require(~unmarked.any(), "the 4-D attention_mask has a block that cu_seqlens lacks", wait=True)
+        if real is not None and (is_square or may_number):
+            if is_square:
+                starts = blocks_of(mask, real, documents.positions == 0, seen, False, has_window)
+            else:
+                starts = restarts(real, [("attention_mask", own_part(padding, tokens, seen, static))], None)
+            inside = (documents.positions > 0) & (documents.numbers < len(documents.bounds) - 1)
+            require(~(starts & inside).any(), "attention_mask has a document boundary that cu_seqlens lacks")
         return documents
 
     tests = [(name, marks[name]) for name in ("position_ids", "seq_idx") if name in marks]
-    if (
-        padding is not None
-        and padding.ndim == 2
-        and padding.dtype != torch.bool
-        and tokens.shape[:2].numel() > len(tokens)
-    ):
+    if may_number and tokens.shape[1] > 1:
         low, high = torch.stack(padding.aminmax()).tolist() if can_wait(tokens) else (0, 2)
         real = None if low > 0 else real
         tests += [("attention_mask", own_part(padding, tokens, seen, static))] * (high > 1)

@@ -142,8 +142,10 @@ def test_l2norm(device, dtype, tolerance):
 def test_mlp(device):
     mlp, x = GatedMLP(48).to(device), draw(device, torch.float32)[0] / 300
     assert_agree(
-        mlp(x, unknown=1), (F.silu(x @ mlp.gate_proj.weight.T) * (x @ mlp.up_proj.weight.T)) @ mlp.down_proj.weight.T
+        mlp(x, seq_idx=x), (F.silu(x @ mlp.gate_proj.weight.T) * (x @ mlp.up_proj.weight.T)) @ mlp.down_proj.weight.T
     )
+    with pytest.raises(TypeError, match="residual"):
+        mlp(x, residual=x)
     with torch.device("meta"):
         assert [GatedMLP(1024, *sizes).up_proj.out_features for sizes in ((), (2,), (2, 100))] == [2816, 1536, 100]
 

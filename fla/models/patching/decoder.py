@@ -9,7 +9,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from fla.layers import softmax
-from fla.layers.boundaries import find_documents
+from fla.layers.boundaries import OFFSETS, find_documents
 from fla.layers.documents import Documents
 from fla.models.classification import score_documents
 from fla.models.patching.classes import call_unpatched, named_arguments
@@ -47,6 +47,9 @@ def cache_of(call: dict[str, Any]) -> Any:
     return call.get("past_key_values") if call.get("cache") is None else call["cache"]
 
 
+find_outside_graph = torch.compiler.disable(find_documents)  # Traced, it would refuse documents beside a mask.
+
+
 def inputs_of(call: dict[str, Any]) -> Any:
     return call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
 
@@ -60,7 +63,10 @@ def documents_of(call: dict[str, Any]) -> Documents:
     if inputs.shape[1] == 1:  # A step of decoding is left to transformers.
         return Documents(inputs)
     is_square = cache is not None and mask is not None and getattr(mask, "ndim", 4) == 4
-    return find_documents(inputs, mask, dict(call), cache.get_seq_length() if is_square else 0)
+    find, is_marked = find_documents, any(call.get(name) is not None for name in ("position_ids", "seq_idx"))
+    if torch.compiler.is_compiling() and mask is not None and is_marked and all(call.get(x) is None for x in OFFSETS):
+        find = find_outside_graph
+    return find(inputs, mask, dict(call), cache.get_seq_length() if is_square else 0)
 
 
 def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:

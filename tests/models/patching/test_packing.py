@@ -151,9 +151,13 @@ def test_refusals():
     hole, half = torch.ones_like(ids).index_fill(1, torch.tensor(5), 0), torch.arange(38) // 19
     halves = (half == half[:, None]).tril()[None, None]
     for arguments, cause in [
+        ({"cu_seq_lens_q": given["cu_seq_lens_q"], "attention_mask": half[None] + 1}, "boundary that cu_seqlens lacks"),
         ({"use_cache": True}, "use_cache=False"),
         ({"past_key_values": DynamicCache(config=model.config)}, "use_cache=False"),
-        ({"cu_seq_lens_q": given["cu_seq_lens_q"], "max_length_q": 22, "attention_mask": halves}, "has a block that"),
+        (
+            {"cu_seq_lens_q": given["cu_seq_lens_q"], "max_length_q": 22, "attention_mask": halves},
+            "boundary that cu_seqlens lacks",
+        ),
         ({"attention_mask": -torch.rand(1, 1, 38, 38)}, "adds no bias"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -178,3 +182,10 @@ def test_layers_that_cannot_keep_documents_apart():
     assert torch.equal(model.generate(ids, max_new_tokens=3), stock.generate(ids, max_new_tokens=3))
     with pytest.raises(ValueError, match="per-layer embeddings"):
         model(ids[:1], position_ids=positions)
+
+
+@torch.no_grad()
+def test_a_compiled_call_finds_documents_beside_a_mask(fresh_compiler):
+    (model, stock), ids = pair("qwen3_5_text"), tokens("cpu", 1, 38)
+    logits = torch.compile(model, backend="eager")(ids, torch.ones_like(ids), marks("cpu")["position_ids"]).logits
+    assert_agree(logits, one_by_one(stock, ids))
