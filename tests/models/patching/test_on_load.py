@@ -13,7 +13,7 @@ import fla
 from fla.models.patching import on_load
 from tests.layers.common import assert_agree
 from tests.models.common import tiny_model, tokens
-from tests.models.patching.common import GDN, SHARED, families, mixer_of, stock_model
+from tests.models.patching.common import GDN, MAIN, SHARED, families, mixer_of, stock_model
 
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 
@@ -39,7 +39,7 @@ def assert_documents_stay_apart(model, stock):
     assert_agree(model(ids, position_ids=positions, use_cache=False)[0], expected)
 
 
-@families()
+@families(among=[*MAIN, "qwen3_next", "olmo_hybrid", "qwen3_5_moe_text"])
 def test_a_loaded_model_is_patched_until_that_is_stopped(family, tmp_path):
     stock = stock_model(family)
     stock.save_pretrained(tmp_path)
