@@ -1,5 +1,6 @@
-"""Time the ops, layers and models beside flash-linear-attention, the peer; write results.json, report.md and sweep.png.
+"""Time fine-tuning jobs, ops, layers and models beside flash-linear-attention, the peer.
 
+This writes results.json after each case, and report.md and sweep.png at the end.
 Every side's kernels are compiled first, on all cores. Then the sides take turns at each case, so that a timing, or the
 peer's autotuner, has the GPU and the host to itself, and only one case's tensors exist at a time.
 """
@@ -103,7 +104,7 @@ def benchmark(args: argparse.Namespace) -> dict[str, Any]:
     plan = fit_to_card(plan, torch.cuda.get_device_capability())
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        version = unpack_peer(args.peer, Path(scratch)) if plan.keys() & PEERS else ""
+        version = unpack_peer(args.peer, Path(scratch), "stack" in plan) if plan.keys() & PEERS else ""
         if "cudnn" in plan:
             unpack_cudnn(args.cudnn, Path(scratch))
 
@@ -121,9 +122,9 @@ def benchmark(args: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--cases", nargs="+", default=["*"], help="such as kda:train, gdn, '*:long', pretrain or sweep (default: all)")
+    add("--cases", nargs="+", default=["*"], help="such as finetune, kda:train, gdn, '*:long' or sweep (default: all)")
     add("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="default: all; cudnn and no-wgmma need Hopper")
-    add("--peer", default="0.6.2", help="a release, or a folder of its wheels (default: %(default)s)")
+    add("--peer", default="0.6.2", help="a release, or a folder of its and the stack's wheels (default: %(default)s)")
     add("--cudnn", default="1.35.1", help="the same for nvidia-cudnn-frontend (default: %(default)s)")
     add("--winners", type=Path, default=DOWNLOADS / "winners.json", help="the file of the peer's tuned configurations")
     add("--tune-only", action="store_true", help="fill that file, and time nothing")

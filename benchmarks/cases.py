@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from benchmarks import models, nvidia, patched
+from benchmarks import finetuning, models, nvidia, patched
 from benchmarks.calls import Call, Shape
 from benchmarks.ops import channel_gla, decode, delta, gdn, gdn2, gla, kda, sdpa
 
@@ -17,8 +17,8 @@ class Case(NamedTuple):
     label: str
     draw: Callable[..., Call]  # Takes the shape, and the options of a side
     shape: Shape
-    group: Literal["ops", "cudnn", "layers", "patched", "generation", "pretraining", "sweep"] = "ops"
-    passes: tuple[str, ...] = ("forward", "step")  # Generation and pretraining have none: their calls are timed whole.
+    group: Literal["finetuning", "ops", "cudnn", "layers", "patched", "generation", "pretraining", "sweep"] = "ops"
+    passes: tuple[str, ...] = ("forward", "step")  # None, if the call is a whole job
     host_bound: bool = False  # Judged by wall time, not by the kernels' time
     tuned_on: str = ""  # Another case, whose autotuning the peer reuses here
     versus: str = ""  # Another case, whose figure for the peer stands for this one's
@@ -33,13 +33,22 @@ PROMPT, TOKEN = Shape(1, 512, 8, 8), Shape(1, 1, 32, 32)
 PRETRAINED = {"kda": "kda-340m", "gdn": "gated-deltanet-340m", "hybrid": "kda-hybrid-340m"}
 PRETRAINING_SHAPES = (Shape(8, 4096, 8, 8), Shape(1, 32768, 8, 8))
 FINE_TUNING = Shape(1, 8192, 16, 32, packed_median=PACKED.packed_median)
+JOB = Shape(1, 8192, 16, 16, packed_median=math.exp(6.2))
+LORA_JOB = JOB._replace(value_heads=32)
 
+tuning = partial(Case, group="finetuning", passes=(), needs="transformers.modeling_utils")
+all_weights = partial(tuning, "Qwen3.5-0.8B, all weights", partial(finetuning.job, size="0.8B"))
+lora = partial(tuning, "Qwen3.5-4B, LoRA, checkpointing", partial(finetuning.job, size="4B", lora=True))
 layers = partial(Case, shape=TRAIN, group="layers", needs="fla.models")
 patching = partial(Case, group="patched", passes=("step",), needs="transformers.modeling_utils")
 generation = partial(Case, shape=PROMPT, group="generation", passes=(), needs="fla.models")
 pretraining = partial(Case, group="pretraining", passes=(), needs="fla.models")
 
 CASES = {
+    "finetune:full": all_weights(JOB),
+    "finetune:short": all_weights(JOB._replace(tokens=2048)),
+    "finetune:lora": lora(LORA_JOB),
+    "finetune:long": lora(LORA_JOB._replace(tokens=65536, packed_median=math.exp(9))),
     "kda:train": Case("KDA", kda, TRAIN),
     "kdastrong:train": Case("KDA, strong gates", partial(kda, gates="strong"), TRAIN, tuned_on="kda:train"),
     "kdabound:train": Case("KDA, bounded gate", partial(kda, gates="bounded"), TRAIN),
@@ -82,7 +91,6 @@ CASES = {
         partial(patched.mixer, model_type="kimi_linear", width=2304),
         FINE_TUNING._replace(heads=32),
     ),
-    "patched:model": patching("Qwen3.5, 0.8B", patched.loss, FINE_TUNING._replace(value_heads=16)),
     "generate:short": generation("Plain", models.generate),
     "graphed:short": generation(
         "Static cache", partial(models.generate, cache_implementation="static"), versus="generate:short"

@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.calls import DEVICE, Call
 from benchmarks.cases import Case
+from benchmarks.finetuning import ROWS
 
 ROUNDS, CALLS = 4, 3
 # Other gradients are sums over all tokens, in which rounding can dominate.
@@ -46,11 +47,11 @@ def traffic_bytes(inputs: Iterable[Tensor], outputs: Iterable[Tensor], grads: It
     return 2 * forward + written if written else forward
 
 
-def trace(run: Callable[[], Any]) -> list[tuple[str, float]]:
-    """The name and microseconds of everything that CALLS calls run on the GPU."""
+def trace(run: Callable[[], Any], calls: int = CALLS) -> list[tuple[str, float]]:
+    """The name and microseconds of everything that so many calls run on the GPU."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         time.sleep(0.005)  # The profiler drops events outside its window, and the GPU's clock drifts from the host's.
-        for _ in range(CALLS):
+        for _ in range(calls):
             run()
         torch.cuda.synchronize()
         time.sleep(0.005)
@@ -139,7 +140,28 @@ def pretraining_figures(call: Call) -> dict[str, Any]:
         return row | {"out_of_memory": True}
 
 
+def finetuning_figures(case: Case, call: Call) -> dict[str, Any]:
+    """Medians over the rows after the warm-up. Memory is what torch reserved, so that CUDA graphs count."""
+    warm_up, end = (3, ROWS) if case.shape.tokens <= 8192 else (1, 2)
+    timed = [partial(call.function, row) for row in range(warm_up, end)]
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        samples = call.function(0, checked=True)
+        for row in range(1, warm_up):
+            call.function(row)
+        times = [wall_figures(run, rounds=1)["wall_ms"] for run in timed]
+        peak, traces = torch.cuda.max_memory_reserved() / 1e9, [trace(run, calls=1) for run in timed]
+    except torch.OutOfMemoryError:
+        return {"out_of_memory": True}
+    kernel_ms = statistics.median(sum(us for _, us in events) for events in traces) / 1000
+    figures = {"wall_ms": statistics.median(times), "kernel_ms": kernel_ms, "peak_gb": peak}
+    return figures | {"rounds_ms": times, "launches": len(traces[-1]), "first_step": samples, "samples": samples}
+
+
 def measure(case: Case, call: Call) -> dict[str, Any]:
+    if case.group == "finetuning":
+        return finetuning_figures(case, call)
     if case.group == "generation":
         return generation_figures(call)
     if case.group == "pretraining":

@@ -7,12 +7,18 @@ from typing import Any
 
 from benchmarks import tables
 from benchmarks.cases import FINE_TUNING, PROMPT, TRAIN
+from benchmarks.finetuning import RANK
 from benchmarks.models import GENERATING_LAYERS, NEW_TOKENS, VOCABULARY
 from benchmarks.nvidia import PLANS
 from benchmarks.sides import SIDES
 from benchmarks.tuning import CANDIDATE_MS
 
 TOLERANCE = 0.1  # Both sides round to bf16 at every stage; a wrong result is off by about 1.
+FINETUNING_NOTE = f"""\
+A step is a forward pass under autocast, a backward pass and fused AdamW, on one packed row of new documents and with
+random bf16 weights. LoRA has rank {RANK} on all linear layers. Each cell has the stack's figure, then `fla.patch`'s.
+The stack is transformers with the peer's ops, convolution and gated norm, Liger Kernel, torch's flash attention and
+TRL's fused head. The peak is all that torch reserved."""
 NO_WGMMA_NOTE = """\
 Both sides run with `DISABLE_MMA_V3=1`, and the peer is tuned again for it. Ours also has `FLA_GLUON=portable`, for the
 code and the launch configurations of sm_89. The card is still a Hopper, so this only hints at an older one's ratios."""
@@ -80,6 +86,7 @@ def costliest_kernel(results: dict[str, Any]) -> str:
 
 def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]:
     """Each table, after its title and its note."""
+    yield "Fine-tuning", FINETUNING_NOTE, tables.finetuning_table(results)
     for name, title in tables.PASSES.items():
         yield title, "", tables.ops_table(results, name)
     no_wgmma = tables.pair_table(results, "peer-no-wgmma", "ours-no-wgmma", of=any)
@@ -87,7 +94,7 @@ def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]
     yield "Without recomputing", "", tables.pair_table(results, "ours", "no-recompute", ("step",))
     yield f"Beside cuDNN {results['facts'].get('cudnn', '')}", CUDNN_NOTE, tables.pair_table(results, "cudnn", "ours")
     yield "Layers and model", LAYERS_NOTE + costliest_kernel(results), tables.layers_table(results)
-    yield "Patched models", PATCHED_NOTE, tables.layers_table(results, "patched")
+    yield "Patched mixers", PATCHED_NOTE, tables.layers_table(results, "patched")
     yield "Generation", GENERATION_NOTE, tables.generation_table(results)
     yield "Pretraining", PRETRAINING_NOTE, tables.pretraining_table(results)
     for name, title in tables.PASSES.items():
@@ -102,6 +109,8 @@ def markdown(results: dict[str, Any]) -> str:
     if "peer" in facts:
         notes.append(f"The peer is flash-linear-attention {facts['peer']}, tuned by its own autotuner.")
         notes.append(f"Each candidate ran for {CANDIDATE_MS} ms, on each shape; the sweep was tuned at 8,192 tokens.")
+    if "trl" in facts:
+        notes.append(f"The stack has Liger Kernel {facts['liger_kernel']} and TRL {facts['trl']}.")
     if facts.get("guard_lifted"):
         notes.append(f"Its guard against Triton {facts['triton']} on Hopper was lifted for the timing.")
     notes.append("Times are the kernels' milliseconds, unless marked. In bold is the peer's figure over ours.")

@@ -27,7 +27,8 @@ NO_WGMMA_CASES = ("kda:train", "kdabound:train", "gdn:train", "gdn:grouped", "gd
 PEER_ENV, NO_WGMMA = {"TRITON_STORE_BINARY_ONLY": "1"}, {"DISABLE_MMA_V3": "1"}
 SIDES = {
     "peer": Side("Peer", SHARED, env=PEER_ENV),
-    "ours": Side("Ours", (*SHARED, "cudnn", "graphed", "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
+    "stack": Side("Stack", ("finetune",), env=PEER_ENV | {"USE_HUB_KERNELS": "NO"}, options={"stack": True}),
+    "ours": Side("Ours", (*SHARED, "finetune", "cudnn", "graphed", "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
     "no-gluon": Side("Without Gluon", OPS, env={"FLA_GLUON": "0"}),
     "fastmath": Side("`fastmath=True`", ("kda:train",), options={"fastmath": True}),
     "no-recompute": Side("`disable_recompute=True`", ("kda:train", "gdn:train"), options={"disable_recompute": True}),
@@ -36,7 +37,8 @@ SIDES = {
     "peer-no-wgmma": Side("Peer", NO_WGMMA_CASES, env=PEER_ENV | NO_WGMMA, variant_of="peer"),
     "ours-no-wgmma": Side("Ours", NO_WGMMA_CASES, env=NO_WGMMA | {"FLA_GLUON": "portable"}, variant_of="ours"),
 }
-PEERS = [name for name, side in SIDES.items() if "peer" in (name, side.variant_of)]
+PEERS = ["peer", "stack", "peer-no-wgmma"]  # Those whose `fla` is the peer
+STACK = ["liger_kernel==0.8.7", "trl==1.21.0"]
 
 
 def unpack(flag: str, source: str, target: Path, released: list[str], needed: list[str]) -> str:
@@ -46,7 +48,7 @@ def unpack(flag: str, source: str, target: Path, released: list[str], needed: li
         if not source[:1].isdigit():
             raise ValueError(f"{flag} must be a version or a folder of wheels, got {source!r}")
         folder = DOWNLOADS / source
-        wanted = {name: f"{name}=={source}" for name in released} | {name: name for name in needed}
+        wanted = {name: f"{name}=={source}" for name in released} | {pin.partition("==")[0]: pin for pin in needed}
         if missing := [wanted[name] for name in wanted if not any(folder.glob(f"{name}-*.whl"))]:
             download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
             if subprocess.run([*download, "--dest", folder, *missing]).returncode:
@@ -60,8 +62,8 @@ def unpack(flag: str, source: str, target: Path, released: list[str], needed: li
     return own[0].name.split("-")[1]
 
 
-def unpack_peer(source: str, target: Path) -> str:
-    needed = [] if importlib.util.find_spec("einops") else ["einops"]
+def unpack_peer(source: str, target: Path, stack: bool = False) -> str:
+    needed = ([] if importlib.util.find_spec("einops") else ["einops"]) + (STACK if stack else [])
     return unpack("--peer", source, target, ["fla_core", "flash_linear_attention"], needed)
 
 
@@ -72,7 +74,7 @@ def unpack_cudnn(source: str, target: Path) -> str:
 
 def import_ops(root: Path, version: str = "") -> None:
     """Make `fla` the package under `root`, without running its `__init__`, which takes long to import transformers."""
-    sys.path.append(str(root))  # For an einops that was unpacked with the peer
+    sys.path.append(str(root))  # For the packages that were unpacked with the peer
     spec = importlib.util.spec_from_file_location("fla", root / "fla/__init__.py")
     assert spec
     sys.modules["fla"] = importlib.util.module_from_spec(spec)

@@ -47,6 +47,20 @@ def cost_cells(figures: dict[str, Any]) -> list[str]:
     return [" / ".join(str(x.get("launches", "-")) for x in pair), peaks + ratio(*(x.get("peak_mb") for x in pair))]
 
 
+def finetuning_table(results: dict[str, Any]) -> Table:
+    figures = {"wall_ms": "Wall ms", "kernel_ms": "Kernel ms", "peak_gb": "Peak GB"}
+    lines = [["Job", "Tokens", *figures.values()]]
+
+    def cell(row: dict[str, Any], name: str) -> str:
+        return number(row[name]) if name in row else "out of memory" if "out_of_memory" in row else "failed"
+
+    for key, rows in cases_in(results, "finetuning").items():
+        pair = [rows.get(side, {}) for side in ("stack", "ours")]
+        cells = [" / ".join(cell(x, f) if x else "-" for x in pair) + ratio(*(x.get(f) for x in pair)) for f in figures]
+        lines.append([CASES[key].label, f"{CASES[key].shape.tokens:,}", *cells])
+    return lines
+
+
 def ops_table(results: dict[str, Any], name: str) -> Table:
     cases, bandwidth = cases_in(results, "ops"), results["facts"].get("bytes_per_ms")
     sides = [side for side in SIDES if not SIDES[side].variant_of and any(side in rows for rows in cases.values())]

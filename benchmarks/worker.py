@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ class Worker:
             self.facts |= {"peer": settings.peer_version, "guard_lifted": lift_guard()}
         else:
             import_ops(ROOT)
+        if settings.side == "stack":
+            self.facts |= {name: metadata.version(name) for name in ("liger_kernel", "trl", "transformers", "peft")}
         if settings.side == "cudnn":
             sys.path.insert(0, str(Path(settings.scratch, CUDNN_FOLDER)))
             self.facts["cudnn"] = importlib.import_module("cudnn").__version__
@@ -66,7 +69,7 @@ class Worker:
 
     def draw(self, name: str) -> Call:
         case, options = CASES[name], SIDES[self.settings.side].options or {}
-        if self.settings.task == "compile" and case.group in ("generation", "pretraining"):
+        if self.settings.task == "compile" and case.group in ("finetuning", "generation", "pretraining"):
             options = options | {"layers": COMPILED_LAYERS}
         torch.manual_seed(0)
         return case.draw(case.shape, **options)

@@ -67,8 +67,6 @@ def test_the_pretrained_models_are_of_one_size(monkeypatch):
 @pytest.mark.parametrize("name", cases.select(["patched"]))
 @pytest.mark.parametrize("side", ["ours", "peer"])
 def test_only_our_side_is_patched_and_neither_gives_samples(name, side, monkeypatch, tmp_path):
-    small = {"hidden_size": 32, "num_hidden_layers": 4, "intermediate_size": 8, "vocab_size": 32}
-    monkeypatch.setattr(patched, "SMALL_QWEN", patched.SMALL_QWEN | small)
     if side == "peer":
         monkeypatch.setattr(patched, "ROOT", tmp_path)
         send_cpu_tensors_to_our_ops("qwen3_5", monkeypatch)  # They stand in for the peer's.

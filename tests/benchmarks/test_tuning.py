@@ -4,7 +4,6 @@ from unittest import mock
 import pytest
 
 from benchmarks import worker
-from benchmarks.sides import PEERS
 from benchmarks.tuning import Winners
 
 triton = pytest.importorskip("triton")
@@ -53,7 +52,7 @@ def test_the_peer_is_tuned_again_without_hoppers_products(tmp_path, monkeypatch)
         monkeypatch.setattr(f"benchmarks.worker.{name}", mock.Mock())
     monkeypatch.setattr("torch.cuda.get_device_name", lambda: "H100")
     path, tried = tmp_path / "winners.json", []
-    for side in 2 * PEERS:
+    for side in 2 * ("peer", "peer-no-wgmma"):
         launch(worker.Worker(worker.Settings(side, "tune", [], "", "0.6.2", str(path), 1)).winners, tried)
     usual = f"H100, peer 0.6.2, Triton {triton.__version__}"
     assert list(Winners(path, "").read()) == [usual, f"{usual}, DISABLE_MMA_V3=1"] and len(tried) == 6
