@@ -51,6 +51,8 @@ WITH_CUDA = {"torch._C": "_cuda_endAllocateToPool _cuda_getCurrentRawStream"}
 IN_THE_SOURCE_OF = {
     "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules
         _parameters""",
+    "bz2": "_buffer",
+    "_compression": "_trailing_error",
     "accelerate.hooks": "_hf_hook _old_forward",
     "transformers.modeling_utils": "_loss_function",
     "transformers.generation.utils": "_get_static_cache_init_shape _mask_length",
@@ -106,7 +108,7 @@ def test_none_is_left_out():
                 used.update(node.module.split("."), (alias.name for alias in node.names))
             elif isinstance(node, ast.FunctionDef | ast.AnnAssign):
                 ours.add(getattr(node, "name", None) or getattr(node.target, "id", ""))
-    used -= ours | {"_no_weight_decay", "_trained_apart"}  # Our marks on others' objects
+    used -= ours | {"_no_weight_decay", "_trained_apart", "_was_saved"}  # Our marks on others' objects
     for kind in (fla.KDAForCausalLM, fla.KDAModel, fla.KDAConfig, fla.KimiDeltaAttention):
         names = {True: set(), False: set()}
         for base in kind.__mro__:

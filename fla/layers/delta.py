@@ -28,8 +28,11 @@ from fla.utils import autocast_once, check_choice, check_flags, check_keywords, 
 
 MODES = ("chunk", "fused_recurrent")
 DECAY_PARAMETERS = ("A_log", "dt_bias")
-# Tokenizers, PEFT and TRL pass these to every model, and a block passes its rotary positions to every layer.
-UNREAD = ("logits_to_keep", "position_embeddings", "special_tokens_mask", "task_ids", "token_type_ids")
+# Tokenizers, `generate`, PEFT and TRL pass these to every model, and a block its rotary positions to every layer.
+UNREAD = (
+    *("assistant_tokenizer", "logits_to_keep", "position_embeddings", "special_tokens_mask", "task_ids"),
+    *("token_type_ids", "tokenizer"),
+)
 
 
 def value_heads(head_dim: int, expand_v: float, num_heads: int, num_v_heads: int | None) -> tuple[int, int]:

@@ -21,7 +21,7 @@ class Step(NamedTuple):
 def read_history(path: Path) -> list[Step]:
     """Version 0.7 logged no `seconds`. Then the tokens since the line before are timed at a line's own speed."""
     steps = [Step(0, 0, 0.0, 0.0, 0.0, {})]
-    for where, line in _read_lines(path):
+    for where, line in read_lines(path):
         held_out = {key: loss for key, loss in line.items() if key.split("/")[0] == "eval_loss" and loss is not None}
         counts = (*_COUNTS, *line.keys() & {"seconds"})
         for key in (*counts, "loss", *held_out):
@@ -44,20 +44,20 @@ def read_history(path: Path) -> list[Step]:
     return steps[1:]
 
 
-def _read_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            for number, text in enumerate(file, 1):
-                where = f"{path}, line {number}"
-                try:
-                    line = json.loads(text)
-                except json.JSONDecodeError as error:
-                    # A run that is under way, or was killed, can leave the last line unfinished.
-                    if text.isspace() or not text.endswith("\n"):
-                        continue
-                    raise ValueError(f"{where} is not one step's metrics as JSON: {error.msg}") from None
-                if not isinstance(line, dict):
-                    raise ValueError(f"{where} is not one step's metrics: it is no JSON object")
+def read_lines(path: Path, skips_damage: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each step's metrics, with where they stand. A run under way, or killed, can leave the last line unfinished."""
+    with open(path, "rb") as file:
+        for number, data in enumerate(file, 1):
+            where, fault = f"{path}, line {number}", "one step's metrics: it is no JSON object"
+            try:
+                line = json.loads(data.decode("utf-8-sig"))
+            except UnicodeDecodeError:
+                line, fault = None, "UTF-8 text, as the trainer writes it"
+            except json.JSONDecodeError as error:
+                if data.isspace() or not data.endswith(b"\n"):
+                    continue
+                line, fault = None, f"one step's metrics as JSON: {error.msg}"
+            if isinstance(line, dict):
                 yield where, line
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text, as the trainer writes it") from None
+            elif not skips_damage:
+                raise ValueError(f"{where} is not {fault}")

@@ -17,6 +17,7 @@ import filelock
 from fla.cli import atomic
 from fla.data.entries import OPTIONS
 from fla.data.settings import format_settings
+from fla.reporting.history import read_lines
 from fla.train.checkpoints import Damaged, Progress, read_progress, verify
 from fla.train.config import TrainConfig, load_config
 
@@ -151,13 +152,8 @@ class RunFolder:
         atomic.write_file(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
-        """The whole lines. A kill can leave the last one unfinished, and a power cut can leave anything."""
-        if self.metrics.exists():
-            with open(self.metrics, "rb") as file:
-                for line in file:
-                    if line.startswith(b"{") and line.rstrip().endswith(b"}"):
-                        with contextlib.suppress(ValueError):
-                            yield json.loads(line.decode())
+        """The whole lines. A power cut can leave anything between them."""
+        return (line for _, line in read_lines(self.metrics, skips_damage=True)) if self.metrics.exists() else iter(())
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
         with atomic.writing(self.metrics), open(self.metrics, "a", encoding="utf-8") as file:

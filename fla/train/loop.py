@@ -51,7 +51,8 @@ class Trainer:
         self.processes = processes = Processes(config)
         self.device = processes.device
         import_all(config.imports)
-        origin = processes.on_main(lambda: Origin(config))
+        loaded_from = getattr(model, "name_or_path", None)
+        origin = processes.on_main(lambda: Origin(config, None, loaded_from))
         if origin.saved:
             processes.check_shared(origin.saved)
         self.tokenizer = origin.load_tokenizer()
@@ -68,7 +69,7 @@ class Trainer:
         digest = processes.on_main(lambda: data.full_digest)
         processes.check_all(data.full_digest == digest, "the data does not hold the same text on every node")
         if config.output is None and origin.saved is None:
-            origin = processes.on_main(lambda: Origin(config, data.digest))
+            origin = processes.on_main(lambda: Origin(config, data.digest, loaded_from))
         self.mix = Mix(data, config.seq_len, config.eval_tokens)
         recipe = origin.progress.recipe if origin.progress else checkpoints.RECIPE
         self._first = dataclasses.replace(origin.first_progress(self.mix), recipe=recipe)

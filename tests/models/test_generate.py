@@ -6,6 +6,7 @@ from peft import PromptTuningConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import CompileConfig, DynamicCache, PreTrainedTokenizerFast, StaticCache, pipeline
 
+from fla.data.tokenizer import byte_tokenizer
 from fla.models import generation
 from fla.models.utils import Cache
 from tests.layers.common import assert_agree
@@ -254,3 +255,10 @@ def test_a_full_static_cache_is_named(model, device):
         return
     with pytest.raises(ValueError, match="16 tokens exceed the static cache"):
         model.generate(ids, max_new_tokens=5, past_key_values=StaticCache(model.config, 15))
+
+
+def test_stop_strings_take_a_tokenizer(device):
+    model, tokenizer = tiny_model("kda", device, vocab_size=257), byte_tokenizer()
+    ids = tokens(device, 1, 5)
+    whole = model.generate(ids, max_new_tokens=4)
+    assert torch.equal(model.generate(ids, max_new_tokens=4, stop_strings=["never said"], tokenizer=tokenizer), whole)
