@@ -14,21 +14,12 @@ from fla.layers.cache import for_this_pass
 from fla.layers.documents import Documents
 from fla.layers.softmax import Layout, attend
 from fla.modules.backend import runs_kernels
+from fla.modules.mlp import gate_and_project
 from fla.modules.norms import RMSNorm
 from fla.modules.projection import project, snapshot_linear
-from fla.ops.cp import library
-from fla.ops.cp.context import FLACPContext, check_share
-from fla.runtime.tracing import can_wait
+from fla.modules.rotary import rotary_tables, rotate
+from fla.ops.cp.context import check_share
 from fla.utils import autocast_once, widened
-
-
-def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
-    """Turn each pair (i, i + d/2) of x `[B, T, H, d]` by `position * theta ** (-2i / d)`."""
-    first, second = widened(x).chunk(2, dim=-1)
-    exponents = torch.arange(0, x.shape[-1], 2, device=x.device, dtype=first.dtype) / x.shape[-1]
-    angles = positions[:, :, None, None] * theta**-exponents
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
 def eager_attention(
@@ -88,11 +79,8 @@ class Attention(nn.Module):
         documents, scale = find_documents(x, attention_mask, kwargs, seen), self.head_dim**-0.5
         if (context := documents.context) is not None:
             check_share(context, x, past_key_values=cache, output_attentions=bool(output_attentions))
-        layout = self._layout(x, documents, seen, cache) if context is None else self._layout_of_share(context, x)
-
+        layout = self._layout(x, documents, seen, cache)
         q, k, v = self._project(x, layout)
-        if context is not None:
-            k, v = self._with_earlier_ranks(k, v, context, layout)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             cached = cache.update(k, v, self.layer_idx)
@@ -116,8 +104,10 @@ class Attention(nn.Module):
 
             is_named = self.config._attn_implementation != "sdpa"
             o = attend(q, k, v, documents, layout, scale, named=named if is_named else None)
-        o = o.flatten(2) * self.g_proj(x).sigmoid() if self.use_gate else o.flatten(2)
-        return self.o_proj(o), weights if output_attentions else None, cache
+        impl, o = self.config.impl, o.flatten(2)
+        output = snapshot_linear(self.o_proj) if runs_kernels(impl, x) else self.o_proj
+        y = gate_and_project(self.g_proj(x), "sigmoid", o, output, impl) if self.use_gate else output(o)
+        return y, weights if output_attentions else None, cache
 
     def _project(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each `[B, T, heads, d]`."""
@@ -130,7 +120,7 @@ class Attention(nn.Module):
             return q, k, v
         index = torch.arange(x.shape[1], device=x.device) + layout.seen
         positions = index[None] if layout.positions is None else layout.positions[:, index]
-        return rotate(q, positions, self.rope_theta), rotate(k, positions, self.rope_theta), v
+        return *rotate(q, k, *rotary_tables(positions, self.head_dim, self.rope_theta, q), self.config.impl), v
 
     def _open(self, cache: Cache) -> int | Tensor:
         """The number of keys in the cache."""
@@ -164,21 +154,3 @@ class Attention(nn.Module):
         mask = mask.bool()[:, None, None] if mask.ndim == 2 else allowed(mask)
         mask = F.pad(mask.to(x.device), (0, keys - mask.shape[-1]))
         return Layout(seen, window, mask, positions=mask[:, 0].any(1).cumsum(1) - 1)
-
-    def _layout_of_share(self, context: FLACPContext, x: Tensor) -> Layout:
-        """The keys of earlier ranks count as seen: those of the first document or, for a graph that serves any, all."""
-        seen = context.pre_num_conv_tokens if can_wait(x) else context.rank * context.length
-        if self.window_size is not None:
-            seen = min(seen, self.window_size - 1)
-        starts = torch.cat([-context.start_position[None], context.cu_seqlens[1:]])
-        place = torch.arange(-seen, context.length, device=starts.device)[None]
-        numbers = torch.bucketize(place, starts, right=True) - 1
-        return Layout(seen, self.window_size, positions=place - starts[numbers], numbers=numbers)
-
-    def _with_earlier_ranks(self, k: Tensor, v: Tensor, context: FLACPContext, layout: Layout) -> tuple[Tensor, ...]:
-        """k and v `[1, T, H, d]`, after those that the layout has seen."""
-        reach = context.length if self.window_size is None else min(context.length, self.window_size - 1)
-        if context.world_size == 1 or reach == 0:
-            return k, v
-        both = library.prepend_earlier(torch.cat([k, v], dim=2)[0], context.group_name, reach, layout.seen)
-        return both[None].chunk(2, dim=2)

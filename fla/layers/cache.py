@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, StaticCache, StaticLayer
 
+from fla.runtime.modules import shallow_copy
 from fla.runtime.recompute import as_at_first
 from fla.runtime.tracing import mark_static_address
 
@@ -186,12 +187,6 @@ class RecurrentCacheLayer(CacheLayerMixin):
         raise ValueError("this cache layer holds a recurrent state, not keys and values: is its layer_idx used twice?")
 
     lazy_initialization = update
-
-
-def shallow_copy(x: Any) -> Any:
-    twin = object.__new__(type(x))
-    vars(twin).update(vars(x))
-    return twin
 
 
 def snapshot(cache: Any) -> Any:

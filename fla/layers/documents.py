@@ -118,7 +118,10 @@ class Documents:
     def positions(self) -> Tensor:
         """Each token's place in its document `[B, T]`."""
         places = torch.arange(self.shape[0] * self.shape[1], device=self.device)
-        return self.line.unpack(places[None], self.shape) - self.bounds[self.numbers]
+        starts = (
+            self.bounds if self.context is None else torch.cat([-self.context.start_position[None], self.bounds[1:]])
+        )
+        return self.line.unpack(places[None], self.shape) - starts[self.numbers]
 
     def targets(self, labels: Tensor) -> Tensor:
         """The label `[B, T]` that each token predicts. None predicts across the end of its document."""

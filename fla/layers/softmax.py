@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from fla.layers.documents import Documents
+from fla.ops.cp import FLACPContext, library
 from fla.runtime.tracing import can_wait
 from fla.utils import autocast_once
 
@@ -69,11 +70,12 @@ def attend(
 ) -> Tensor:
     """q `[B, H, T, d]`, k and v `[B, H or fewer, L, d]` -> `[B, T, H, d]`.
 
-    In a packed call, the `layout.seen` keys that come first belong to the first document. A `named` function of q, k,
-    v and the visible pairs takes the place of flash attention and SDPA.
+    A `named` function of q, k, v and the visible pairs takes the place of flash attention and SDPA.
     """
     q, k, v = map(autocast_once, (q, k, v))
     is_packed, waits = documents.offsets is not None, can_wait(q)
+    if documents.context is not None:
+        k, v, layout = with_earlier_ranks(k, v, documents.context, layout.window, waits)
     is_padded = documents.real is not None and k.shape[2] == q.shape[2] and getattr(documents.mask, "ndim", 2) == 2
     suits_flash = (is_packed or is_padded) and named is None and not dropout and (waits or documents.context is None)
     if suits_flash and q.is_cuda and has_flash(q.device, q.dtype, q.shape[3], v.shape[3]):
@@ -98,6 +100,21 @@ def attend(
     each = zip(pieces(q), pieces(k), pieces(v), strict=True)
     o = [in_blocks(q, k, v, Layout(k.shape[2] - q.shape[2], layout.window), varies=True) for q, k, v in each]
     return documents.line.unpack(torch.cat(o, 1), documents.shape)
+
+
+def with_earlier_ranks(k: Tensor, v: Tensor, context: FLACPContext, window: int | None, waits: bool) -> tuple:
+    """k and v after the keys of earlier ranks: those of the first document or, for a graph that serves any, all."""
+    seen, reach = context.pre_num_conv_tokens if waits else context.rank * context.length, context.length
+    if window is not None:
+        seen, reach = min(seen, window - 1), min(reach, window - 1)
+    if context.world_size > 1 and reach:
+        sizes, both = [k.shape[3], v.shape[3]], torch.cat([k, v], 3)[0].transpose(0, 1)
+        k, v = library.prepend_earlier(both, context.group_name, reach, seen).transpose(0, 1)[None].split(sizes, 3)
+    if waits:
+        return k, v, Layout(seen, window)
+    starts = torch.cat([-context.start_position[None], context.cu_seqlens[1:]])
+    numbers = torch.bucketize(torch.arange(-seen, context.length, device=starts.device)[None], starts, right=True)
+    return k, v, Layout(seen, window, numbers=numbers)
 
 
 @torch.compiler.assume_constant_result

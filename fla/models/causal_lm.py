@@ -14,11 +14,11 @@ from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, docu
 from fla.models.generation import DeltaGenerationMixin
 from fla.models.graphs import graphed
 from fla.modules.loss import (
-    IGNORED,
-    count_on_all_ranks,
+    across_ranks,
     cross_entropy,
+    divided,
+    divisor,
     linear_cross_entropy,
-    with_seam_target,
 )
 
 L2WARP = 1e-4
@@ -93,10 +93,9 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
         )
         hidden, cache = decoded.last_hidden_state, getattr(decoded, CACHE_KEY)
         ranks = 1 if context is None else context.world_size
-        if ranks > 1 and shifts and labels is not None:
-            targets = with_seam_target(targets, labels, context, hidden)
-        if ranks > 1 and targets is not None and num_items_in_batch is None:
-            num_items_in_batch = count_on_all_ranks(targets, context, hidden)
+        if context is not None and targets is not None:
+            own = labels if shifts else None
+            targets, num_items_in_batch = across_ranks(targets, own, num_items_in_batch, context, hidden)
 
         loss = logits = None
         if targets is None or not (self.training and self.config.fuse_linear_cross_entropy):
@@ -127,8 +126,7 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
     def _loss(
         self, hidden: Tensor, logits: Tensor | None, targets: Tensor, count: int | Tensor | None, ranks: int
     ) -> Tensor:
-        if count is None:
-            count = (targets != IGNORED).sum().clamp(min=1)
+        count = divisor(targets, count)
         # The sum is divided by the count below, and the warp is not to be.
         l2warp = L2WARP / max(targets.numel() * ranks, 1) * count if self.config.use_l2warp else None
         impl = self.config.impl_if(self.config.fuse_cross_entropy)
@@ -138,4 +136,4 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
             total = linear_cross_entropy(self.lm_head, hidden, targets, self.config.vocab_size, l2warp, impl)
         else:
             raise ValueError(f"shift_labels must be {tuple(hidden.shape[:2])}, got {tuple(targets.shape)}")
-        return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+        return divided(total, targets, count)

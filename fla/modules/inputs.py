@@ -14,6 +14,22 @@ class NormOptions(NamedTuple):
     dtype: torch.dtype
     total_dtype: torch.dtype | None  # None: s is not returned
     shares_x: bool = False  # Whether x itself may stand for s, where they are equal
+    offset: float = 0.0  # It is added to the weight.
+
+
+class Matrices(NamedTuple):
+    """A linear layer's weight, and the two factors of its LoRA adapter if it has one."""
+
+    weight: Tensor
+    down: Tensor | None
+    up: Tensor | None
+
+
+class Form(NamedTuple):
+    """The rest of a linear layer."""
+
+    scale: float  # The adapter's
+    widths: tuple[int, ...]  # Those of the parts of its result. Empty for one part
 
 
 class Branch(NamedTuple):

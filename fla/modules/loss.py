@@ -1,10 +1,11 @@
 """The language-modelling loss."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fla.modules.backend import fused, kernels, runs_kernels
@@ -13,10 +14,12 @@ from fla.ops.cp import FLACPContext, library
 from fla.ops.inputs import Impl
 from fla.runtime.autograd import once_differentiable
 from fla.runtime.modules import has_peft_hooks
+from fla.runtime.tracing import can_wait
 from fla.utils import autocast_once, widened
 
 IGNORED = -100
 LOGITS_AT_ONCE = 2**27
+TILE = 128  # Tokens, in a matmul
 FLOAT16_SCALE = 256  # Keeps small probabilities from underflowing before a loss scaler is heard
 
 
@@ -31,17 +34,53 @@ def next_token_targets(labels: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return targets.masked_fill(token + 1 >= end, IGNORED)
 
 
-def with_seam_target(targets: Tensor, labels: Tensor, context: FLACPContext, hidden: Tensor) -> Tensor:
-    """A rank's last token predicts the next rank's first label, unless that starts a document, as rank 0's does."""
-    first = labels[:, :1].to(hidden.device).masked_fill(context.start_position == 0, IGNORED)
-    following = library.all_gather(first, context.group_name, hidden.detach())[(context.rank + 1) % context.world_size]
-    return torch.cat([targets[:, :-1].to(hidden.device), following], dim=1)
+def across_ranks(targets: Tensor, labels: Tensor | None, count: Any, context: FLACPContext, after: Tensor) -> tuple:
+    """A rank's targets, and the divisor of the mean loss. The collectives follow those that made `after`.
+
+    With `labels`, its last token predicts the next rank's first label, unless that starts a document, as rank 0's does.
+    """
+    if targets.numel() != context.length:
+        raise ValueError(f"shift_labels must be this rank's {(1, context.length)}, got {tuple(targets.shape)}")
+    targets, name, after = targets.to(after.device), context.group_name, after.detach()
+    if context.world_size > 1 and labels is not None:
+        first = labels[:, :1].to(after.device).masked_fill(context.start_position == 0, IGNORED)
+        following = library.all_gather(first, name, after)[(context.rank + 1) % context.world_size]
+        targets = torch.cat([targets[:, :-1], following], dim=1)
+    if context.world_size > 1 and count is None:
+        count = library.all_gather((targets != IGNORED).sum(), name, after).sum().clamp(min=1)
+    return targets, count
 
 
-def count_on_all_ranks(targets: Tensor, context: FLACPContext, hidden: Tensor) -> Tensor:
-    """The divisor of the mean loss."""
-    own = (targets != IGNORED).sum().to(hidden.device)
-    return library.all_gather(own, context.group_name, hidden.detach()).sum().clamp(min=1)
+def divisor(targets: Tensor, count: int | Tensor | None) -> int | Tensor:
+    return (targets != IGNORED).sum().clamp(min=1) if count is None else count
+
+
+def divided(total: Tensor, targets: Tensor, count: int | Tensor | None) -> Tensor:
+    """A summed loss over `count` or, without one, over the number of targets."""
+    return total / (count.to(total.device) if isinstance(count := divisor(targets, count), Tensor) else count)
+
+
+def scored_tokens(targets: Tensor) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """A function that drops most of the hidden states and targets that the loss ignores.
+
+    Their number is on its way to the host during the forward pass, so the GPU is not left idle for it.
+    """
+    flat, counted = targets.flatten(), None
+    if not can_wait(flat):
+        return lambda hidden: (hidden, targets)
+    count = (flat != IGNORED).sum().to("cpu", non_blocking=flat.is_cuda)
+    if flat.is_cuda:
+        counted = torch.cuda.current_stream(flat.device).record_event()
+
+    def select(hidden: Tensor) -> tuple[Tensor, Tensor]:
+        if counted is not None:
+            counted.synchronize()
+        if (size := (int(count) // TILE + 1) * TILE) >= len(flat):
+            return hidden, targets
+        chosen = (flat == IGNORED).argsort(stable=True)[:size]
+        return hidden.flatten(0, -2).index_select(0, chosen.to(hidden.device)), flat[chosen]
+
+    return select
 
 
 def flat_targets(targets: Tensor, l2warp: float | Tensor | None, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -87,28 +126,29 @@ class LinearCrossEntropy(torch.autograd.Function):
 
 
 def linear_cross_entropy(
-    head: nn.Module,
+    head: Any,
     hidden: Tensor,
     targets: Tensor,
     vocab_size: int,
     l2warp: float | Tensor | None,
     impl: Impl | str | None,
+    least: int = 1,
 ) -> Tensor:
-    """`cross_entropy(head(hidden), targets)`, a slice of tokens at a time.
+    """`cross_entropy(head(hidden), targets)`, a slice of at `least` so many tokens at a time.
 
     A head with adapters or hooks is called, so that they take part, and the backward forms its logits again.
     """
     tokens = 1 << (max(1, LOGITS_AT_ONCE // vocab_size).bit_length() - 1)  # A power of two, to fill the products' tiles
-    hidden = autocast_once(hidden)
-    if runs_kernels(impl, hidden) and are_bare(hidden, snapshot_linear(head)):
-        wanted = tuple(torch.is_grad_enabled() and x.requires_grad for x in (hidden, head.weight))
+    tokens, hidden, bare = max(tokens, least), autocast_once(hidden), snapshot_linear(head)
+    if runs_kernels(impl, hidden) and are_bare(hidden, bare) and bare.down is None:
+        wanted = tuple(torch.is_grad_enabled() and x.requires_grad for x in (hidden, bare.weight))
         labels = flat_targets(targets, l2warp, hidden)
-        return LinearCrossEntropy.apply(hidden.flatten(0, -2), head.weight, labels, tokens, wanted)
+        return LinearCrossEntropy.apply(hidden.flatten(0, -2), bare.weight, labels, tokens, wanted)
 
     def slice_loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(head(hidden), targets, l2warp, impl)
 
-    if targets.numel() <= tokens or has_peft_hooks(head):
+    if targets.numel() <= tokens or (not isinstance(head, tuple) and has_peft_hooks(head)):
         return slice_loss(hidden, targets)
     slices = zip(hidden.flatten(0, -2).split(tokens), targets.flatten().split(tokens), strict=True)
     return torch.stack([checkpoint(slice_loss, *pair, use_reentrant=False) for pair in slices]).sum()

@@ -27,19 +27,34 @@ def mlp_width(hidden_size: int, hidden_ratio: float | None, intermediate_size: i
     return intermediate_size
 
 
+def gate_and_project(gate: Tensor, activation: str, x: Tensor, linear: Any, impl: Impl | str | None) -> Tensor:
+    """`linear(act(gate) * x)`, with "silu" or "sigmoid". Before a snapshot, the product is not kept."""
+    if not runs_kernels(impl, gate):
+        return linear((F.silu if activation == "silu" else torch.sigmoid)(gate) * x)
+    if gate.shape != x.shape:
+        raise ValueError(f"gate_proj and up_proj must give one shape, got {gate.shape} and {x.shape}")
+    k = kernels()
+    if are_bare(x, linear):
+        options = activation, linear.form()
+        return fused(k.swiglu_linear_forward, k.swiglu_linear_backward, options, gate, x, linear.matrices())[0]
+    return linear(fused(k.swiglu_forward, k.swiglu_backward, activation, gate, x)[0])
+
+
 def gated_mlp(x: Tensor, gate_proj: Any, up_proj: Any, down_proj: Any, impl: Impl | str | None) -> Tensor:
     gate, up = project(x, [gate_proj, up_proj])
-    if not runs_kernels(impl, gate):
-        return down_proj(F.silu(gate) * up)
-    if gate.shape != up.shape:
-        raise ValueError(f"gate_proj and up_proj must give one shape, got {gate.shape} and {up.shape}")
-    k = kernels()
-    if are_bare(up, down_proj):
-        return fused(k.swiglu_linear_forward, k.swiglu_linear_backward, None, gate, up, down_proj.weight)[0]
-    return down_proj(fused(k.swiglu_forward, k.swiglu_backward, None, gate, up)[0])
+    return gate_and_project(gate, "silu", up, down_proj, impl)
 
 
 replayed_gated_mlp = replayed(gated_mlp, autocast=True)
+
+
+def run_mlp(x: Tensor, layers: list[Any], impl: Impl | str | None) -> Tensor:
+    """`layers` are the modules gate_proj, up_proj and down_proj."""
+    x = autocast_once(x)
+    fusing = runs_kernels(impl, x)
+    gate, up, down = map(snapshot_linear, layers) if fusing else layers
+    replays = fusing and not torch.is_grad_enabled() and are_snapshots(gate, up, down)
+    return (replayed_gated_mlp if replays else gated_mlp)(x, gate, up, down, impl)
 
 
 class GatedMLP(nn.Module):
@@ -70,8 +85,4 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
         check_keywords(kwargs, (*MARKS, "attention_mask"))  # Each token is treated alone.
-        x = autocast_once(x)
-        layers, fusing = members(self, "gate_proj", "up_proj", "down_proj"), runs_kernels(self.impl, x)
-        gate, up, down = map(snapshot_linear, layers) if fusing else layers
-        replays = fusing and not torch.is_grad_enabled() and are_snapshots(gate, up, down)
-        return (replayed_gated_mlp if replays else gated_mlp)(x, gate, up, down, self.impl)
+        return run_mlp(x, members(self, "gate_proj", "up_proj", "down_proj"), self.impl)

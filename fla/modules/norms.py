@@ -22,7 +22,9 @@ def reference(options: NormOptions, x: Tensor, *others: Tensor | None) -> tuple[
     """s = x + residual;  y = (s / sqrt(mean(s²) + eps) * weight + bias) * act(gate)"""
     residual, gate, weight, bias = others
     total = widened(x) if residual is None else widened(x) + residual
-    y = F.rms_norm(total, x.shape[-1:], None if weight is None else weight.to(total.dtype), options.eps)
+    if weight is not None:
+        weight = weight.to(total.dtype) + options.offset if options.offset else weight.to(total.dtype)
+    y = F.rms_norm(total, x.shape[-1:], weight, options.eps)
     if bias is not None:
         y = y + bias
     if gate is not None:
@@ -39,6 +41,7 @@ class Norm(NamedTuple):
     eps: float
     activation: str | None
     impl: Impl | str | None
+    offset: float = 0.0  # It is added to the weight.
 
     def __call__(
         self,
@@ -47,17 +50,17 @@ class Norm(NamedTuple):
         residual: Tensor | None = None,
         prenorm: bool = False,
         residual_in_fp32: bool = False,
-        in_block: bool = False,
+        in_block: torch.dtype | None = None,
     ) -> Any:
-        """`in_block` is for `add_and_normalize`, which has found that the kernels run."""
+        """`in_block` is the result's dtype for `add_and_normalize`, which has found that the kernels run."""
         if x.shape[-1:] != (self.hidden_size,):
             raise ValueError(f"x must end in hidden_size = {self.hidden_size}, got shape {tuple(x.shape)}")
         for name, other in (("g", gate), ("residual", residual)):
             if other is not None and other.shape != x.shape:
                 raise ValueError(f"{name} must have x's shape {tuple(x.shape)}, got {tuple(other.shape)}")
         total_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
-        dtype = autocast_dtype(x) if in_block else x.dtype
-        options = NormOptions(self.eps, self.activation, dtype, total_dtype if prenorm else None, in_block)
+        dtypes = in_block or x.dtype, total_dtype if prenorm else None
+        options = NormOptions(self.eps, self.activation, *dtypes, in_block is not None, self.offset)
         inputs = x, residual, gate, self.weight, self.bias
         if in_block or runs_kernels(self.impl, x):
             y, total = fused(kernels().norm_forward, kernels().norm_backward, options, *inputs)
@@ -176,18 +179,25 @@ def snapshot_norm(module: Any, kind: type[BaseRMSNorm]) -> Any:
 def normalize_and_project(norm: Any, x: Tensor, gate: Tensor | None, linear: Any) -> Tensor:
     """`linear(norm(x, gate).flatten(2))` for heads `[B, T, H, D]`. Between snapshots nothing is kept."""
     if type(norm) is Norm and runs_kernels(norm.impl, x) and are_bare(x.flatten(2), linear):
-        options, k = NormOptions(norm.eps, norm.activation, x.dtype, None), kernels()
+        options, k = NormOptions(norm.eps, norm.activation, x.dtype, None, False, norm.offset), kernels()
         inputs = x, None, gate, norm.weight, norm.bias
-        return fused(k.norm_linear_forward, k.norm_linear_backward, options, inputs, linear.weight)[0]
+        return fused(
+            k.norm_linear_forward, k.norm_linear_backward, (options, linear.form()), inputs, linear.matrices()
+        )[0]
     return linear((norm(x) if gate is None else norm(x, gate)).flatten(2))
 
 
-def add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def add_and_normalize(
+    norm: Any, x: Tensor, residual: Tensor | None = None, casts: bool = True
+) -> tuple[Tensor, Tensor]:
     """`norm(s)`, for linear layers to read, and `s = x + residual`.
 
-    An unmodified norm does it in one pass with autocast's cast, and its backward adds up the two results' gradients.
+    A snapshot does it in one pass with autocast's cast, and its backward adds up the two results' gradients.
     """
-    if type(norm) is RMSNorm and runs_kernels(norm.impl, x) and type(norm := snapshot_norm(norm, RMSNorm)) is Norm:
-        return norm(x, None, residual, prenorm=True, in_block=True)
+    if type(norm) is RMSNorm and runs_kernels(norm.impl, x):
+        norm = snapshot_norm(norm, RMSNorm)
+    if type(norm) is Norm:
+        dtype = autocast_dtype(x) if casts else (x if residual is None else residual).dtype
+        return norm(x, None, residual, prenorm=True, in_block=dtype)
     total = x if residual is None else residual + x
     return norm(total), total

@@ -1,7 +1,7 @@
 """Apply several linear layers to one input.
 
 The snapshot of an unmodified module is its weights and settings as an immutable value, which can be called like the
-module. Only snapshots are fused or replayed.
+module. Only snapshots are fused or replayed. A linear layer with one plain LoRA adapter has a snapshot too.
 """
 
 from collections.abc import Sequence
@@ -12,16 +12,33 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fla.modules.backend import fused, kernels
-from fla.modules.inputs import FEW_TOKENS
-from fla.runtime.modules import is_unmodified, unmodified_weights
+from fla.modules.inputs import FEW_TOKENS, Form, Matrices
+from fla.runtime.modules import children_of, is_unmodified, unmodified_weights
 
 
 class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    down: Tensor | None = None  # LoRA's A
+    up: Tensor | None = None  # and B
+    scale: float = 1.0
+    widths: tuple[int, ...] = ()  # If given, `project` cuts the result into contiguous parts of these widths.
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        y = F.linear(x, self.weight, self.bias)
+        if self.down is None or self.up is None:
+            return y
+        reduced = F.linear(x, self.down.to(y.dtype)).flatten(0, -2)
+        return torch.addmm(y.flatten(0, -2), reduced, self.up.to(y.dtype).T, alpha=self.scale).view(y.shape)
+
+    def matrices(self) -> Matrices:
+        return Matrices(self.weight, self.down, self.up)
+
+    def form(self) -> Form:
+        return Form(self.scale, self.widths)
+
+    def is_trained(self) -> bool:
+        return any(x is not None and x.requires_grad for x in (self.weight, self.down, self.up))
 
 
 class LowRank(NamedTuple):
@@ -36,6 +53,9 @@ def snapshot_linear(module: Any) -> Any:
     """A `Linear` or a `LowRank`, or else the module itself."""
     if weights := unmodified_weights(module, nn.Linear):
         return Linear(*weights)
+    kind = type(module)
+    if kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer" and is_unmodified(module, kind):
+        return snapshot_lora(module) or module
     if is_unmodified(module, nn.Sequential) and len(module) == 2:
         first, second = map(snapshot_linear, module)
         if type(first) is type(second) is Linear:
@@ -43,9 +63,26 @@ def snapshot_linear(module: Any) -> Any:
     return module
 
 
+def snapshot_lora(module: Any) -> Linear | None:
+    """None for dropout, a bias, several adapters, a variant such as DoRA, or a base layer that has no snapshot."""
+    parts = children_of(module)
+    base, downs = unmodified_weights(parts["base_layer"], nn.Linear), children_of(parts["lora_A"])
+    if base is None or (module.disable_adapters and module.merged):  # PEFT would first unmerge it.
+        return None
+    names = [] if module.disable_adapters or module.merged else [x for x in module.active_adapters if x in downs]
+    if len(names) != 1 or (name := names[0]) in getattr(module, "lora_variant", ()):
+        return None if names else Linear(*base)
+    down, up = (unmodified_weights(children_of(parts[x])[name], nn.Linear) for x in ("lora_A", "lora_B"))
+    dropout, scale = children_of(parts["lora_dropout"])[name], module.scaling[name]
+    drops = not (is_unmodified(dropout, nn.Identity) or (is_unmodified(dropout, nn.Dropout) and not dropout.training))
+    if drops or not (down and up) or down[1] is not None or up[1] is not None or not isinstance(scale, int | float):
+        return None
+    return Linear(*base, down[0], up[0], float(scale))
+
+
 def are_alike(x: Tensor, layers: Sequence[Any]) -> bool:
     """Whether these are snapshots of linear layers that take x as it is, with weights of one dtype."""
-    if any(type(layer) is not Linear or layer.weight.shape[1:] != x.shape[-1:] for layer in layers):
+    if any(type(layer) is not Linear or layer.weight.shape[1] != x.shape[-1] for layer in layers):
         return False
     dtypes, device = {layer.weight.dtype for layer in layers}, x.device.type
     if torch.is_autocast_enabled(device):
@@ -54,26 +91,31 @@ def are_alike(x: Tensor, layers: Sequence[Any]) -> bool:
 
 
 def are_bare(x: Tensor, *layers: Any) -> bool:
-    """Whether a product with its weight is all that each layer would do to x."""
+    """Whether matmuls are all that each layer would do to x."""
     return are_alike(x, layers) and all(layer.bias is None for layer in layers)
 
 
 def project(x: Tensor, layers: Sequence[Any]) -> list[Tensor]:
-    """`layer(x)` for each."""
+    """`layer(x)` for each, or its parts."""
     first = [layer.first if type(layer) is LowRank else layer for layer in layers]
     training = torch.is_grad_enabled()
-    # Layers that are not trained keep no input.
-    if not are_bare(x, *first) or (training and not any(layer.weight.requires_grad for layer in first)):
-        return [layer(x) for layer in layers]
+    if not are_bare(x, *first) or (training and not any(layer.is_trained() for layer in first)):  # These keep no input.
+        parts = (layer(x).split(layer.widths, -1) if getattr(layer, "widths", ()) else [layer(x)] for layer in layers)
+        return [y.contiguous() for ys in parts for y in ys]
 
-    few, k = not training and x.shape[:-1].numel() <= FEW_TOKENS, kernels()
-    ys = list(fused(k.project_forward, k.project_backward, few, x, tuple(layer.weight for layer in first)))
-    second = {i: layer.second for i, layer in enumerate(layers) if type(layer) is LowRank}
-    inputs = tuple(ys[i] for i in second)
-    if few and second and are_alike(inputs[0], list(second.values())):
-        outputs = k.project_few(inputs, *zip(*second.values(), strict=True))
+    k = kernels()
+    few = not training and x.shape[:-1].numel() <= FEW_TOKENS and all(layer.down is None for layer in first)
+    options, matrices = (few, *(layer.form() for layer in first)), tuple(layer.matrices() for layer in first)
+    ys, second, place = list(fused(k.project_forward, k.project_backward, options, x, matrices)), {}, 0
+    for layer, start in zip(layers, first, strict=True):
+        if start is not layer:
+            second[place] = layer.second
+        place += len(start.widths) or 1
+    inputs, rest = tuple(ys[i] for i in second), list(second.values())
+    if few and rest and are_alike(inputs[0], rest) and all(layer.down is None for layer in rest):
+        outputs = k.project_few(inputs, tuple(layer.weight for layer in rest), tuple(layer.bias for layer in rest))
     else:
-        outputs = [layer(y) for layer, y in zip(second.values(), inputs, strict=True)]
+        outputs = [layer(y) for layer, y in zip(rest, inputs, strict=True)]
     for i, y in zip(second, outputs, strict=True):
         ys[i] = y
     return ys

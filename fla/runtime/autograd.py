@@ -13,6 +13,11 @@ def needs_grad(x: Iterable[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in x)
 
 
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    """Each rises when its tensor is changed in place."""
+    return [x._version for x in tensors]
+
+
 def keep(ctx: Any, tree: tuple) -> None:
     """Save a nest of tuples of tensors for the backward, which gets it from `kept` with the same names."""
     ctx.set_materialize_grads(False)

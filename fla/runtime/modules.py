@@ -37,6 +37,18 @@ def members(module: nn.Module, *names: str) -> list[Any]:
     return [children[name] if name in children else parameter(module, name) for name in names]
 
 
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Its submodules by name. As attributes, they would slow a short step."""
+    return module._modules
+
+
+def shallow_copy(x: Any) -> Any:
+    """It shares all of x's attributes."""
+    twin = object.__new__(type(x))
+    vars(twin).update(vars(x))
+    return twin
+
+
 def parameter(module: nn.Module, name: str) -> Any:
     """Quicker than reading the attribute. FSDP1 and `DataParallel` set one that is not registered."""
     return module._parameters[name] if name in module._parameters else getattr(module, name, None)

@@ -1,8 +1,8 @@
-"""`fla.patch`: our fused layer under the delta-rule mixers of transformers' own models."""
+"""`fla.patch`: our code under the parts of transformers' own delta-rule models."""
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import transformers
@@ -13,18 +13,13 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from fla.layers.delta import DeltaLayer
 from fla.models.adapters import introduce_to_peft
 from fla.models.decoder import DeltaModel
+from fla.models.patching import parts
 from fla.models.patching.classes import foreign_methods, has_own_forward, install
-from fla.models.patching.decoder import (
-    MASKED,
-    AttentionConfig,
-    causal_lm_forward,
-    classifier_forward,
-    decoder_forward,
-    softmax_layers,
-)
-from fla.models.patching.families import FAMILIES, is_stock, stock_mixer
-from fla.models.patching.layer import Settings, mixer_forward, norm_forward
-from fla.models.patching.probe import probe
+from fla.models.patching.decoder import MASKED, AttentionConfig, decoder_forward, softmax_layers
+from fla.models.patching.families import FAMILIES, Settings, is_stock, stock_mixer
+from fla.models.patching.heads import causal_lm_forward, classifier_forward
+from fla.models.patching.layer import mixer_forward
+from fla.models.patching.probe import probe, probe_part
 from fla.modules.backend import IMPLS
 from fla.ops import Impl
 from fla.utils import check_choice
@@ -33,13 +28,20 @@ __all__ = ["patch"]
 
 Model = TypeVar("Model", bound=nn.Module)
 MIXER_NAME = re.compile("(DeltaNet|DeltaAttention|LinearAttention)$")
+PARTS: dict[str, Callable] = {  # By how their classes' names end
+    "RMSNorm": parts.norm_forward,
+    "MLP": parts.mlp_forward,
+    "Attention": parts.attention_forward,
+    "DecoderLayer": parts.block_forward,
+}
 
 
 def patch(model: Model, *, impl: Impl | str | None = None) -> Model:
-    """Run each Gated DeltaNet or KDA mixer of a transformers model as our fused layer, and keep packed documents apart.
+    """Run a Gated DeltaNet or KDA model of transformers' on our code, and keep packed documents apart.
 
-    The model is changed in place and returned; its parameters, config and saved files stay as they are. A ValueError
-    leaves it unchanged, and says that it has no such mixer, or one whose code is not what we know.
+    That is its mixers and, where we know them, its norms, MLPs, softmax layers and loss. The model is changed in place
+    and returned; its parameters, config and saved files stay as they are. A ValueError leaves it unchanged, and says
+    that it has no such mixer, or one whose code is not what we know.
     """
     check_choice("impl", impl, IMPLS)
     if not isinstance(model, nn.Module):
@@ -56,16 +58,15 @@ def patch(model: Model, *, impl: Impl | str | None = None) -> Model:
         except Exception as error:  # Code that we do not know can fail in any way.
             name, release = type(module).__name__, transformers.__version__
             raise ValueError(f"fla.patch refuses {name} on transformers {release}: {error}") from error
-    for module, decoder in found:
+    for module, _ in found:
         patch_mixer(module, impl)
-        patch_decoder(decoder)
-    decoders = {decoder for _, decoder in found}
-    for outer in model.modules():
-        if isinstance(outer, PreTrainedModel) and not decoders.isdisjoint(outer.modules()):
+    for decoder, settings in {decoder: module.fla_patch for module, decoder in found}.items():
+        patch_decoder(decoder, settings)  # type: ignore[arg-type]
+        for outer in (x for x in model.modules() if isinstance(x, PreTrainedModel) and decoder in x.modules()):
             if isinstance(outer, GenericForSequenceClassification):
-                install(outer, classifier_forward)
+                patch_part(outer, classifier_forward, settings)  # type: ignore[arg-type]
             elif hasattr(outer, "lm_head"):
-                install(outer, causal_lm_forward)
+                patch_part(outer, causal_lm_forward, settings)  # type: ignore[arg-type]
     introduce_to_peft(DeltaModel)
     return model
 
@@ -102,8 +103,29 @@ def check_mixer(module: Any, decoder: PreTrainedModel | None, probed: set[tuple]
         probed.add((kind, decoder))
 
 
-def patch_decoder(decoder: Any) -> None:
+def patch_decoder(decoder: Any, settings: Settings) -> None:
     install(decoder, decoder_forward)
+    verdicts: dict[tuple, bool] = {}
+    for module in list(decoder.modules()):
+        kind = next(filter(is_stock, reversed(type(module).__mro__)), None)
+        name = "" if kind is None else kind.__name__
+        forward = next((forward for ending, forward in PARTS.items() if name.endswith(ending)), None)
+        if (
+            kind is None
+            or forward is None
+            or stock_mixer(kind)
+            or has_own_forward(module)
+            or foreign_methods(module, kind)
+        ):
+            continue
+        if forward is parts.attention_forward and settings.family.attention is None:
+            continue
+        key = kind, *(x for name, x in vars(module).items() if isinstance(x, str | float | int) and name != "layer_idx")
+        if key not in verdicts:
+            patch_twin = functools.partial(patch_part, forward=forward, settings=settings._replace(impl="reference"))
+            verdicts[key] = probe_part(module, kind, patch_twin)
+        if verdicts[key]:
+            patch_part(module, forward, settings)
     for layer in softmax_layers(decoder) if set(decoder.config.layer_types) <= MASKED else ():
         if is_stock(type(layer)) and layer.config is decoder.config:
             layer.config = AttentionConfig(decoder.config)
@@ -111,6 +133,11 @@ def patch_decoder(decoder: Any) -> None:
 
 def patch_mixer(module: Any, impl: Impl | str | None) -> None:
     settings = Settings(FAMILIES[stock_mixer(type(module)).__name__], impl)  # type: ignore[union-attr]
-    for part, forward in ((module, mixer_forward), *((norm, norm_forward) for norm in norms_of(module))):
-        install(part, forward)
-        part.fla_patch = settings  # type: ignore[assignment]
+    patch_part(module, mixer_forward, settings)
+    for norm in norms_of(module):
+        patch_part(norm, parts.norm_forward, settings)
+
+
+def patch_part(module: Any, forward: Callable, settings: Settings) -> None:
+    install(module, forward)
+    module.fla_patch = settings

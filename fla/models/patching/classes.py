@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 
 @functools.cache
@@ -25,9 +26,17 @@ def subclass(original: Any, ours: Callable) -> type:
         "__module__": original.__module__,
         "__reduce_ex__": lambda self, protocol: (blank, (original, ours), self.__getstate__()),
     }
+    if issubclass(original, PreTrainedModel):
+        members["__setattr__"] = set_on_model
     if hasattr(original, "kernel_layer_name"):  # The Hub has no layer of this name, and newer releases do not look.
         members |= {"kernel_layer_name": "patched by fla", "kernel_condition": staticmethod(lambda module: False)}
     return type(original.__name__, (original,), members)
+
+
+def set_on_model(model: Any, name: str, value: Any) -> None:
+    """Liger Kernel sets a forward that would go round ours. It runs inside ours, which marks the documents for it."""
+    is_ligers = name == "forward" and str(getattr(value, "__module__", None)).startswith("liger_kernel.")
+    model.unpatched.__setattr__(model, "own_forward" if is_ligers else name, value)
 
 
 def blank(original: type, ours: Callable) -> Any:
@@ -46,9 +55,9 @@ def has_own_forward(module: nn.Module) -> bool:
     return getattr(forward, "__func__", None) is not type(module).forward and "_kernel_repo" not in vars(module)
 
 
-def foreign_methods(module: nn.Module, stock: type) -> list[str]:
+def foreign_methods(module: nn.Module, stock: type, names: list[str] | None = None) -> list[str]:
     """Those of that class's methods for which a subclass or a library has put in other code."""
-    names = [name for name, x in vars(stock).items() if inspect.isfunction(x) and not name.startswith("__")]
+    names = names or [name for name, x in vars(stock).items() if inspect.isfunction(x) and not name.startswith("__")]
     codes = {name: getattr(inspect.unwrap(getattr(type(module), name)), "__code__", None) for name in names}
     return [name for name, code in codes.items() if code is None or code.co_filename != inspect.getfile(stock)]
 

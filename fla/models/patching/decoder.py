@@ -11,7 +11,6 @@ from torch import Tensor
 from fla.layers import softmax
 from fla.layers.boundaries import OFFSETS, find_documents
 from fla.layers.documents import Documents
-from fla.models.classification import score_documents
 from fla.models.patching.classes import call_unpatched, named_arguments
 from fla.runtime.tracing import can_wait, require
 from fla.utils import MARKS, check_keywords
@@ -58,9 +57,7 @@ def documents_of(call: dict[str, Any]) -> Documents:
     inputs, mask, cache = inputs_of(call), call.get("attention_mask"), cache_of(call)
     if inputs is None:
         raise ValueError("give exactly one of input_ids and inputs_embeds")
-    if call.get("cp_context") is not None:
-        raise ValueError("a patched model takes no cp_context: context parallelism is for fla's own models")
-    if inputs.shape[1] == 1:  # A step of decoding is left to transformers.
+    if inputs.shape[1] == 1 and call.get("cp_context") is None and "documents" not in call:  # A step of decoding
         return Documents(inputs)
     is_square = cache is not None and mask is not None and getattr(mask, "ndim", 4) == 4
     find, is_marked = find_documents, any(call.get(name) is not None for name in ("position_ids", "seq_idx"))
@@ -82,21 +79,6 @@ def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     return call_unpatched(decoder, call | for_layers(decoder, documents, call))
 
 
-def causal_lm_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers' loss shifts the labels along whole rows. It gets those that this turns into the right ones."""
-    call = named_arguments(model, args, kwargs)
-    if call.get("labels") is not None:
-        call["documents"] = documents = documents_of(call)
-        if call.get("shift_labels") is None and (documents.offsets is not None or documents.tree is not None):
-            call["labels"] = documents.targets(call["labels"]).roll(1, 1)
-    return call_unpatched(model, call)
-
-
-def classifier_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    call = named_arguments(model, args, kwargs)
-    return score_documents(model, documents_of(call), call)
-
-
 def for_layers(decoder: Any, documents: Documents, call: dict[str, Any]) -> dict[str, Any]:
     """The arguments to replace."""
     config, mask, cache = decoder.config, call.get("attention_mask"), cache_of(call)
@@ -108,7 +90,7 @@ def for_layers(decoder: Any, documents: Documents, call: dict[str, Any]) -> dict
         return changes | {"use_cache": False}
     if documents.offsets is not None and cache is None:
         changes["position_ids"] = positions = with_text(positions, in_documents(text_of(positions), documents))
-    if documents.offsets is not None and len(documents.offsets) == documents.shape[0] + 1:
+    if documents.context is None and documents.offsets is not None and len(documents.offsets) == documents.shape[0] + 1:
         changes["documents"] = documents = Documents(inputs_of(call), documents.real)  # Each row is one document.
 
     attends = name == "sdpa" and cache is None and kinds <= MASKED
@@ -124,6 +106,8 @@ def for_layers(decoder: Any, documents: Documents, call: dict[str, Any]) -> dict
     check_packing(config, documents.shape[0])
     if attends:
         return changes | {"attention_mask": dict.fromkeys(MASKED), "use_cache": False}
+    if documents.context is not None:
+        raise ValueError("cp_context needs attn_implementation='sdpa', and softmax layers that are not sparse")
     return changes | for_other_attention(documents, positions) | {"attention_mask": None, "use_cache": False}
 
 
@@ -163,7 +147,7 @@ def check_packing(config: Any, batch: int) -> None:
 
 def in_documents(text: Tensor | None, documents: Documents) -> Tensor:
     """Positions that start at 0 in each document, and then rise by the given ones' steps, or at least by 1."""
-    if text is None:
+    if text is None or documents.context is not None:
         return documents.positions
     line = documents.line.pack(text[..., -documents.shape[1] :].to(documents.device).expand(documents.shape))
     total = line.diff(prepend=line[:, :1]).clamp(min=1).cumsum(1)

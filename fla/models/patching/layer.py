@@ -1,6 +1,6 @@
 """The forward of a patched mixer: its modules, read by its `Family`, under `fla.layers.mixer`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,30 +14,14 @@ from fla.layers.mixer import Config, Layout, Tokens, Weights
 from fla.models.patching.cache import mix_cached
 from fla.models.patching.decoder import NO_CACHE
 from fla.models.patching.families import Family, is_stock
+from fla.models.patching.parts import snapshot_patched_norm
 from fla.modules.backend import runs_kernels
 from fla.modules.convolution import Filter
-from fla.modules.norms import Norm
 from fla.modules.projection import Linear, LowRank, project, snapshot_linear
-from fla.ops import Impl
 from fla.ops.checks import activated
 from fla.runtime.autograd import needs_grad
 from fla.runtime.modules import is_unmodified
 from fla.utils import autocast_once
-
-
-class Settings(NamedTuple):
-    """Each patched module has these as its `fla_patch`."""
-
-    family: Family
-    impl: Impl | str | None
-
-
-def norm_of(norm: Any) -> Norm:
-    return Norm(norm.weight, None, len(norm.weight), float(norm.variance_epsilon), norm.activation, norm.fla_patch.impl)
-
-
-def norm_forward(norm: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-    return norm_of(norm)(hidden_states, gate)
 
 
 def decay_of(module: Any, family: Family) -> Any:
@@ -89,8 +73,7 @@ def weights_of(module: Any, decay: Any, config: Config, fusing: bool) -> Weights
     filters = tuple(Filter(*pair) for pair in zip(conv.weight.split(widths), biases, strict=True))
     norm, output = getattr(module, family.norm), getattr(module, family.output)
     if fusing:
-        is_ours = hasattr(type(norm), "unpatched") and is_unmodified(norm, type(norm))
-        norm, output = norm_of(norm) if is_ours else norm, snapshot_linear(output)
+        norm, output = snapshot_patched_norm(norm), snapshot_linear(output)
     return Weights((), filters, getattr(decay, "A_log", None), getattr(decay, "dt_bias", None), norm, output)  # type: ignore[arg-type]
 
 
@@ -106,17 +89,16 @@ def read_in(module: Any, decay: Any, x: Tensor, config: Config, fusing: bool) ->
         chain = [getattr(decay if parts == "g" else module, name) for name in names.split()]
         chain = [snapshot_linear(link) for link in chain] if fusing else chain
         layer = LowRank(*chain) if len(chain) == 2 else chain[0]
-        if " " in parts and type(layer) is Linear and layer.bias is None and not family.by_head:
-            rows = layer.weight.split([widths[part] for part in parts.split()])
-            layers |= {part: Linear(weight, None) for part, weight in zip(parts.split(), rows, strict=True)}
-        else:
-            layers[parts] = layer
+        if " " in parts and type(layer) is Linear and not family.by_head:
+            layer = layer._replace(widths=tuple(widths[part] for part in parts.split()))
+        layers[parts] = layer
 
-    found, groups = {}, H if family.by_head else 1
-    for parts, y in zip(layers, project(x, list(layers.values())), strict=True):
-        pieces = [y]
-        if " " in parts:
-            pieces = y.unflatten(2, (groups, -1)).split([widths[part] // groups for part in parts.split()], 3)
+    found, results, groups = {}, iter(project(x, list(layers.values()))), H if family.by_head else 1
+    for parts, layer in layers.items():
+        if " " not in parts or getattr(layer, "widths", ()):
+            found.update(zip(parts.split(), results, strict=False))
+            continue
+        pieces = next(results).unflatten(2, (groups, -1)).split([widths[part] // groups for part in parts.split()], 3)
         found.update({part: z.flatten(2).contiguous() for part, z in zip(parts.split(), pieces, strict=True)})
     return Tokens(*(found[name] for name in Tokens._fields if name in found)), found["gate"]
 
@@ -137,7 +119,7 @@ def mixer_forward(
     config = config_of(module, decay)
     weights, (tokens, gate) = weights_of(module, decay, config, fusing), read_in(module, decay, x, config, fusing)
     if cache is None:
-        layout = Layout(real if is_packed else None, documents.offsets, False, False, tree=documents.tree)
+        layout = Layout(real if is_packed else None, documents.offsets, False, False, documents.context, documents.tree)
         o = mixer.mix(tokens, config, weights, layout, None)[0]
     elif not is_packed:
         o = mix_cached(tokens, config, weights, cache, module.layer_idx)

@@ -1,6 +1,6 @@
-"""Check that a mixer's code computes what its `Family` says, by running both on a narrow copy.
+"""Check that a part's code computes what its `Family` says, by running both on a narrow copy.
 
-A fingerprint of the source would refuse every release that rewords it. The copy is built from the model's config on
+A fingerprint of the source would refuse every release that rewords it. The copy is built on
 the CPU, so the model's own weights may be quantised, sharded or not yet loaded.
 """
 
@@ -76,3 +76,68 @@ def probe(kind: type, config: PreTrainedConfig, layer_idx: int, patch: Callable[
     for name, y in expected.items():
         if not (error := (actual[name] - y).norm() / y.norm()) <= TOLERANCE:
             raise ValueError(f"its {name} differs from ours by {error:.1e}")
+
+
+class StandIn(nn.Module):
+    """For a block's child. Its result shows which it is, and which arguments it got."""
+
+    def __init__(self, number: int, is_attention: bool) -> None:
+        super().__init__()
+        self.number, self.is_attention = number, is_attention
+
+    def forward(self, hidden_states: Tensor, *_: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
+        y = (hidden_states * self.number + (0 if attention_mask is None else attention_mask)).sin()
+        return (y, None) if self.is_attention else y
+
+
+def twin_of(module: Any, kind: Any, generator: torch.Generator) -> nn.Module:
+    """A part with the module's settings, random weights and a hidden size of 16. A block gets stand-ins."""
+    twin, width = object.__new__(kind), NARROW["hidden_size"]
+    nn.Module.__init__(twin)
+    own = ("forward", "fla_patch", "training")
+    vars(twin).update({name: x for name, x in vars(module).items() if not name.startswith("_") and name not in own})
+    if hasattr(twin, "config"):
+        twin.config = copy.deepcopy(getattr(twin.config, "config", twin.config))
+        twin.config._attn_implementation = "sdpa"
+
+    def draw(*shape: int) -> nn.Parameter:
+        return nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float32))
+
+    if hasattr(module, "weight"):
+        twin.weight = draw(*getattr(module.weight, "ds_shape", module.weight.shape))
+    for number, (name, child) in enumerate(module.named_children(), 1):
+        if kind.__name__.endswith("DecoderLayer"):
+            child = StandIn(number, name == "self_attn" and getattr(module, "block_type", None) != "linear_attention")
+        elif name.endswith("_proj"):
+            shape = (width, child.in_features) if name in ("o_proj", "down_proj") else (child.out_features, width)
+            child = nn.Linear(*reversed(shape), bias=False, device="meta")
+            child.weight = draw(*shape)
+        elif name.endswith("_norm"):
+            child = getattr(child, "original_module", child)  # PEFT may have wrapped it.
+            child = twin_of(child, getattr(child, "unpatched", type(child)), generator)
+        setattr(twin, name, child)
+    return twin.eval()
+
+
+def probe_part(module: Any, kind: type, patch: Callable[[nn.Module], None]) -> bool:
+    """Whether patching leaves a norm, an MLP, a softmax layer or a block of this class with the same results."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+    try:
+        with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch_functions(kind):
+            twin: Any = twin_of(module, kind, generator)
+            sizes = torch.tensor([1e-3, 1, 100], dtype=torch.float32)[:, None, None]  # For epsilons, and for clamps
+            x, more = draw(3, 5, len(twin.weight) if hasattr(twin, "weight") else NARROW["hidden_size"]) * sizes, {}
+            if kind.__name__.endswith("Attention"):
+                more = {"position_embeddings": draw(2, 1, 5, twin.head_dim).unbind(), "attention_mask": None}
+            elif kind.__name__.endswith("DecoderLayer"):
+                more = {"position_embeddings": None, "attention_mask": draw(1)}
+            expected = twin(x, **more)
+            patch(twin)
+            pairs = zip(*(y[0] if isinstance(y, tuple) else y for y in (twin(x, **more), expected)), strict=True)
+            return all((y - wanted).norm() <= TOLERANCE * wanted.norm() for y, wanted in pairs)
+    except Exception:  # Code that we do not know can fail in any way.
+        return False

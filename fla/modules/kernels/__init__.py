@@ -15,6 +15,7 @@ from fla.modules.kernels.linear import (
 from fla.modules.kernels.loss import cross_entropy_backward, cross_entropy_forward, linear_cross_entropy, rescale
 from fla.modules.kernels.norm import norm_backward, norm_forward
 from fla.modules.kernels.projection import project_backward, project_few, project_forward
+from fla.modules.kernels.rotary import rotate
 from fla.modules.kernels.swiglu import swiglu_backward, swiglu_forward
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "project_few",
     "project_forward",
     "rescale",
+    "rotate",
     "swiglu_backward",
     "swiglu_forward",
     "swiglu_linear_backward",

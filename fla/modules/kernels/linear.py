@@ -1,48 +1,53 @@
-"""A norm or SwiGLU, and the linear layer after it. What passes between them, `hidden`, is not kept.
+"""A norm or a gate, and the linear layer after it. What passes between them, `hidden`, is not kept.
 
-The backward's kernel writes it again, over its gradient, just before the weight's gradient needs it.
+The backward's kernel writes it again, over its gradient, just before the weights' gradients need it.
 """
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from fla.modules.inputs import NormOptions
+from fla.modules.inputs import Form, Matrices, NormOptions
 from fla.modules.kernels.norm import norm_backward, norm_forward
+from fla.modules.kernels.products import Products
 from fla.modules.kernels.swiglu import swiglu_backward, swiglu_forward
 from fla.runtime.replay import replayed
 
 
 @replayed
-def norm_linear_forward(options: NormOptions, inputs: tuple, weight: Tensor) -> tuple[Tensor]:
+def norm_linear_forward(options: tuple[NormOptions, Form], inputs: tuple, layer: Matrices) -> tuple[Tensor]:
     """`inputs` are the norm's, for heads [B,T,H,D]. The layer reads all the heads."""
-    hidden = norm_forward(options, *inputs)[0]
-    return (F.linear(hidden.flatten(2), weight.to(hidden.dtype)),)
+    return apply(norm_forward(options[0], *inputs)[0].flatten(2), layer, options[1])
 
 
 @replayed
-def norm_linear_backward(options: NormOptions, wanted: tuple, inputs: tuple, weight: Tensor, dy: Tensor) -> tuple:
-    dy, shared = input_grad(dy, weight)
-    x, residual, gate, scale, bias = inputs
-    dhidden = shared.view(x.shape)
-    grads = norm_backward(options, (), x, residual, gate, scale, bias, dhidden, None, dhidden if wanted[-1] else None)
-    return grads, (dy.T @ shared).to(weight.dtype) if wanted[-1] else None
+def norm_linear_backward(options: tuple, wanted: tuple, inputs: tuple, layer: Matrices, dy: Tensor) -> tuple:
+    products, shared = input_grad(dy, layer, options[1])
+    dhidden = shared.view(inputs[0].shape)
+    grads = norm_backward(options[0], wanted, *inputs, dhidden, None, dhidden if any(wanted[-3:]) else None)
+    return grads, *products.weight_grads(shared, wanted[-3:])
 
 
 @replayed
-def swiglu_linear_forward(_: None, gate: Tensor, up: Tensor, weight: Tensor) -> tuple[Tensor]:
-    (hidden,) = swiglu_forward(None, gate, up)
-    return (F.linear(hidden, weight.to(hidden.dtype)),)
+def swiglu_linear_forward(options: tuple[str, Form], gate: Tensor, up: Tensor, layer: Matrices) -> tuple[Tensor]:
+    return apply(swiglu_forward(options[0], gate, up)[0], layer, options[1])
 
 
 @replayed
-def swiglu_linear_backward(_: None, wanted: tuple, gate: Tensor, up: Tensor, weight: Tensor, dy: Tensor) -> tuple:
-    dy, shared = input_grad(dy, weight)
+def swiglu_linear_backward(
+    options: tuple, wanted: tuple, gate: Tensor, up: Tensor, layer: Matrices, dy: Tensor
+) -> tuple:
+    products, shared = input_grad(dy, layer, options[1])
     dhidden = shared.view(gate.shape)
-    grads = swiglu_backward(None, (), gate, up, dhidden, dhidden if wanted[-1] else None)
-    return *grads, (dy.T @ shared).to(weight.dtype) if wanted[-1] else None
+    grads = swiglu_backward(options[0], (), gate, up, dhidden, dhidden if any(wanted[-3:]) else None)
+    return *grads, *products.weight_grads(shared, wanted[-3:])
 
 
-def input_grad(dy: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """dy and the gradient of `hidden`, with a row for each token."""
-    dy = dy.reshape(-1, len(weight))
-    return dy, dy @ weight.to(dy.dtype)
+def apply(hidden: Tensor, layer: Matrices, form: Form) -> tuple[Tensor]:
+    (y,) = Products((layer,), (form,), hidden.dtype).forward(hidden.reshape(-1, hidden.shape[-1]))
+    return (y.view(*hidden.shape[:-1], len(layer.weight)).detach(),)
+
+
+def input_grad(dy: Tensor, layer: Matrices, form: Form) -> tuple[Products, Tensor]:
+    """The gradient of `hidden`, with a row for each token."""
+    products = Products((layer,), (form,), dy.dtype)
+    products.take_grads([dy.reshape(-1, len(layer.weight))])
+    return products, products.input_grad()

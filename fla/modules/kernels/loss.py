@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.modules.kernels.common import gather
+from fla.modules.kernels.products import add_product
 from fla.ops.kernels.activations import LOG2E
 from fla.ops.kernels.packing import CHECKED
 from fla.ops.kernels.tiles import cdiv, like
@@ -102,20 +103,13 @@ def cross_entropy_backward(
     return dlogits, None, None
 
 
-def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """total + a @ b in float32, in place. On a GPU, tensor cores take 16-bit factors as they are."""
-    wide: dict[str, Any] = {"out_dtype": torch.float32} if a.is_cuda and a.dtype != torch.float32 else {}
-    a, b = (a, b) if wide else (a.float(), b.float())
-    return torch.mm(a, b, **wide) if total is None else torch.addmm(total, a, b, **wide, out=total)
-
-
 @replayed
 def linear_cross_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, l2warp: Any, ignored: int, size: int, wanted: tuple, scale: int
 ) -> tuple:
     """The summed loss of `hidden @ weight.T`, and `scale` times the wanted gradients, `size` tokens at a time."""
     hidden, weight, targets, l2warp = gather(hidden, weight, targets, l2warp)
-    weight, losses, dweight = weight.to(hidden.dtype), like(targets, dtype=torch.float32), None
+    kind, weight, losses, dweight = weight.dtype, weight.to(hidden.dtype), like(targets, dtype=torch.float32), None
     dhidden, buffer = like(hidden) if wanted[0] else None, like(hidden, min(size, len(hidden)), len(weight))
     dlosses = None if scale == 1 else torch.full_like(losses[:size], scale)
     for start in range(0, max(len(hidden), 1), size):
@@ -124,6 +118,8 @@ def linear_cross_entropy(
         run(ignored, logits, targets[rows], l2warp, losses[rows], dlosses, logits if any(wanted) else None)
         if dhidden is not None:
             torch.mm(logits, weight, out=dhidden[rows])
-        if wanted[1]:
+        if wanted[1] and len(hidden) <= size and kind == hidden.dtype == torch.bfloat16:
+            dweight = logits.T @ hidden
+        elif wanted[1]:
             dweight = add_product(dweight, logits.T, hidden[rows])
     return losses.sum(), dhidden, dweight

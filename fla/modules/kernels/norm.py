@@ -42,6 +42,7 @@ def norm_kernel(
     rows: int,
     eps: float,
     ACTIVATION: tl.constexpr,
+    OFFSET: tl.constexpr,
     D: tl.constexpr,
     R: tl.constexpr,
     BD: tl.constexpr,
@@ -51,7 +52,7 @@ def norm_kernel(
     d = tl.arange(0, BD)[None, :]
     s = load_wide(inputs[0], at, mask, 0.0) + load_wide(inputs[1], at, mask, 0.0)
     gate = load_wide(inputs[2], at, mask, 0.0)
-    weight, bias = load_wide(inputs[3], d, d < D, 1.0), load_wide(inputs[4], d, d < D, 0.0)
+    weight, bias = load_wide(inputs[3], d, d < D, 1.0) + OFFSET, load_wide(inputs[4], d, d < D, 0.0)
     out = s * tl.rsqrt(tl.sum(s * s, 1) / D + eps)[:, None] * weight + bias
     if inputs[2] is not None:
         out *= activate(gate, ACTIVATION)[0]
@@ -70,6 +71,7 @@ def norm_back_kernel(
     rows: int,
     eps: float,
     ACTIVATION: tl.constexpr,
+    OFFSET: tl.constexpr,
     D: tl.constexpr,
     R: tl.constexpr,
     BD: tl.constexpr,
@@ -79,7 +81,7 @@ def norm_back_kernel(
     It writes y again if given a place for it, which may be dy.
     """
     d = tl.arange(0, BD)[None, :]
-    weight, bias = load_wide(inputs[3], d, d < D, 1.0), load_wide(inputs[4], d, d < D, 0.0)
+    weight, bias = load_wide(inputs[3], d, d < D, 1.0) + OFFSET, load_wide(inputs[4], d, d < D, 0.0)
     dweight, dbias = tl.full([R, BD], 0.0, tl.float32), tl.full([R, BD], 0.0, tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(rows, R), tl.num_programs(0)):
         at, mask = locate_rows(tl.cast(tile, tl.int32), rows, D, R, BD)
@@ -114,7 +116,8 @@ def config_of(inputs: Sequence[Any], options: NormOptions) -> dict[str, Any]:
     if D > MAX_WIDTH:
         raise ValueError(f"the norm's kernel takes a hidden_size up to {MAX_WIDTH}, got {D}; use impl='reference'")
     BD = triton.next_power_of_2(D)
-    return {"ACTIVATION": options.gate, "D": D, "R": cdiv(TILE, BD), "BD": BD, "num_warps": min(max(BD // 512, 4), 16)}
+    sizes = {"D": D, "R": cdiv(TILE, BD), "BD": BD, "num_warps": min(max(BD // 512, 4), 16)}
+    return {"ACTIVATION": options.gate, "OFFSET": options.offset} | sizes
 
 
 @replayed
@@ -147,7 +150,8 @@ def norm_backward(
     dx, dgate = like(x), None if gate is None else like(gate)
     shared = residual is not None and residual.dtype == x.dtype
     dresidual = None if residual is None or shared else like(residual)
-    parts = [None if p is None else like(p, programs, len(p), dtype=torch.float32) for p in parameters]
+    pairs = zip(parameters, wanted[3:5], strict=True)
+    parts = [like(p, programs, len(p), dtype=torch.float32) if is_wanted else None for p, is_wanted in pairs]
     grads = dx, dresidual, dgate, *parts
     launch(norm_back_kernel, programs, inputs, y, dy, dtotal, grads, rows, options.eps, **config)
     sums = [None if part is None else part.sum(0).to(p.dtype) for part, p in zip(parts, parameters, strict=True)]

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fla.modules.inputs import FEW_TOKENS
 from fla.modules.kernels.common import gather, locate_block, pick
+from fla.modules.kernels.products import Products
 from fla.ops.kernels.tiles import cdiv, like
 from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch, replayed
@@ -58,44 +57,22 @@ def project_few(xs: tuple, weights: tuple, biases: tuple) -> tuple[Tensor, ...]:
     return ys
 
 
-def bundle(weights: tuple, dtype: torch.dtype) -> list[tuple[list[int], Tensor]]:
-    """The matrices to multiply by, each with the layers that it holds.
-
-    A narrow layer's product takes as long as reading the input, so those share one, if its rows stay aligned.
-    """
-    narrow = [i for i, weight in enumerate(weights) if 4 * len(weight) <= weight.shape[1]]
-    if len(narrow) < 2 or sum(len(weights[i]) for i in narrow) % 8:
-        narrow = []
-    alone = [([i], weight.to(dtype)) for i, weight in enumerate(weights) if i not in narrow]
-    return [(narrow, torch.cat([weights[i] for i in narrow]).to(dtype)), *alone] if narrow else alone
-
-
 @replayed
-def project_forward(for_decoding: bool, x: Tensor, weights: tuple) -> tuple[Tensor, ...]:
-    x, weights = gather(x, weights)
-    if for_decoding:
+def project_forward(options: tuple, x: Tensor, layers: tuple) -> tuple[Tensor, ...]:
+    """`options` say whether this is a step of decoding, and then give each layer's `Form`."""
+    x, layers = gather(x, layers)
+    products = Products(layers, options[1:], x.dtype)
+    if options[0]:
+        weights = tuple(part.weight for part in products.parts)
         return project_few((x,) * len(weights), weights, (None,) * len(weights))
-    ys: dict[int, Tensor] = {}
-    for layers, matrix in bundle(weights, x.dtype):
-        y, widths = F.linear(x, matrix), [len(weights[i]) for i in layers]
-        ys |= zip(layers, torch.split_with_sizes_copy(y, widths, -1) if len(layers) > 1 else [y], strict=True)  # type: ignore[arg-type, func-returns-value]
-    return tuple(ys[i] for i in range(len(weights)))
+    # A view that was made without gradients could not be changed in place with them.
+    return tuple(y.view(*x.shape[:-1], y.shape[1]).detach() for y in products.forward(x.view(-1, x.shape[-1])))
 
 
 @replayed
-def project_backward(_: bool, wanted: tuple, x: Tensor, weights: tuple, *dys: Any) -> tuple:
-    """The products add into x's gradient as they go, which spares a pass over it for each layer."""
-    x, weights = gather(x, weights)
-    inputs, dweights = x.view(-1, x.shape[-1]), [None] * len(weights)
-    dx: Any = None
-    for layers, matrix in bundle(weights, x.dtype):
-        widths = [len(weights[i]) for i in layers]
-        pairs = zip(layers, widths, strict=True)
-        parts = [x.new_zeros(len(inputs), n) if dys[i] is None else dys[i].reshape(-1, n) for i, n in pairs]
-        dy = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-        if wanted[0]:
-            dx = dy @ matrix if dx is None else dx.addmm_(dy, matrix)
-        if any(wanted[1 + i] for i in layers):
-            for i, grad in zip(layers, (dy.T @ inputs).split(widths), strict=True):
-                dweights[i] = grad.to(weights[i].dtype)
-    return None if dx is None else dx.view(x.shape), tuple(dweights)
+def project_backward(options: tuple, wanted: tuple, x: Tensor, layers: tuple, *dys: Any) -> tuple:
+    x, layers = gather(x, layers)
+    products, inputs = Products(layers, options[1:], x.dtype), x.view(-1, x.shape[-1])
+    pairs = zip(dys, (len(part.weight) for part in products.parts), strict=True)
+    products.take_grads([x.new_zeros(len(inputs), n) if dy is None else dy.reshape(-1, n) for dy, n in pairs])
+    return products.input_grad().view(x.shape) if wanted[0] else None, products.weight_grads(inputs, wanted[1:])
