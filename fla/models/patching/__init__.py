@@ -120,7 +120,8 @@ def patch_decoder(decoder: Any, settings: Settings) -> None:
             continue
         if forward is parts.attention_forward and settings.family.attention is None:
             continue
-        key = kind, *(x for name, x in vars(module).items() if isinstance(x, str | float | int) and name != "layer_idx")
+        plain = (x for name, x in vars(module).items() if isinstance(x, str | float | int) and name != "layer_idx")
+        key = kind, *plain, *map(type, module.children())
         if key not in verdicts:
             patch_twin = functools.partial(patch_part, forward=forward, settings=settings._replace(impl="reference"))
             verdicts[key] = probe_part(module, kind, patch_twin)

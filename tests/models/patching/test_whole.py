@@ -105,7 +105,8 @@ def test_logits_that_are_read_have_their_gradients(read, device):
         output = model(**batch(device))
         with torch.no_grad():
             read(output)
-        assert type(logits := read(output)) is torch.Tensor
+        logits = read(output)
+        assert type(logits) is torch.Tensor
         found.append(gradients(model, output.loss + logits.sin().mean()))
     assert_gradients_agree(*found)
 
