@@ -120,6 +120,9 @@ def patch_decoder(decoder: Any, settings: Settings) -> None:
             continue
         if forward is parts.attention_forward and settings.family.attention is None:
             continue
+        if "fla_patch" in vars(module):  # A second call may change `impl`.
+            module.fla_patch = settings
+            continue
         plain = (x for name, x in vars(module).items() if isinstance(x, str | float | int) and name != "layer_idx")
         key = kind, *plain, *map(type, module.children())
         if key not in verdicts:

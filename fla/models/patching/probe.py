@@ -94,8 +94,8 @@ def twin_of(module: Any, kind: Any, generator: torch.Generator) -> nn.Module:
     """A part with the module's settings, random weights and a hidden size of 16. A block gets stand-ins."""
     twin, width = object.__new__(kind), NARROW["hidden_size"]
     nn.Module.__init__(twin)
-    own = ("forward", "fla_patch", "training")
-    vars(twin).update({name: x for name, x in vars(module).items() if not name.startswith("_") and name not in own})
+    others = {*vars(twin), "forward", "fla_patch", "_hf_hook", "_old_forward", "_compiled_call_impl"}
+    vars(twin).update({name: x for name, x in vars(module).items() if name not in others})
     if hasattr(twin, "config"):
         twin.config = copy.deepcopy(getattr(twin.config, "config", twin.config))
         twin.config._attn_implementation = "sdpa"

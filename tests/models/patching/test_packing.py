@@ -164,7 +164,7 @@ def test_refusals():
             model(ids, position_ids=given["position_ids"], **arguments)
     with pytest.raises(ValueError, match="must be int32 or int64"):
         model(ids, cu_seq_lens_q=given["cu_seq_lens_q"].float())
-    with pytest.raises(ValueError, match="no cp_context"):
+    with pytest.raises(ValueError, match="come from build_cp_context"):
         model(ids, cp_context=object())
     model.set_attn_implementation("eager")
     with pytest.raises(ValueError, match="padding inside a packed document"):

@@ -83,7 +83,7 @@ def test_the_default_size_in_bfloat16(family):
     config = AutoConfig.for_model(family, **sparse, **{"indexer_head_dim": 256} if sparse else {})
     with torch.device("meta"):
         model = fla.patch(AutoModel.from_config(config, dtype=torch.bfloat16))
-    assert repr(model.layers[0]).count("patched by fla") == 2
+    assert repr(mixer_of(model)).count("patched by fla") == 2
 
 
 def test_before_the_weights_are_loaded():
