@@ -26,7 +26,7 @@ TRITON = {
 }
 OTHERS = {
     "sys": "_getframe",
-    "torch": "Tensor._version _assert_async _foreach_add_ _foreach_copy_ ops.aten.add.Tensor._schema",
+    "torch": "Tensor._version _assert_async _foreach_add_ _foreach_copy_ _foreach_mul ops.aten.add.Tensor._schema",
     "torch._C": """_are_functorch_transforms_active _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack
         _current_graph_task_id _get_fp32_precision_getter""",
     "torch._C._dynamo.guards": "_empty_strided_cpu _empty_strided_cuda",
@@ -46,7 +46,10 @@ OTHERS = {
     "lm_eval.models.huggingface:HFLM": "_create_model _detect_batch_size _get_config",
     "transformers.cli.serving.utils:BaseHandler": "_unused_fields",
 }
-WITH_CUDA = {"torch._C": "_cuda_endAllocateToPool _cuda_getCurrentRawStream"}
+WITH_CUDA = {
+    "torch._C": """_construct_CUDA_Tensor_From_Storage_And_Metadata _construct_storage_from_data_pointer _cuda_endAllocateToPool
+        _cuda_getCurrentRawStream"""
+}
 # Those that a module sets on its objects, or has in some releases only
 IN_THE_SOURCE_OF = {
     "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules
@@ -54,7 +57,7 @@ IN_THE_SOURCE_OF = {
     "bz2": "_buffer",
     "_compression": "_trailing_error",
     "accelerate.hooks": "_hf_hook _old_forward",
-    "transformers.modeling_utils": "_loss_function",
+    "transformers.modeling_utils": "_gradient_checkpointing_func _loss_function",
     "transformers.generation.utils": "_get_static_cache_init_shape _mask_length",
 }
 

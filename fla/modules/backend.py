@@ -10,7 +10,7 @@ from torch import Tensor
 from fla.ops.availability import impl_for_heads
 from fla.ops.backend import resolve_impl
 from fla.ops.inputs import Impl
-from fla.runtime.autograd import keep, kept, needs_grad, once_differentiable
+from fla.runtime.autograd import are_saved_tensors_hooked, keep, kept, needs_grad, once_differentiable
 from fla.runtime.tracing import is_eager, is_transformed
 from fla.runtime.trees import leaves
 
@@ -60,3 +60,17 @@ def fused(forward: Callable, backward: Callable, options: Hashable, *inputs: Any
     if torch.is_grad_enabled() and needs_grad(tensors := leaves(inputs)):
         return Fused.apply((forward, backward), options, inputs, *tensors)
     return forward(options, *inputs)
+
+
+def fused_last(forward: Callable, backward: Callable, options: Hashable, shape: tuple, *inputs: Any) -> Tensor:
+    """`fused` for one result of this shape, which may be the last of a checkpointed block.
+
+    Checkpointing stops running a block again once the last node has saved its inputs, and a node saves them after its
+    forward. So here the node comes first, and its result is found afterwards.
+    """
+    if not are_saved_tensors_hooked() or not needs_grad(leaves(inputs)):
+        return fused(forward, backward, options, *inputs)[0]
+    (y,) = fused(lambda *_: (inputs[0].new_empty(shape),), backward, options, *inputs)
+    with torch.no_grad():
+        y.data = forward(options, *inputs)[0]
+    return y

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.modules.backend import IMPLS, fused, kernels, runs_kernels
+from fla.modules.backend import IMPLS, fused, fused_last, kernels, runs_kernels
 from fla.modules.projection import are_bare, project, snapshot_linear
 from fla.ops.inputs import Impl
 from fla.runtime.modules import are_snapshots, members
@@ -35,8 +35,8 @@ def gate_and_project(gate: Tensor, activation: str, x: Tensor, linear: Any, impl
         raise ValueError(f"gate_proj and up_proj must give one shape, got {gate.shape} and {x.shape}")
     k = kernels()
     if are_bare(x, linear):
-        options = activation, linear.form()
-        return fused(k.swiglu_linear_forward, k.swiglu_linear_backward, options, gate, x, linear.matrices())[0]
+        options, shape = (activation, linear.form()), (*x.shape[:-1], len(linear.weight))
+        return fused_last(k.swiglu_linear_forward, k.swiglu_linear_backward, options, shape, gate, x, linear.matrices())
     return linear(fused(k.swiglu_forward, k.swiglu_backward, activation, gate, x)[0])
 
 

@@ -1,6 +1,7 @@
 """Replay a function as a CUDA graph: a step of decoding, or a forward and a backward pass."""
 
 import contextlib
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -26,52 +27,62 @@ class GraphRunner:
         self._graphs: dict[Hashable, tuple[Any, dict[str, Tensor], Any]] = {}
         self._stream: Any = None
         self._last: Any = None  # A graph that keeps the pool alive
+        self.turn: object = None  # Whose values the pool holds, for a caller that must know
 
     def __call__(self, function: Callable, inputs: dict[str, Any], key: Hashable = None) -> Any:
         """`function(**inputs)`. All but the inputs' tensors must be the same in each call with this `key`."""
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
         key = key, *((name, x.shape) for name, x in tensors.items())
         with torch.cuda.device(self._device):
-            if self._stream is None:
-                retired = [] if self._trains else RETIRED[self._device]
-                self._stream, self._last = retired.pop() if retired else (torch.cuda.Stream(), None)
-                if self._trains:
-                    return self._warm_up(function, inputs)
+            if self._trains and self._stream is None:
+                return self._warm_up(functools.partial(function, **inputs))
             if key not in self._graphs:
                 buffers = {name: torch.empty_like(x) for name, x in tensors.items()}
-                graph, result = self._capture(function, inputs | buffers)
+                graph, result = self.capture(functools.partial(function, **inputs | buffers))
                 if not (self._trains or self._graphs):
                     weakref.finalize(self, RETIRED[self._device].append, (self._stream, graph))
-                self._graphs[key], self._last = (graph, buffers, result), graph
+                self._graphs[key] = graph, buffers, result
             graph, buffers, result = self._graphs[key]
             for name, buffer in buffers.items():
                 buffer.copy_(tensors[name])
             graph.replay()
         return result
 
-    def _warm_up(self, function: Callable, inputs: dict[str, Any]) -> Any:
+    def _take_stream(self) -> None:
+        if self._stream is None:
+            retired = [] if self._trains else RETIRED[self._device]
+            self._stream, self._last = retired.pop() if retired else (torch.cuda.Stream(), None)
+
+    def _warm_up(self, function: Callable) -> Any:
+        self._take_stream()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            result = function(**inputs)
+            result = function()
         torch.cuda.current_stream().wait_stream(self._stream)
         return result
 
-    def _capture(self, function: Callable, inputs: dict[str, Any]) -> tuple[Any, Any]:
-        """Not by `torch.cuda.graph`, which always waits for the device and does not recover from a failure."""
+    def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
+        """The graph and its result. `torch.cuda.graph` would always wait for the device, and not survive a failure."""
+        if self._trains and self._stream is None:
+            x = torch.ones(8, 8, device=self._device, requires_grad=True)
+            self._warm_up(lambda: torch.autograd.grad(torch.addmm(x[0], x, x).sum(), x))
+        self._take_stream()
         if self._trains:
             torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # The pool cannot use what the first call left there.
+            torch.cuda.empty_cache()  # The pool cannot use what earlier passes left there.
         graph, pool = torch.cuda.CUDAGraph(), self._last.pool() if self._last else torch.cuda.graph_pool_handle()
         try:
             with torch.cuda.stream(self._stream):
                 graph.capture_begin(pool=pool, capture_error_mode="relaxed")  # A kernel's first launch loads it.
                 try:
-                    return graph, function(**inputs)
+                    result = function()
                 finally:
                     end_capture(graph, pool)
         except RuntimeError as error:
             error.add_note(f"This step was being captured as a CUDA graph; {self._advice} runs it as it is.")
             raise
+        self._last = graph
+        return graph, result
 
 
 def end_capture(graph: Any, pool: Any) -> None:

@@ -3,6 +3,9 @@
 Only the work of unmodified modules is fused with their neighbours' or replayed. All others are called as usual.
 """
 
+import weakref
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any, Self
 
 import torch
@@ -72,6 +75,48 @@ def unmodified_weights(module: Any, kind: type) -> tuple[Any, Any] | None:
 def are_snapshots(*parts: Any) -> bool:
     """Whether none is still a module: each is a tuple of an unmodified one's weights and settings."""
     return all(isinstance(part, tuple) for part in parts)
+
+
+class Fingerprint:
+    """Tells whether any attribute, hook, child or weight below some modules has been exchanged since it was made.
+
+    A model with adapters has thousands of modules, so `matches` runs no Python code for each.
+    """
+
+    def __init__(self, roots: list[nn.Module]) -> None:
+        modules = [module for root in roots for module in root.modules()]
+        held = [x for module in modules for x in vars(module).values() if isinstance(x, dict | list)]
+        self.roots, self.empty, self.lists = (
+            roots,
+            [x for x in held if not x],
+            [x for x in held if x and isinstance(x, list)],
+        )
+        self.dicts = [*map(vars, modules), *(x for x in held if x and isinstance(x, dict))]
+        self.tensors = [x for root in roots for x in (*root.parameters(), *root.buffers())]
+        self.values, self.places = self.read()
+
+    def read(self) -> tuple[list, list]:
+        values = list(chain(chain.from_iterable(self.lists), chain.from_iterable(map(dict.values, self.dicts))))
+        return values, [*map(Tensor.data_ptr, self.tensors), *map(attrgetter("requires_grad", "dtype"), self.tensors)]
+
+    def matches(self, roots: list[nn.Module]) -> bool:
+        values, places = self.read()
+        is_same = len(values) == len(self.values) and all(map(is_, values, self.values))
+        return is_same and roots == self.roots and places == self.places and not any(self.empty)
+
+
+# What is kept for a module outside it, such as CUDA graphs, so that no copy or pickle of the module has it
+KEPT: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+
+def forgetting(original: Any) -> dict[str, Any]:
+    """The members of a subclass that drops what is `KEPT` for a module when its weights are moved or cast."""
+
+    def move(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        KEPT.pop(module, None)
+        return original._apply(module, *args, **kwargs)
+
+    return {"_apply": move}
 
 
 class MarksParameters(nn.Module):

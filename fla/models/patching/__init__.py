@@ -104,7 +104,7 @@ def check_mixer(module: Any, decoder: PreTrainedModel | None, probed: set[tuple]
 
 
 def patch_decoder(decoder: Any, settings: Settings) -> None:
-    install(decoder, decoder_forward)
+    patch_part(decoder, decoder_forward, settings)
     verdicts: dict[tuple, bool] = {}
     for module in list(decoder.modules()):
         kind = next(filter(is_stock, reversed(type(module).__mro__)), None)

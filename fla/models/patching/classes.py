@@ -12,6 +12,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from fla.runtime.modules import forgetting
+
 
 @functools.cache
 def subclass(original: Any, ours: Callable) -> type:
@@ -27,7 +29,7 @@ def subclass(original: Any, ours: Callable) -> type:
         "__reduce_ex__": lambda self, protocol: (blank, (original, ours), self.__getstate__()),
     }
     if issubclass(original, PreTrainedModel):
-        members["__setattr__"] = set_on_model
+        members |= {"__setattr__": set_on_model} | forgetting(original)
     if hasattr(original, "kernel_layer_name"):  # The Hub has no layer of this name, and newer releases do not look.
         members |= {"kernel_layer_name": "patched by fla", "kernel_condition": staticmethod(lambda module: False)}
     return type(original.__name__, (original,), members)
@@ -56,8 +58,10 @@ def has_own_forward(module: nn.Module) -> bool:
 
 
 def foreign_methods(module: nn.Module, stock: type, names: list[str] | None = None) -> list[str]:
-    """Those of that class's methods for which a subclass or a library has put in other code."""
-    names = names or [name for name, x in vars(stock).items() if inspect.isfunction(x) and not name.startswith("__")]
+    """Those of that class's methods for which a subclass or a library has put in other code. DeepSpeed's is no matter."""
+    names = names or [
+        name for name, x in vars(stock).items() if inspect.isfunction(x) and not name.startswith(("__", "_old_init"))
+    ]
     codes = {name: getattr(inspect.unwrap(getattr(type(module), name)), "__code__", None) for name in names}
     return [name for name, code in codes.items() if code is None or code.co_filename != inspect.getfile(stock)]
 

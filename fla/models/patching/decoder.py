@@ -12,10 +12,12 @@ from fla.layers import softmax
 from fla.layers.boundaries import OFFSETS, find_documents
 from fla.layers.documents import Documents
 from fla.models.patching.classes import call_unpatched, named_arguments
+from fla.models.patching.short_steps import graphed_forward
 from fla.runtime.tracing import can_wait, require
 from fla.utils import MARKS, check_keywords
 
 MASKED = {"linear_attention", "full_attention", "sliding_attention"}
+NO_MASKS = dict.fromkeys(MASKED)  # Given these, transformers builds none.
 SPARSE = {"indexed_attention"} if Version(transformers.__version__).release >= (5, 27) else set()
 NO_CACHE = "transformers' cache has one state for each row, so packed documents need use_cache=False"
 STEPS = (
@@ -76,7 +78,9 @@ def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(
             "under gradient checkpointing, transformers' layers drop the cache: turn that off, or give none"
         )
-    return call_unpatched(decoder, call | for_layers(decoder, documents, call))
+    call |= for_layers(decoder, documents, call)
+    is_ours = call.get("attention_mask") is NO_MASKS and not torch.compiler.is_compiling()
+    return (is_ours and graphed_forward(decoder, call, documents)) or call_unpatched(decoder, call)
 
 
 def for_layers(decoder: Any, documents: Documents, call: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +101,7 @@ def for_layers(decoder: Any, documents: Documents, call: dict[str, Any]) -> dict
     attends = attends and all(type(getattr(x, "config", None)) is AttentionConfig for x in softmax_layers(decoder))
     if documents.offsets is None:
         if attends and "sliding_attention" not in kinds and (mask is None or getattr(mask, "ndim", None) == 2):
-            return changes | {"attention_mask": dict.fromkeys(kinds | {"full_attention"})}
+            return changes | {"attention_mask": NO_MASKS}
         if mask is None and not wants_cache and (text := text_of(positions)) is not None:
             require((text.diff() == 1).all(), STEPS, wait=True)
         return changes
@@ -105,7 +109,7 @@ def for_layers(decoder: Any, documents: Documents, call: dict[str, Any]) -> dict
         raise ValueError(NO_CACHE)
     check_packing(config, documents.shape[0])
     if attends:
-        return changes | {"attention_mask": dict.fromkeys(MASKED), "use_cache": False}
+        return changes | {"attention_mask": NO_MASKS, "use_cache": False}
     if documents.context is not None:
         raise ValueError("cp_context needs attn_implementation='sdpa', and softmax layers that are not sparse")
     return changes | for_other_attention(documents, positions) | {"attention_mask": None, "use_cache": False}

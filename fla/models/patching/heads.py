@@ -51,10 +51,11 @@ def causal_lm_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(logits is hidden for hidden in read):
             raise RuntimeError(f"{type(model).__name__} changes its head's result, which fla's loss does not know")
         hidden, kept = scored(logits)
-        return divided(linear_cross_entropy(head, hidden, kept, vocab_size, None, impl, TOKENS_AT_ONCE), targets, count)
+        return divided(linear_cross_entropy(head, hidden, kept, vocab_size, None, impl, least), targets, count)
 
     # transformers' own forward runs on a model without a head, so that what it takes for logits are the hidden states.
     read: list[Tensor] = []
+    least = TOKENS_AT_ONCE if type(head) is not Linear or head.is_trained() else TOKENS_AT_ONCE // 2
     scored, twin.loss_function = scored_tokens(targets), loss_function
     vars(twin)["lm_head"] = lambda hidden: read.append(hidden) or hidden  # type: ignore[func-returns-value]
     output = call_unpatched(twin, call)

@@ -49,7 +49,7 @@ def test_a_training_step_on_the_kernels(family, device):
 
 
 def test_the_parts_that_are_patched_and_those_that_are_not():
-    known = {"", "0", "1", "input_layernorm", "post_attention_layernorm", "norm", "mlp", "self_attn"}
+    known = {"", "model", "0", "1", "input_layernorm", "post_attention_layernorm", "norm", "mlp", "self_attn"}
     assert patched_parts(pair("qwen3_5_text")[0]) == known | {"linear_attn", "q_norm", "k_norm"}
     assert "patched by fla" not in repr(pair("kimi_linear")[0].model.layers[1].self_attn).split("\n")[1]
     model = stock_model("qwen3_5_text")
