@@ -47,8 +47,8 @@ OTHERS = {
     "transformers.cli.serving.utils:BaseHandler": "_unused_fields",
 }
 WITH_CUDA = {
-    "torch._C": """_construct_CUDA_Tensor_From_Storage_And_Metadata _construct_storage_from_data_pointer _cuda_endAllocateToPool
-        _cuda_getCurrentRawStream"""
+    "torch._C": """_construct_CUDA_Tensor_From_Storage_And_Metadata _construct_storage_from_data_pointer
+        _cuda_endAllocateToPool _cuda_getCurrentRawStream"""
 }
 # Those that a module sets on its objects, or has in some releases only
 IN_THE_SOURCE_OF = {

@@ -58,7 +58,7 @@ def has_own_forward(module: nn.Module) -> bool:
 
 
 def foreign_methods(module: nn.Module, stock: type, names: list[str] | None = None) -> list[str]:
-    """Those of that class's methods for which a subclass or a library has put in other code. DeepSpeed's is no matter."""
+    """That class's methods for which a subclass or a library has put in other code. DeepSpeed adds a harmless one."""
     names = names or [
         name for name, x in vars(stock).items() if inspect.isfunction(x) and not name.startswith(("__", "_old_init"))
     ]
