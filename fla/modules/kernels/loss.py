@@ -121,5 +121,6 @@ def linear_cross_entropy(
         if wanted[1] and len(hidden) <= size and kind == hidden.dtype == torch.bfloat16:
             dweight = logits.T @ hidden
         elif wanted[1]:
-            dweight = add_product(dweight, logits.T, hidden[rows])
+            dweight = like(weight, dtype=torch.float32) if dweight is None else dweight
+            add_product(dweight, logits.T, hidden[rows], int(start > 0))
     return losses.sum(), dhidden, dweight
