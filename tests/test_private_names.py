@@ -28,7 +28,7 @@ OTHERS = {
     "sys": "_getframe",
     "torch": "Tensor._version _assert_async _foreach_add_ _foreach_copy_ _foreach_mul ops.aten.add.Tensor._schema",
     "torch._C": """_are_functorch_transforms_active _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack
-        _current_graph_task_id _get_fp32_precision_getter""",
+        _autograd._get_current_graph_task_keep_graph _current_graph_task_id _get_fp32_precision_getter""",
     "torch._C._dynamo.guards": "_empty_strided_cpu _empty_strided_cuda",
     "torch._dynamo": "mark_static_address maybe_mark_dynamic",
     "torch.autograd": "forward_ad._current_level function.BackwardCFunction.maybe_clear_saved_tensors",

@@ -27,22 +27,27 @@ def mlp_width(hidden_size: int, hidden_ratio: float | None, intermediate_size: i
     return intermediate_size
 
 
-def gate_and_project(gate: Tensor, activation: str, x: Tensor, linear: Any, impl: Impl | str | None) -> Tensor:
-    """`linear(act(gate) * x)`, with "silu" or "sigmoid". Before a snapshot, the product is not kept."""
+def gate_and_project(
+    gate: Tensor, activation: str, x: Tensor, linear: Any, impl: Impl | str | None, owns: bool = False
+) -> Tensor:
+    """`linear(act(gate) * x)`, with "silu" or "sigmoid". Before a snapshot, the product is not kept.
+
+    The backward pass may overwrite a gate and an x that the caller `owns`: no hook or other node has seen them.
+    """
     if not runs_kernels(impl, gate):
         return linear((F.silu if activation == "silu" else torch.sigmoid)(gate) * x)
     if gate.shape != x.shape:
         raise ValueError(f"gate_proj and up_proj must give one shape, got {gate.shape} and {x.shape}")
     k = kernels()
     if are_bare(x, linear):
-        options, shape = (activation, linear.form()), (*x.shape[:-1], len(linear.weight))
+        options, shape = (activation, linear.form(), owns), (*x.shape[:-1], len(linear.weight))
         return fused_last(k.swiglu_linear_forward, k.swiglu_linear_backward, options, shape, gate, x, linear.matrices())
     return linear(fused(k.swiglu_forward, k.swiglu_backward, activation, gate, x)[0])
 
 
 def gated_mlp(x: Tensor, gate_proj: Any, up_proj: Any, down_proj: Any, impl: Impl | str | None) -> Tensor:
     gate, up = project(x, [gate_proj, up_proj])
-    return gate_and_project(gate, "silu", up, down_proj, impl)
+    return gate_and_project(gate, "silu", up, down_proj, impl, are_snapshots(gate_proj, up_proj))
 
 
 replayed_gated_mlp = replayed(gated_mlp, autocast=True)

@@ -39,6 +39,11 @@ def are_saved_tensors_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def is_graph_retained() -> bool:
+    """Whether the backward pass that is running leaves the saved tensors for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def once_differentiable(backward: Callable) -> Callable:
     """Torch's decorator would pass off a gradient as a constant whenever the incoming one is."""
 

@@ -51,7 +51,7 @@ class Steps:
             GraphRunner(decoder.device, "FLA_REPLAY=0", True),
         )
         self.seen: Counter[tuple] = Counter()
-        self.graphs: dict[tuple, tuple[int, GraphedPass]] = {}  # Each with its number of offsets
+        self.graphs: dict[tuple, tuple[int, int, GraphedPass]] = {}  # With the most offsets and the longest document
         self.output: Any = None  # The class of the decoder's
 
 
@@ -127,11 +127,13 @@ def graphed_forward(decoder: Any, call: dict[str, Any], documents: Documents) ->
         return None
     key = *shapes, x.dtype, x.requires_grad, autocast_dtype(x), decoder.config.num_hidden_layers
     steps.seen[key] += 1
-    count, (room, graphs) = 0 if offsets is None else len(offsets), steps.graphs.get(key, (-1, None))
-    if count > room:  # The first pass of a shape compiles its kernels, and shows how much memory the job needs.
+    count, (room, longest, graphs) = 0 if offsets is None else len(offsets), steps.graphs.get(key, (0, 0, None))
+    if count > room or documents.longest > longest:
+        # The first pass of a shape compiles its kernels, and shows how much memory the job needs.
         if steps.seen[key] < 2 or len(steps.graphs.keys() | {key}) > MOST_GRAPHS or not has_room(x.device):
             return None
-        room, graphs = rounded(2 * count, 1, 8) + 1, None
+        room, graphs = max(room, rounded(2 * count, 1, 8) + 1), None
+        longest = max(longest, min(2 * documents.longest, length + spare))
     inputs = [
         F.pad(x, (0, 0, 0, spare)) if spare else x,
         *(F.pad(y, (0, spare)) if spare and y is not None else y for y in (positions, real)),
@@ -140,11 +142,9 @@ def graphed_forward(decoder: Any, call: dict[str, Any], documents: Documents) ->
     if graphs is None:
         try:
             with plain_checkpoints(decoder):
-                function = functools.partial(run, decoder, steps, call["attention_mask"])
-                steps.graphs[key] = (
-                    room,
-                    (graphs := GraphedPass(steps.runner, function, inputs, decoder, steps.trained)),
-                )
+                function = functools.partial(run, decoder, steps, call["attention_mask"], longest)
+                graphs = GraphedPass(steps.runner, function, inputs, decoder, steps.trained)
+            steps.graphs[key] = room, longest, graphs
         except RuntimeError as error:
             warnings.warn(f"this model trains without CUDA graphs, since a capture failed: {error}", stacklevel=2)
             steps.graphs, steps.is_off, steps.runner = {}, True, None  # type: ignore[assignment]
@@ -153,8 +153,11 @@ def graphed_forward(decoder: Any, call: dict[str, Any], documents: Documents) ->
     return steps.output(last_hidden_state=hidden[:, :length].contiguous() if spare else hidden)
 
 
-def run(decoder: Any, steps: Steps, masks: dict, x: Tensor, positions: Any, real: Any, offsets: Any) -> Tensor:
-    call = {"inputs_embeds": x, "position_ids": positions, "documents": Documents(x, real, offsets)}
+def run(
+    decoder: Any, steps: Steps, masks: dict, longest: int, x: Tensor, positions: Any, real: Any, offsets: Any
+) -> Tensor:
+    (documents := Documents(x, real, offsets)).longest = longest
+    call = {"inputs_embeds": x, "position_ids": positions, "documents": documents}
     output = call_unpatched(decoder, call | {"attention_mask": masks, "use_cache": False})
     steps.output = type(output)
     return output.last_hidden_state

@@ -3,12 +3,15 @@
 The backward's kernel writes it again, over its gradient, just before the weights' gradients need it.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from fla.modules.inputs import Form, Matrices, NormOptions
 from fla.modules.kernels.norm import norm_backward, norm_forward
 from fla.modules.kernels.products import Products
 from fla.modules.kernels.swiglu import swiglu_backward, swiglu_forward
+from fla.runtime.autograd import is_graph_retained
 from fla.runtime.replay import replayed
 
 
@@ -27,17 +30,22 @@ def norm_linear_backward(options: tuple, wanted: tuple, inputs: tuple, layer: Ma
 
 
 @replayed
-def swiglu_linear_forward(options: tuple[str, Form], gate: Tensor, up: Tensor, layer: Matrices) -> tuple[Tensor]:
+def swiglu_linear_forward(options: tuple[str, Form, bool], gate: Tensor, up: Tensor, layer: Matrices) -> tuple[Tensor]:
     return apply(swiglu_forward(options[0], gate, up)[0], layer, options[1])
 
 
+def swiglu_linear_backward(options: tuple, *args: Any) -> tuple:
+    """If nothing else has gate and up, which the third option says, their gradients take their memory."""
+    return replayed_swiglu_linear_backward((*options[:2], options[2] and not is_graph_retained()), *args)
+
+
 @replayed
-def swiglu_linear_backward(
+def replayed_swiglu_linear_backward(
     options: tuple, wanted: tuple, gate: Tensor, up: Tensor, layer: Matrices, dy: Tensor
 ) -> tuple:
     products, shared = input_grad(dy, layer, options[1])
     dhidden = shared.view(gate.shape)
-    grads = swiglu_backward(options[0], (), gate, up, dhidden, dhidden if any(wanted[-3:]) else None)
+    grads = swiglu_backward(options[0], (), gate, up, dhidden, dhidden if any(wanted[-3:]) else None, options[2])
     return *grads, *products.weight_grads(shared, wanted[-3:])
 
 

@@ -116,7 +116,7 @@ def test_graphs_follow_batches_and_weights(family, form, lora, replayed):
         with torch.no_grad():
             for parameter in (*model.parameters(), *plain.parameters()):
                 parameter *= 1.05
-    assert len(replayed) >= 8
+    assert len(replayed) == (6 if form == "packed rows" else 10)  # The first pass of each shape runs as it is.
 
 
 @pytest.mark.gpu
