@@ -44,13 +44,13 @@ def causal_lm_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
 
     impl, head, twin = model.fla_patch.impl, snapshot_linear(model.lm_head), shallow_copy(model)
     if not (model.training and torch.is_grad_enabled() and can_slice(head, model)):
-        twin.loss_function = lambda logits, **_: divided(cross_entropy(logits, targets, None, impl), targets, count)
+        twin.loss_function = lambda logits, *_, **__: divided(cross_entropy(logits, targets, None, impl), targets, count)
         return call_unpatched(twin, call)
 
-    def loss_function(logits: Tensor, vocab_size: int, **_: Any) -> Tensor:
+    def loss_function(logits: Tensor, *_: Any, **__: Any) -> Tensor:
         if not any(logits is hidden for hidden in read):
             raise RuntimeError(f"{type(model).__name__} changes its head's result, which fla's loss does not know")
-        hidden, kept = scored(logits)
+        (hidden, kept), vocab_size = scored(logits), model.config.get_text_config().vocab_size
         return divided(linear_cross_entropy(head, hidden, kept, vocab_size, None, impl, least), targets, count)
 
     # transformers' own forward runs on a model without a head, so that what it takes for logits are the hidden states.
