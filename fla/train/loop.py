@@ -90,6 +90,7 @@ class Trainer:
                 team=processes.team,
                 keeps_attention="attn_implementation" in config.model,
                 balances_experts=self._balances,
+                allows_graphs=config.cuda_graphs is not False,
             )
             driver.prepare(packing)
             reshard(self.model)
@@ -273,11 +274,11 @@ def _check_limits(config: TrainConfig, model_config: Any) -> None:
             f"seq_len is {config.seq_len}, and the model has {limits.context} positions (model.max_position_embeddings)"
         )
     if ranks > 1 and limits.min_share is None:
-        raise ValueError(f"context_parallel is for our models and their subclasses, not {model_config.model_type}")
+        raise ValueError(f"context_parallel is for our models and patched ones, not {model_config.model_type}")
     if ranks > 1 and (share := config.seq_len // ranks) < (least := limits.min_share or 0):
         raise ValueError(
             f"context_parallel ({ranks}) leaves a process {share} of seq_len's tokens, and "
-            f"model.conv_size ({least + 1}) needs {least}"
+            f"the convolution's width ({least + 1}) needs {least}"
         )
 
 

@@ -12,6 +12,7 @@ from fla.models.utils import Cache
 from fla.ops.cp import build_cp_context
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients, lengthen_memory
 from tests.models.common import VARIANTS, tiny_model, tokens
+from tests.models.patching.common import pair
 from tests.ops.cases import BOUNDS, DEVICE, upstream
 from tests.ranks import (
     BACKEND,
@@ -80,7 +81,7 @@ def test_other_kinds_of_layer(group, kind):
 
 
 def assert_model_matches(model, group, documents, length=9, called=None, shifted=False, tolerance=1e-3, **keywords):
-    context, offsets = context_of(group, documents, length, model.config.conv_size)
+    context, offsets = context_of(group, documents, length, getattr(model.config, "conv_size", 4))
     ids = tokens(DEVICE, 1, length * group.size())
     labels, name = ids.masked_fill(ids % 5 == 0, -100), "shift_labels" if shifted else "labels"
 
@@ -228,3 +229,13 @@ def test_every_rank_refuses_bad_input_before_any_collective(group):
             with pytest.raises(ValueError, match=message):
                 module(given, **{"cp_context": context} | keywords)
     assert sent == []
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", *(pytest.param(x, marks=LENGTHY) for x in ("kimi_linear", "olmo_hybrid"))]
+)
+@on_ranks
+def test_a_patched_model_matches(group, family):
+    model = pair(family, DEVICE)[0].train()
+    for documents in DOCUMENTS:
+        assert_model_matches(model, group, documents, length=12)

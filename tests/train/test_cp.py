@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from fla.train import Trainer
 from tests.ranks import LENGTHY, on_ranks, with_ranks
-from tests.train.common import HYBRID, small_config, write_documents
+from tests.train.common import HYBRID, foreign_config, small_config, write_documents
 from tests.train.ranks import train
 from tests.train.test_parallel import assert_close
 
@@ -133,7 +133,10 @@ def assert_refused(group, folder, config, message, monkeypatch):
 def test_every_process_refuses_what_cannot_be_shared(group):
     for message, keys in {
         r"context_parallel \(3\) must divide the number of processes \(4\)": {"context_parallel": 3, "seq_len": 33},
-        r"leaves a process 2 of seq_len's tokens, and model.conv_size \(4\)": {"context_parallel": 4, "seq_len": 8},
+        r"leaves a process 2 of seq_len's tokens, and the convolution's width \(4\)": {
+            "context_parallel": 4,
+            "seq_len": 8,
+        },
     }.items():
         assert_refused(group, folder=Path.cwd(), config=small_config(**keys), message=message)
     assert not Path("runs").exists()
@@ -143,3 +146,14 @@ def test_every_process_refuses_what_cannot_be_shared(group):
         small_config(context_parallel=0)
     with pytest.raises(ValueError, match=r"must divide the number of processes \(1\)"):
         Trainer(small_config(context_parallel=2))
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("qwen3_5_text", "ddp"),
+        *(pytest.param(*x, marks=LENGTHY) for x in [("qwen3_5_text", "fsdp"), ("kimi_linear", "ddp")]),
+    ],
+)
+def test_a_patched_model(group, family, mode):
+    assert_trains_as_one_process(group, foreign_config(family, steps=2, **UNEVEN), mode, 2)

@@ -24,7 +24,7 @@ from fla.models.contract.limits import angles_depend_on_length, limits_of
 from fla.models.contract.probe import reach
 from fla.models.decoder import CACHE_KEY
 from fla.models.patching.families import stock_mixer
-from fla.modules.loss import IGNORED, cross_entropy
+from fla.modules.loss import IGNORED, cross_entropy, divided
 from fla.ops.cp import build_cp_context
 from fla.runtime.tracing import mark_dynamic
 
@@ -44,6 +44,7 @@ class Packing(NamedTuple):
     team: Any = None  # The process group that shares each batch's tokens
     keeps_attention: bool = False  # Whether the user has named one
     balances_experts: bool = False
+    allows_graphs: bool = True  # Whether a patched model may replay its short passes
 
 
 def drive(model: Any) -> "Driver":
@@ -108,6 +109,10 @@ class Driver:
     def prepare(self, packing: Packing) -> None:
         """Choose the attention, and refuse a model in which a token would see what it must not."""
         self._packing, model = packing, self.model
+        if packing.team is not None and not hasattr(model, "fla_patch"):
+            raise ValueError(f"context_parallel is for our models and patched ones, not {model.config.model_type}")
+        if hasattr(model, "fla_patch"):
+            model.get_decoder().allows_graphs = packing.allows_graphs
         self._aux_weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
         self._asks_aux = bool(packing.balances_experts and self._aux_weight and needs_aux_loss(model))
         own = model.config.get_text_config()._attn_implementation
@@ -134,7 +139,16 @@ class Driver:
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         """What `loss` takes: a row for each sequence or, for transformers' flash attention, one row with offsets."""
-        return self._inputs(batch, self._packing.length)
+        team = self._packing.team
+        return self._inputs(batch, self._packing.length) if team is None else self._share(batch, team)
+
+    def _share(self, batch: Batch, team: Any) -> dict[str, Any]:
+        count, ranks, least = batch[0].size, team.size(), self.limits.min_share or 0
+        *rows, bounds = _padded(batch, ranks * max(math.ceil(count / ranks), least))
+        context = build_cp_context(self._on_device(bounds), team, least + 1, torch.from_numpy(bounds))
+        self._varying(context.cu_seqlens)
+        ids, targets = (self._on_device(np.split(row, ranks, axis=1)[context.rank]) for row in rows)
+        return {"input_ids": ids, "shift_labels": targets, "cp_context": context, "num_items_in_batch": count}
 
     def loss(self, call: Callable, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """The mean loss or, in a team, this rank's part of it; and what to minimise, with any auxiliary loss.
@@ -142,12 +156,18 @@ class Driver:
         `call` is the model, or a wrapper of it.
         """
         inputs = inputs | ({"output_router_logits": True} if self._asks_aux and self.model.training else {})
-        targets = inputs.pop("shift_labels")
+        config = self.model.config.get_text_config()
+        adds_aux = inputs.get("output_router_logits", getattr(config, "output_router_logits", False))
+        if hasattr(self.model, "fla_patch") and not adds_aux:  # Its own loss never holds all the logits.
+            with self._autocast():
+                loss = call(**inputs, labels=inputs["shift_labels"], use_cache=False, return_dict=True).loss
+            return loss, loss
+        targets, count = inputs.pop("shift_labels"), inputs.pop("num_items_in_batch", None)
         with self._autocast():
             output = call(**inputs, use_cache=False, return_dict=True)
-        loss = cross_entropy(output.logits, targets, None, self._packing.impl) / (targets != IGNORED).sum()
-        imbalance = getattr(output, "aux_loss", None)
-        return loss, loss if imbalance is None else loss + self._aux_weight * imbalance
+        loss = divided(cross_entropy(output.logits, targets, None, self._packing.impl), targets, count)
+        imbalance, ranks = getattr(output, "aux_loss", None), self._packing.team.size() if self._packing.team else 1
+        return loss, loss if imbalance is None else loss + self._aux_weight * imbalance / ranks
 
     def _inputs(self, batch: Batch, length: int) -> dict[str, Any]:
         ids, targets, offsets = _padded(batch, math.ceil(batch[0].size / length) * length)
@@ -275,15 +295,10 @@ class _OwnDriver(Driver):
         self._packing = packing
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
-        if (team := self._packing.team) is None:
-            ids, targets, offsets = map(self._on_device, batch)
-            return {"input_ids": ids, "shift_labels": targets, "cu_seqlens": self._varying(offsets)}
-        count, ranks, least = batch[0].size, team.size(), self.limits.min_share or 0
-        *rows, bounds = _padded(batch, ranks * max(math.ceil(count / ranks), least))
-        context = build_cp_context(self._on_device(bounds), team, least + 1, torch.from_numpy(bounds))
-        self._varying(context.cu_seqlens)
-        ids, targets = (self._on_device(np.split(row, ranks, axis=1)[context.rank]) for row in rows)
-        return {"input_ids": ids, "shift_labels": targets, "cp_context": context, "num_items_in_batch": count}
+        if self._packing.team is not None:
+            return self._share(batch, self._packing.team)
+        ids, targets, offsets = map(self._on_device, batch)
+        return {"input_ids": ids, "shift_labels": targets, "cu_seqlens": self._varying(offsets)}
 
     def loss(self, call: Callable, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
         kept = int(not self.model.training)  # Outside training the model would return every logit.

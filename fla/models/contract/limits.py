@@ -21,7 +21,9 @@ def limits_of(config: Any) -> Limits:
         return Limits(stated if sees_all else None, False, text.conv_size - 1 if text.use_short_conv else 0)
     kinds = set(getattr(text, "layer_types", None) or ())
     is_free = getattr(text, "rope_parameters", None) or "linear_attention" in kinds
-    return Limits(None if kinds == {"linear_attention"} else stated, bool(stated and not is_free), None)
+    width = getattr(text, "linear_conv_kernel_dim", None) or getattr(text, "short_conv_kernel_size", None)
+    share = width - 1 if width and "linear_attention" in kinds else None
+    return Limits(None if kinds == {"linear_attention"} else stated, bool(stated and not is_free), share)
 
 
 def angles_depend_on_length(config: Any) -> bool:

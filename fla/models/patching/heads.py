@@ -7,10 +7,11 @@ from torch import Tensor
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from fla.models.classification import score_documents
+from fla.models.decoder import CACHE_KEY
 from fla.models.patching.classes import call_unpatched, foreign_methods, named_arguments
-from fla.models.patching.decoder import documents_of, inputs_of
+from fla.models.patching.decoder import cache_of, documents_of, inputs_of
 from fla.models.patching.families import is_stock
-from fla.models.patching.late_logits import Head, with_late_logits
+from fla.models.patching.late import Head, LateCache, LateLogits, with_late_fields
 from fla.modules.loss import across_ranks, cross_entropy, divided, linear_cross_entropy, scored_tokens
 from fla.modules.projection import Linear, snapshot_linear
 from fla.runtime.modules import has_hooks, has_peft_hooks, shallow_copy
@@ -44,7 +45,9 @@ def causal_lm_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
 
     impl, head, twin = model.fla_patch.impl, snapshot_linear(model.lm_head), shallow_copy(model)
     if not (model.training and torch.is_grad_enabled() and can_slice(head, model)):
-        twin.loss_function = lambda logits, *_, **__: divided(cross_entropy(logits, targets, None, impl), targets, count)
+        twin.loss_function = lambda logits, *_, **__: divided(
+            cross_entropy(logits, targets, None, impl), targets, count
+        )
         return call_unpatched(twin, call)
 
     def loss_function(logits: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -58,9 +61,21 @@ def causal_lm_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     least = TOKENS_AT_ONCE if type(head) is not Linear or head.is_trained() else TOKENS_AT_ONCE // 2
     scored, twin.loss_function = scored_tokens(targets), loss_function
     vars(twin)["lm_head"] = lambda hidden: read.append(hidden) or hidden  # type: ignore[func-returns-value]
-    output = call_unpatched(twin, call)
-    late = Head(head, output.logits, output.loss, is_fsdp_managed_module(model))
-    return with_late_logits(output, late, autocast_dtype(output.logits))
+    is_sharded, text = is_fsdp_managed_module(model), model.config.get_text_config()
+    is_unasked = (
+        call.get("use_cache") is None and cache_of(call) is None and documents.offsets is None and text.use_cache
+    )
+    is_unasked = is_unasked and not (is_sharded or is_deepspeed_zero3_enabled() or model.is_gradient_checkpointing)
+    output = call_unpatched(twin, call | {"use_cache": False} if is_unasked else call)
+    late: dict[str, Any] = {
+        "logits": LateLogits(Head(head, output.logits, output.loss, is_sharded), autocast_dtype(output.logits))
+    }
+    if is_unasked:
+        again = call | {"labels": None, "use_cache": True, "logits_to_keep": 1}
+        late[CACHE_KEY] = LateCache(
+            lambda: call_unpatched(model, again)[CACHE_KEY], [inputs_of(call), *model.parameters()]
+        )
+    return with_late_fields(output, **late)
 
 
 def takes_our_loss(model: Any, call: dict[str, Any]) -> bool:

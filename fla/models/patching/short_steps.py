@@ -29,8 +29,8 @@ from fla.runtime.modules import KEPT, ORDINARY, Fingerprint, has_global_hooks, h
 from fla.runtime.tracing import can_wait
 from fla.utils import autocast_dtype, setting_of
 
-# A block's forward and backward pass take a host up to 15 ms, in which an H100 does about this many FLOPs.
-MOST_FLOPS = 8e12
+# In a block's forward and backward pass. With more, an H100 is kept busy without a graph, which costs some memory.
+MOST_FLOPS = 4e12
 MOST_SHARED = 1e9  # Trained weights on several GPUs. Their gradients come all at once, so no reduction overlaps.
 MOST_GRAPHS = 32
 GIVEN = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "documents"}
@@ -107,7 +107,8 @@ def suits(decoder: Any, call: dict[str, Any], documents: Documents) -> bool:
     is_watched = has_global_hooks() or are_saved_tensors_hooked() or torch.is_anomaly_enabled()
     is_whole = documents.context is None and documents.shape[0] > 0 and documents.device == weight.device
     is_quick = autocast_dtype(weight).itemsize == 2 and runs_kernels(decoder.fla_patch.impl, weight)
-    return is_plain and is_whole and is_quick and not is_watched and setting_of("FLA_REPLAY") == "1"
+    is_allowed = vars(decoder).get("allows_graphs", True) and setting_of("FLA_REPLAY") == "1"
+    return is_plain and is_whole and is_quick and is_allowed and not is_watched
 
 
 def graphed_forward(decoder: Any, call: dict[str, Any], documents: Documents) -> Any:

@@ -75,7 +75,7 @@ def batch_of(form, step):
         "packed rows": {"position_ids": places.expand(2, -1) % (31 + step)},
     }[form]
     real = marks.get("attention_mask", torch.ones_like(ids)).bool()
-    return {"input_ids": ids, "labels": ids.where(real & real.roll(1, 1), -100), "use_cache": False} | marks
+    return {"input_ids": ids, "labels": ids.where(real & real.roll(1, 1), -100)} | marks
 
 
 def loss_of(model, batch):
@@ -116,7 +116,8 @@ def test_graphs_follow_batches_and_weights(family, form, lora, replayed):
         with torch.no_grad():
             for parameter in (*model.parameters(), *plain.parameters()):
                 parameter *= 1.05
-    assert len(replayed) == (6 if form == "packed rows" else 10)  # The first pass of each shape runs as it is.
+    # The first pass of each shape runs as it is. Packed batches have more shapes: one document, and rows without spare.
+    assert len(replayed) == {"packed": 8, "packed rows": 6}.get(form, 10)
 
 
 @pytest.mark.gpu

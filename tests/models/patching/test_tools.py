@@ -16,6 +16,7 @@ from tests.layers.common import assert_agree, assert_gradients_agree, gradients
 from tests.models.common import tokens
 from tests.models.patching.common import MAIN, families, loss_of, mixer_of, pair, stock_model
 from tests.models.patching.test_packing import marks, one_by_one
+from tests.models.patching.test_whole import batch
 from tests.ops.cases import DEVICE
 from tests.ranks import BACKEND, on_ranks, with_ranks
 
@@ -200,3 +201,36 @@ def test_fsdp2(group, family, first, impl):
     loss_of(actual).backward()
     grads = {name: parameter.grad.full_tensor() for name, parameter in model.named_parameters()}
     assert_gradients_agree(grads, gradients(stock, loss_of(expected)))
+
+
+@pytest.mark.slow
+@with_ranks(2)
+@pytest.mark.parametrize("reads", [False, True])
+@on_ranks
+def test_fsdp2_forms_logits_only_if_they_are_read(group, reads):
+    model, stock = (each.train() for each in pair("qwen3_5_text", DEVICE))
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=DeviceMesh.from_group(group, torch.device(DEVICE).type))
+    output, expected = model(**batch(DEVICE)), stock(**batch(DEVICE))
+    late = dict(output.items())["logits"]
+    (output.logits.sin().mean() if reads else output.loss).backward()
+    assert (late.head.logits is not None) == reads
+    grads = {name: parameter.grad.full_tensor() for name, parameter in model.named_parameters()}
+    assert_gradients_agree(grads, gradients(stock, expected.logits.sin().mean() if reads else expected.loss))
+    assert_agree(output.logits, expected.logits)
+
+
+@pytest.mark.parametrize("first", ["patch", "liger"])
+def test_with_a_forward_that_liger_kernel_sets(first):
+    """As Liger's does, this one calls the decoder and shifts the labels along whole rows."""
+
+    def lce_forward(self, input_ids, labels, **kwargs):
+        logits = self.lm_head(self.model(input_ids=input_ids, **kwargs)[0])
+        return torch.nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:])
+
+    lce_forward.__module__ = "liger_kernel.transformers.model.qwen3_5"
+    model, (patched, _), ids = stock_model("qwen3_5_text").train(), pair("qwen3_5_text"), tokens("cpu", 1, 12)
+    model = fla.patch(model) if first == "patch" else model
+    model.forward = lce_forward.__get__(model)
+    inputs = {"input_ids": ids, "labels": ids, "position_ids": marks("cpu", LENGTHS)["position_ids"]}
+    assert_agree((model if first == "patch" else fla.patch(model))(**inputs), patched(**inputs).loss)

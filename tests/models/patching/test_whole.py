@@ -128,6 +128,18 @@ def test_logits_are_the_forward_passes_whenever_they_are_read(device):
         output.logits  # noqa: B018
 
 
+def test_a_cache_that_was_not_asked_for_is_there_when_read(device):
+    (model, stock), ids = shaken(*pair("qwen3_5_text", device)), tokens(device, 2, 12)
+    cache = convert_to_fp32(model(ids[:, :8], labels=ids[:, :8])).past_key_values
+    assert_agree(model(ids[:, 8:], past_key_values=cache).logits, stock(ids).logits[:, 8:])
+    unasked, asked = (model(ids, labels=ids, **more) for more in ({}, {"use_cache": True}))
+    unasked.loss.backward()
+    torch.optim.SGD(model.parameters()).step()
+    assert asked.past_key_values.get_seq_length() == 12
+    with pytest.raises(RuntimeError, match="pass use_cache=True"):
+        unasked.past_key_values  # noqa: B018
+
+
 def test_other_forms_of_the_loss(device):
     model, stock = shaken(*pair("qwen3_5_text", device))
     inputs = batch(device)

@@ -1,8 +1,9 @@
-"""An output whose logits are formed only if someone reads them. In training, few programs do."""
+"""An output whose logits and cache are formed only if someone reads them. In training, few programs do."""
 
 import functools
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,14 +16,16 @@ from fla.runtime.autograd import versions_of
 UNREAD: weakref.WeakSet["Head"] = weakref.WeakSet()
 
 
+def autocast_now(x: Tensor) -> tuple:
+    return x.device.type, torch.get_autocast_dtype(x.device.type), torch.is_autocast_enabled(x.device.type)
+
+
 class Head:
     """A call of the head that has been put off. `layer` is a snapshot or a module."""
 
     def __init__(self, layer: Any, hidden: Tensor, loss: Tensor, is_sharded: bool) -> None:
         self.layer, self.hidden, self.loss, self.logits = layer, hidden, loss if is_sharded else None, None
-        kind = hidden.device.type
-        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self.versions = versions_of(self.weights())
+        self.autocast, self.versions = autocast_now(hidden), versions_of(self.weights())
         watch_optimizers()
         UNREAD.add(self)
         if is_sharded:  # The whole weight is freed after the pass.
@@ -99,20 +102,36 @@ class LateLogits:
         return function(*map(formed, args), **{name: formed(x) for name, x in (kwargs or {}).items()})
 
 
+class LateCache:
+    """The cache that transformers returns unasked, which would keep a pass from its CUDA graph. `run` makes it."""
+
+    def __init__(self, run: Callable[[], Any], tensors: list[Tensor]) -> None:
+        self.run, self.tensors, self.cache = run, tensors, None
+        self.autocast, self.versions = autocast_now(tensors[0]), versions_of(tensors)
+
+    def read(self) -> Any:
+        if self.cache is None:
+            if self.versions != versions_of(self.tensors):
+                raise RuntimeError("in training, pass use_cache=True to read the cache after the weights have changed")
+            with torch.enable_grad(), torch.autocast(*self.autocast):
+                self.cache = self.run()
+        return self.cache
+
+
 def formed(x: Any) -> Any:
-    return x.read() if type(x) is LateLogits else x
+    return x.read() if type(x) in (LateLogits, LateCache) else x
 
 
 @functools.cache
-def forming_logits(kind: Any) -> type:
+def forming_fields(kind: Any) -> type:
     """A subclass of one of transformers' outputs."""
 
     class Output(kind):
         def __getattribute__(self, name: str) -> Any:
             value = super().__getattribute__(name)
-            if type(value) is not LateLogits:
+            if type(value) not in (LateLogits, LateCache):
                 return value
-            # FSDP and the output's own constructor visit every field, and have no use for this one.
+            # FSDP and the output's own constructor visit every field, and have no use for these.
             reader = sys._getframe(1).f_globals["__name__"]
             return (
                 value
@@ -135,5 +154,5 @@ def forming_logits(kind: Any) -> type:
     return Output
 
 
-def with_late_logits(output: Any, head: Head, dtype: torch.dtype) -> Any:
-    return forming_logits(type(output))(**{**output, "logits": LateLogits(head, dtype)})
+def with_late_fields(output: Any, **fields: Any) -> Any:
+    return forming_fields(type(output))(**{**output, **fields})
