@@ -101,7 +101,7 @@ def private(names):
 
 
 def test_none_is_left_out():
-    used, ours = set(), {"_asdict", "_fields", "_replace"}
+    used, ours = set(), {"_asdict", "_fields", "_make", "_replace"}
     for path in [*ROOT.glob("fla/**/*.py"), *ROOT.glob("benchmarks/*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):

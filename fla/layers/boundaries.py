@@ -66,7 +66,7 @@ def find_documents(
             require(~(starts & inside).any(), "attention_mask has a document boundary that cu_seqlens lacks")
         return documents
 
-    tests = [(name, marks[name]) for name in ("position_ids", "seq_idx") if name in marks]
+    tests: list = [(name, marks[name]) for name in ("position_ids", "seq_idx") if name in marks]
     if may_number and tokens.shape[1] > 1:
         low, high = torch.stack(padding.aminmax()).tolist() if can_wait(tokens) else (0, 2)
         real = None if low > 0 else real
@@ -95,7 +95,7 @@ def unwrap(mask: Any, device: torch.device) -> tuple[Any, Any, bool]:
         mask = padding if name is None else unwrap(mask[name], device)[0]
         return mask, mask if padding is None else padding, name == "sliding_attention"
     if isinstance(mask, BlockMask):
-        mask = create_mask(mask.mask_mod, mask.shape[0], 1, *mask.shape[2:], device=device)
+        mask = create_mask(mask.mask_mod, mask.shape[0], 1, mask.shape[2], mask.shape[3], device=device)
     return mask, mask, False
 
 
@@ -137,8 +137,8 @@ def restarts(real: Tensor, tests: list[tuple[str, Tensor]], mask_width: int | No
         rows = (marks if len(marks) == 3 else marks[:1]) if is_position and marks.ndim == 3 else marks[None]
         if rows.shape[1:-1] not in ((), (1,), (batch,)) or rows.shape[-1] not in (length, mask_width):
             raise ValueError(f"{name} must be [{batch}, {length}], got {tuple(marks.shape)}")
-        rows = [row[..., -length:].to(real.device).expand(batch, -1) for row in rows]
-        each = ((torch.le if is_position else torch.ne)(row, row.gather(1, previous.clamp(min=0))) for row in rows)
+        own = [row[..., -length:].to(real.device).expand(batch, -1) for row in rows]
+        each = ((torch.le if is_position else torch.ne)(row, row.gather(1, previous.clamp(min=0))) for row in own)
         starts = starts | functools.reduce(torch.logical_and, each)
     return starts & (previous >= 0)
 

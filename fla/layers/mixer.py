@@ -137,7 +137,8 @@ def mix_tree(tokens: Tokens, config: Config, weights: Weights, layout: Layout) -
     """Each level is a packed row whose segments start from their parents' final states."""
     if layout.keep_state or not layout.tree:
         raise ValueError("a tree of segments has no one state to cache: give no cache, and use_cache=False")
-    outputs, state = [], None
+    outputs: list[Tensor] = []
+    state: Any = None
     for places, offsets, parents in layout.tree:
         entry = state and state.map(functools.partial(torch.index_select, dim=0, index=parents))
         level = tokens.map(functools.partial(torch.index_select, dim=1, index=places))

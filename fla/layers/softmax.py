@@ -153,7 +153,7 @@ def attend_in_blocks(
     """cuDNN builds a plan for each length, in 0.2 s on an H100. It gets only plain training, unless that `varies`."""
     length, seen, window = q.shape[2], layout.seen, layout.window
     is_plain = named is None and layout.mask is None and layout.numbers is None and isinstance(seen, int)
-    is_plain = is_plain and (seen == 0 or length == 1) and (window is None or seen + length <= window)
+    is_plain = bool(is_plain and (seen == 0 or length == 1) and (window is None or seen + length <= window))
     # A block that the backward runs again needs the same backends, although the caller's context has ended.
     backends = None
     if not torch.compiler.is_compiling() and (varies or not is_plain or seen or not q.requires_grad):

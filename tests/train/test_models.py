@@ -119,8 +119,11 @@ def test_our_attention_gives_the_losses_of_masks(on_cpu, model_type):
 
 
 def test_a_model_that_needs_more_than_our_attention_keeps_its_masks(on_cpu, monkeypatch):
-    capped = AutoConfig.for_model("gemma2", vocab_size=257, head_dim=16, attn_implementation="sdpa", **FOREIGN["llama"])
-    assert Trainer(small_config(), model=AutoModelForCausalLM.from_config(capped)).attention == "sdpa"
+    capped = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("gemma2", vocab_size=257, head_dim=16, **FOREIGN["llama"])
+    )
+    own = capped.config._attn_implementation  # From transformers 5.27 on, that is not "sdpa".
+    assert Trainer(small_config(), model=capped).attention == own != "fla"
     assert Trainer(foreign_config("llama", {"attn_implementation": "sdpa"})).attention == "sdpa"
     # This one has its window only in the mask.
     monkeypatch.setattr(modeling_mistral, "MistralAttention", modeling_llama.LlamaAttention)

@@ -87,7 +87,8 @@ def for_layers(decoder: Any, documents: Documents, call: dict[str, Any]) -> dict
     """The arguments to replace."""
     config, mask, cache = decoder.config, call.get("attention_mask"), cache_of(call)
     kinds, name, positions = set(config.layer_types), config._attn_implementation, call.get("position_ids")
-    wants_cache, changes = cache is not None or call.get("use_cache"), {"documents": documents}
+    wants_cache = cache is not None or call.get("use_cache")
+    changes: dict[str, Any] = {"documents": documents}
     if documents.tree is not None:
         if wants_cache or name in ("sdpa", "eager", "flex_attention") or name.startswith("flash"):
             raise ValueError("tree_segment_parents needs use_cache=False, and an attention that follows it, as TRL's")

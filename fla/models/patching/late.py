@@ -45,7 +45,7 @@ class Head:
         if type(self.layer) is not Linear:
             self.read()
         elif self.versions == versions_of(self.weights()):
-            self.layer = Linear(*(x.clone() if isinstance(x, Tensor) else x for x in self.layer))
+            self.layer = Linear._make(x.clone() if isinstance(x, Tensor) else x for x in self.layer)
             self.versions = versions_of(self.weights())
 
     def read(self) -> Tensor:
@@ -155,4 +155,4 @@ def forming_fields(kind: Any) -> type:
 
 
 def with_late_fields(output: Any, **fields: Any) -> Any:
-    return forming_fields(type(output))(**{**output, **fields})
+    return forming_fields(output.__class__)(**{**output, **fields})

@@ -95,7 +95,7 @@ def read_in(module: Any, decay: Any, x: Tensor, config: Config, fusing: bool) ->
 
     found, results, groups = {}, iter(project(x, list(layers.values()))), H if family.by_head else 1
     for parts, layer in layers.items():
-        if " " not in parts or getattr(layer, "widths", ()):
+        if " " not in parts or (type(layer) is Linear and layer.widths):
             found.update({part: next(results).flatten(2) for part in parts.split()})
             continue
         pieces = next(results).unflatten(2, (groups, -1)).split([widths[part] // groups for part in parts.split()], 3)

@@ -88,7 +88,8 @@ def attention_forward(
     else:
         q, k = parts["q_norm"](q.unflatten(2, heads)), parts["k_norm"](k.unflatten(2, heads))
     if position_embeddings is not None:
-        q, k = rotate(q, k, *position_embeddings, impl)
+        cos, sin = position_embeddings
+        q, k = rotate(q, k, cos, sin, impl)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.unflatten(2, heads).transpose(1, 2)
     if cache is not None:
         k, v = cache.update(k, v, layer.layer_idx, kwargs=kwargs)

@@ -110,7 +110,7 @@ def twin_of(module: Any, kind: Any, generator: torch.Generator) -> nn.Module:
             child = StandIn(number, name == "self_attn" and getattr(module, "block_type", None) != "linear_attention")
         elif name.endswith("_proj"):
             shape = (width, child.in_features) if name in ("o_proj", "down_proj") else (child.out_features, width)
-            child = nn.Linear(*reversed(shape), bias=False, device="meta")
+            child = nn.Linear(shape[1], shape[0], bias=False, device="meta")
             child.weight = draw(*shape)
         elif name.endswith("_norm"):
             child = getattr(child, "original_module", child)  # PEFT may have wrapped it.
@@ -130,7 +130,8 @@ def probe_part(module: Any, kind: type, patch: Callable[[nn.Module], None]) -> b
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch_functions(kind):
             twin: Any = twin_of(module, kind, generator)
             sizes = torch.tensor([1e-3, 1, 100], dtype=torch.float32)[:, None, None]  # For epsilons, and for clamps
-            x, more = draw(3, 5, len(twin.weight) if hasattr(twin, "weight") else NARROW["hidden_size"]) * sizes, {}
+            more: dict[str, Any] = {}
+            x = draw(3, 5, len(twin.weight) if hasattr(twin, "weight") else NARROW["hidden_size"]) * sizes
             if kind.__name__.endswith("Attention"):
                 more = {"position_embeddings": draw(2, 1, 5, twin.head_dim).unbind(), "attention_mask": None}
             elif kind.__name__.endswith("DecoderLayer"):

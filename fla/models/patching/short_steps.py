@@ -42,7 +42,7 @@ class Steps:
 
     def __init__(self, decoder: Any, parts: dict[str, nn.Module]) -> None:
         weights = {name: x for part, module in parts.items() for name, x in module.named_parameters(part)}
-        self.trained = {name: x for name, x in weights.items() if x.requires_grad}
+        self.trained: dict[str, Tensor] = {name: x for name, x in weights.items() if x.requires_grad}
         self.per_token = 6 * sum(x.numel() for x in weights.values()) / len(decoder.layers)
         is_shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         self.is_off = is_shared and sum(x.numel() for x in self.trained.values()) > MOST_SHARED
@@ -69,7 +69,7 @@ def is_known(module: Any) -> bool:
     is_plain = kind in (nn.ModuleList, nn.Conv1d, nn.SiLU) or kind.__module__ == "transformers.activations"
     is_holder = is_stock(kind) and kind.__name__.endswith(("DecoderLayer", "RotaryEmbedding"))
     waits = "dynamic" in str(rope := getattr(module, "rope_type", "")) or "longrope" in str(rope)
-    if has_hooks(module) or waits or getattr(module, "attention_dropout", 0):
+    if has_hooks(module) or waits or vars(module).get("attention_dropout"):
         return False
     if not ("fla_patch" in vars(module) or is_plain or (is_holder and not foreign_methods(module, kind, ["forward"]))):
         return False

@@ -24,8 +24,10 @@ def norm_linear_forward(options: tuple[NormOptions, Form], inputs: tuple, layer:
 @replayed
 def norm_linear_backward(options: tuple, wanted: tuple, inputs: tuple, layer: Matrices, dy: Tensor) -> tuple:
     products, shared = input_grad(dy, layer, options[1])
-    dhidden = shared.view(inputs[0].shape)
-    grads = norm_backward(options[0], wanted, *inputs, dhidden, None, dhidden if any(wanted[-3:]) else None)
+    x, residual, gate, scale, bias = inputs
+    dhidden = shared.view(x.shape)
+    again = dhidden if any(wanted[-3:]) else None
+    grads = norm_backward(options[0], wanted, x, residual, gate, scale, bias, dhidden, None, again)
     return grads, *products.weight_grads(shared, wanted[-3:])
 
 

@@ -40,10 +40,13 @@ class Part(NamedTuple):
 class Products:
     """Inputs and results are matrices with a row for each token."""
 
-    def __init__(self, layers: tuple[Matrices, ...], forms: tuple[Form, ...], dtype: torch.dtype) -> None:
+    downs: Any  # All the As, or None
+    dreduced: Any  # The gradient of x times those
+
+    def __init__(self, layers: tuple[Any, ...], forms: tuple[Form, ...], dtype: torch.dtype) -> None:
         self.layers, self.parts, rank = layers, [], 0
         total, first = sum(len(layer.down) for layer in layers if layer.down is not None), layers[0].weight
-        self.downs: Any = like(first, total, first.shape[1], dtype=dtype) if total else None
+        self.downs = like(first, total, first.shape[1], dtype=dtype) if total else None
         casts: dict[Any, Tensor] = {}  # Each copy, with its source
         for index, ((weight, down, up), (scale, widths)) in enumerate(zip(layers, forms, strict=True)):
             ranks, cast = slice(rank, rank := rank + (0 if down is None else len(down))), None
@@ -80,7 +83,7 @@ class Products:
     def take_grads(self, dys: list[Tensor]) -> None:
         """The results' gradients, for the two methods below."""
         self.dys, self.grouped = dys, [joined([dys[i] for i in group], 1) for group in self.groups]
-        self.dreduced: Any = None if self.downs is None else like(dys[0], len(dys[0]), len(self.downs))
+        self.dreduced = None if self.downs is None else like(dys[0], len(dys[0]), len(self.downs))
         for part, dy in zip(self.parts, dys, strict=True):
             if part.up is not None:
                 self.dreduced[:, part.ranks].addmm_(dy, part.up, beta=int(part.rows.start > 0), alpha=part.scale)
@@ -111,5 +114,5 @@ class Products:
                 found[2] = like(layer[2], dtype=torch.float32)
                 for i, part in own.items():
                     add_product(found[2][part.rows], self.dys[i].T, reduced[:, part.ranks], 0, part.scale)
-            grads.append(Matrices(*(y if y is None else y.to(p.dtype) for y, p in zip(found, layer, strict=True))))
+            grads.append(Matrices._make(y if y is None else y.to(p.dtype) for y, p in zip(found, layer, strict=True)))
         return tuple(grads)
