@@ -11,6 +11,7 @@ from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import BaseHandler
 from transformers.cli.transformers import app
 
+from fla.cli.flags import exit_on_error
 from fla.cli.imports import take_imports
 from fla.models.config import DeltaConfig
 
@@ -59,6 +60,7 @@ def naming_its_class(load: Callable) -> Callable:
     return load_config
 
 
+@exit_on_error()
 def prepare(argv: list[str]) -> list[str]:
     """Adapts the server in this process, and returns the arguments that are its own."""
     if "--continuous-batching" in argv:
@@ -75,9 +77,6 @@ def prepare(argv: list[str]) -> list[str]:
 
 # The server loads the model in a new process, which runs this file again with the same arguments.
 if __name__ in ("__main__", "__mp_main__"):
-    try:
-        arguments = prepare(sys.argv[1:])
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    arguments = prepare(sys.argv[1:])
     if __name__ == "__main__":
         app(["serve", *arguments])

@@ -1,7 +1,17 @@
-"""Command-line parsing that drops nothing."""
+"""Command-line parsing that drops nothing, and errors without a traceback."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+
+
+@contextlib.contextmanager
+def exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise SystemExit(f"error: {error}") from error
 
 
 class Parser(argparse.ArgumentParser):

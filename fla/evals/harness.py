@@ -12,21 +12,20 @@ from unittest.mock import patch
 
 import torch
 
+from fla.cli.flags import exit_on_error
 from fla.cli.imports import take_imports
 
 __all__ = ["main"]
 
 
+@exit_on_error()
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     wants_help = argv in ([], ["-h"], ["--help"])
     if wants_help:
         print(__doc__)
     if find_spec("lm_eval") is not None:
-        try:
-            _run(["run", "--help"] if wants_help else take_imports(argv))
-        except (ValueError, OSError) as error:
-            sys.exit(f"error: {error}")
+        _run(["run", "--help"] if wants_help else take_imports(argv))
     elif not wants_help:
         sys.exit('error: lm-evaluation-harness is not installed. In a clone of fla-delta, run pip install ".[harness]"')
 

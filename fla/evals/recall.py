@@ -6,7 +6,6 @@ The control is the Gated DeltaNet model with its state wiped at every token, whi
 
 import json
 import math
-import sys
 import time
 from collections import deque
 from dataclasses import asdict, dataclass, field, fields
@@ -21,25 +20,21 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from fla.cli.atomic import writing
-from fla.cli.flags import Parser
+from fla.cli.flags import Parser, exit_on_error
 from fla.layers.delta import DeltaLayer
 from fla.utils import check_choice, check_positive, check_sizes
 
 __all__ = ["main"]
 
 
-class Architecture(NamedTuple):
-    model_type: str
-    softmax_every: int | None = None  # The last of each so many blocks has softmax attention.
-
-
+# Each one's model type and, if the last of each so many blocks has softmax attention, that number
 MODELS = {
-    "kda": Architecture("kda"),
-    "gdn": Architecture("gated_deltanet"),
-    "kda-hybrid": Architecture("kda", softmax_every=2),
-    "gdn-hybrid": Architecture("gated_deltanet", softmax_every=2),
-    "softmax": Architecture("gated_deltanet", softmax_every=1),
-    "control": Architecture("gated_deltanet"),
+    "kda": ("kda", None),
+    "gdn": ("gated_deltanet", None),
+    "kda-hybrid": ("kda", 2),
+    "gdn-hybrid": ("gated_deltanet", 2),
+    "softmax": ("gated_deltanet", 1),
+    "control": ("gated_deltanet", None),
 }
 DEFAULT_MODELS = ("kda", "gdn", "control")
 BLANK = 0
@@ -118,7 +113,7 @@ class Recipe:
 
 def build_config(name: str, task: Task, recipe: Recipe) -> PreTrainedConfig:
     check_choice("model", name, MODELS)
-    every, attn = MODELS[name].softmax_every, None
+    (model_type, every), attn = MODELS[name], None
     if every is not None:
         if recipe.layers < every:
             raise ValueError(f"{name} needs --layers {every} or more, to have a block of each kind")
@@ -129,7 +124,7 @@ def build_config(name: str, task: Task, recipe: Recipe) -> PreTrainedConfig:
             )
         attn = {"layers": list(range(every - 1, recipe.layers, every)), "num_heads": recipe.heads}
     return AutoConfig.for_model(
-        MODELS[name].model_type,
+        model_type,
         vocab_size=task.words,
         num_hidden_layers=recipe.layers,
         hidden_size=recipe.width,
@@ -211,6 +206,7 @@ def evaluate(name: str, task: Task, recipe: Recipe, device: torch.device) -> dic
     return {"accuracy": right / recipe.test_examples, "steps": steps, "seconds": time.perf_counter() - start}
 
 
+@exit_on_error()
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("python -m fla.evals.recall", __doc__)
     parser.add_argument(
@@ -223,29 +219,26 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        task = Task(**{key.name: getattr(args, key.name) for key in fields(Task)})
-        recipe = Recipe(**{key.name: getattr(args, key.name) for key in fields(Recipe)})
-        names = dict.fromkeys(args.models or DEFAULT_MODELS)
-        for name in names:  # Before the first one trains.
-            build_config(name, task, recipe)
-        if args.output:
-            if args.output.is_dir():
-                raise IsADirectoryError(f"--output names a file, but {args.output} is a folder")
-            args.output.parent.mkdir(parents=True, exist_ok=True)
-        hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-        print(f"{task.pairs} pairs in {task.length} tokens, {task.words} words, on {hardware}")
-        print(f"{'model':<10}{'accuracy':>10}{'steps':>8}{'seconds':>9}", flush=True)
-        results = {}
-        for name in names:
-            row = results[name] = evaluate(name, task, recipe, device)
-            print(f"{name:<10}{row['accuracy']:>10.2%}{row['steps']:>8}{row['seconds']:>9.1f}", flush=True)
-        if args.output:
-            report = {"task": asdict(task), "recipe": asdict(recipe), "device": hardware, "results": results}
-            with writing(args.output):
-                args.output.write_text(json.dumps(report, indent=2) + "\n")
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    task = Task(**{key.name: getattr(args, key.name) for key in fields(Task)})
+    recipe = Recipe(**{key.name: getattr(args, key.name) for key in fields(Recipe)})
+    names = dict.fromkeys(args.models or DEFAULT_MODELS)
+    for name in names:  # Before the first one trains.
+        build_config(name, task, recipe)
+    if args.output:
+        if args.output.is_dir():
+            raise IsADirectoryError(f"--output names a file, but {args.output} is a folder")
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    print(f"{task.pairs} pairs in {task.length} tokens, {task.words} words, on {hardware}")
+    print(f"{'model':<10}{'accuracy':>10}{'steps':>8}{'seconds':>9}", flush=True)
+    results = {}
+    for name in names:
+        row = results[name] = evaluate(name, task, recipe, device)
+        print(f"{name:<10}{row['accuracy']:>10.2%}{row['steps']:>8}{row['seconds']:>9.1f}", flush=True)
+    if args.output:
+        report = {"task": asdict(task), "recipe": asdict(recipe), "device": hardware, "results": results}
+        with writing(args.output):
+            args.output.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import Any
 
-from fla.cli.flags import Parser
+from fla.cli.flags import Parser, exit_on_error
 from fla.data.settings import read_value
 from fla.reporting.history import Step, read_history
 from fla.reporting.plot import Panel, save_panels
@@ -25,12 +24,6 @@ TAIL = 0.05  # The table's training loss is the mean over this last share of a r
 HEAD = 0.1  # The loss over this first share may leave the plot, or it would flatten the differences.
 
 Runs = Mapping[str, Sequence[Step]]
-
-
-class Point(NamedTuple):
-    tokens: int
-    seconds: float
-    loss: float
 
 
 def find_logs(paths: Sequence[Path]) -> dict[str, Path]:
@@ -78,15 +71,15 @@ def summarize(runs: Runs) -> list[dict[str, str]]:
     return rows
 
 
-def training_curve(steps: Sequence[Step]) -> list[Point]:
+def training_curve(steps: Sequence[Step]) -> list[Step]:
     """The mean loss of each group of steps, at the group's middle step."""
     size = -(-len(steps) // MOST_POINTS)
     groups = (steps[start : start + size] for start in range(0, len(steps), size))
-    return [Point((at := group[len(group) // 2]).tokens, at.seconds, fmean(x.loss for x in group)) for group in groups]
+    return [group[len(group) // 2]._replace(loss=fmean(step.loss for step in group)) for group in groups]
 
 
-def held_out_curve(steps: Sequence[Step], key: str) -> list[Point]:
-    return [Point(step.tokens, step.seconds, step.held_out[key]) for step in steps if key in step.held_out]
+def held_out_curve(steps: Sequence[Step], key: str) -> list[Step]:
+    return [step._replace(loss=step.held_out[key]) for step in steps if key in step.held_out]
 
 
 def lay_out(runs: Runs) -> list[list[Panel]]:
@@ -158,6 +151,7 @@ def count(text: str) -> int:
     return value
 
 
+@exit_on_error()
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("python -m fla.train.compare", __doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=f"a run's folder, or a copy of its {LOG}")
@@ -171,25 +165,22 @@ def main(argv: list[str] | None = None) -> None:
     )
     args = parser.parse_intermixed_args(argv)
 
-    try:
-        output = args.output.expanduser()
-        if output.is_dir() or output.suffix.lower() not in FORMATS:
-            raise ValueError(f"--output names the plot's file, ending in one of {', '.join(FORMATS)}, not {output}")
-        logs = find_logs(args.runs)
-        runs = {name: read_history(log) for name, log in logs.items()}
-        if args.max_tokens is not None:
-            for name, steps in runs.items():
-                if steps[0].tokens > args.max_tokens:
-                    raise ValueError(f"--max-tokens leaves nothing of {name}, whose log starts at {steps[0].tokens:,}")
-                runs[name] = [step for step in steps if step.tokens <= args.max_tokens]
-        print(format_table(summarize(runs)), end="\n\n")
-        for caveat in caveats(runs, logs):
-            print(f"note: {caveat}")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        save_panels(output, lay_out(runs))
-        print(f"saved: {output}")
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    output = args.output.expanduser()
+    if output.is_dir() or output.suffix.lower() not in FORMATS:
+        raise ValueError(f"--output names the plot's file, ending in one of {', '.join(FORMATS)}, not {output}")
+    logs = find_logs(args.runs)
+    runs = {name: read_history(log) for name, log in logs.items()}
+    if args.max_tokens is not None:
+        for name, steps in runs.items():
+            if steps[0].tokens > args.max_tokens:
+                raise ValueError(f"--max-tokens leaves nothing of {name}, whose log starts at {steps[0].tokens:,}")
+            runs[name] = [step for step in steps if step.tokens <= args.max_tokens]
+    print(format_table(summarize(runs)), end="\n\n")
+    for caveat in caveats(runs, logs):
+        print(f"note: {caveat}")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    save_panels(output, lay_out(runs))
+    print(f"saved: {output}")
 
 
 if __name__ == "__main__":
