@@ -28,29 +28,32 @@ _ABOUT_A_DATASET = re.compile(
 )
 _POINTERS = {b"version https://git-lfs.github.com/spec/": "git lfs pull", b"/annex/objects/": "git annex get"}
 
+Chosen = tuple[list[Path], str | None]  # Files, and the split that they were chosen as, if any
+
 
 def suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def choose_files(data: str, split: str | None, records: Collection[str], strict: bool, is_scored: bool) -> list[Path]:
+def choose_files(data: str, split: str | None, records: Collection[str], strict: bool, is_scored: bool) -> Chosen:
     """`records` are the suffixes of the formats that only datasets come in. `strict` is false for older runs."""
     if split != "all" and (index := Path(data, "dataset_dict.json").expanduser()).is_file():
         splits = _listed(index, lambda saved: saved["splits"])
         wanted = split or (_to_score(splits, data) if is_scored else "train")
         if wanted not in splits:
             raise ValueError(f"{data} has no split {wanted!r}; it has {', '.join(['all', *splits])}")
-        return _as_saved(_find_files(str(index.parent / wanted)))
+        return _as_saved(_find_files(str(index.parent / wanted))), wanted
     files = _as_saved(_find_files(data))
     if not strict:
         return _choose_split(files, split, records, data, strict, is_scored)
     if any(suffix(path) in records for path in files):
         files = [path for path in files if not _ABOUT_A_DATASET.fullmatch(path.name)] or files
+    files, split = _choose_split(files, split, records, data, strict, is_scored)
     once: dict[Any, Path] = {}
-    for path in _choose_split(files, split, records, data, strict, is_scored):
+    for path in files:
         status = path.stat()  # A link, hard or symbolic, has that of its file.
         once.setdefault((status.st_dev, status.st_ino or path.resolve()), path)
-    return list(once.values())
+    return list(once.values()), split
 
 
 def _to_score(splits: Collection[str], where: str) -> str:
@@ -121,10 +124,10 @@ def standard_library() -> list[Path]:
 
 def _choose_split(
     files: list[Path], split: str | None, records: Collection[str], where: str, strict: bool, is_scored: bool
-) -> list[Path]:
+) -> Chosen:
     """The files of `split`. With none: those to train on or to score if the files are in splits, and otherwise all."""
     if split == "all":
-        return files
+        return files, split
     depth = len(Path(os.path.commonpath([path.parent for path in files])).parts)
     splits = {path: _split_of(path.parts[depth:]) for path in files}
     chosen = [path for path in files if splits[path] == _SPLIT_OF_WORD.get(split or "train", "")]
@@ -132,10 +135,10 @@ def _choose_split(
         if not chosen:
             found = ", ".join(sorted({"all", *filter(None, splits.values())}))
             raise ValueError(f"{where} is not a hub dataset, and no file of it is named for {split!r}; it has {found}")
-        return chosen
+        return chosen, split
     reserved = [path for path in files if splits[path] in ("validation", "test")]
     if not reserved or len(set(splits.values())) == 1:
-        return files
+        return files, None
     formats = set(map(suffix, chosen))
     others = [path for path in files if not splits[path] and suffix(path) in formats]
     advice = "give --split train, test or all, or name the files with a glob"
@@ -145,18 +148,18 @@ def _choose_split(
         if strict and (unclear := [path for path in reserved if suffix(path) in records and path not in clear]):
             raise ValueError(f"{unclear[0]} may be named for a held-out split; give --split all to read it, or a glob")
         if not strict or not clear:
-            return files
+            return files, None
         chosen, reserved = [path for path in files if path not in clear], sorted(clear)
     elif strict and others and not is_scored:
         raise ValueError(f"{where} is in splits, and {others[0]} belongs to none; {advice}")
     if is_scored:
         wanted = _to_score(sorted({str(splits[path]) for path in reserved}), where)
-        return [path for path in reserved if splits[path] == wanted]
+        return [path for path in reserved if splits[path] == wanted], wanted
     if not chosen:
         raise ValueError(f"{where} has only files that are named as held out, such as {reserved[0]}; {advice}")
     message = "%s is in splits: reading the %d train file(s) and leaving out %d, such as %s; --split chooses others"
     logger.warning(message, where, len(chosen), len(files) - len(chosen), reserved[0])
-    return chosen
+    return chosen, "train"
 
 
 def _is_split(parts: tuple[str, ...]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fla.data import records, tables, text
-from fla.data.files import check_downloaded, choose_files, standard_library, suffix
+from fla.data.files import Chosen, check_downloaded, choose_files, standard_library, suffix
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +45,9 @@ FLAGS = {
     "encoding": ("NAME", "the text encoding of files that have no byte order mark, such as cp1252 (default: UTF-8)"),
 }
 
-_TABLES = {".parquet": tables.read_parquet, ".pq": tables.read_parquet, ".arrow": tables.read_arrow}
-_READERS = _TABLES | {
+_TABLES = (".parquet", ".pq", ".arrow")
+_READERS = {
+    **dict.fromkeys(_TABLES, tables.read_table),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), records.read_json),
     **dict.fromkeys((".csv", ".tsv"), records.read_csv),
 }
@@ -91,17 +92,25 @@ class Source:
     def _is_scored(self) -> bool:
         return self.rules > 2 and not self.is_trained
 
-    @functools.cached_property
+    @property
     def files(self) -> list[Path]:
         """The local files, in the order of their paths."""
+        return self._chosen[0]
+
+    @property
+    def chosen_split(self) -> str | None:
+        return self.split if self.on_hub else self._chosen[1]
+
+    @functools.cached_property
+    def _chosen(self) -> Chosen:
         if self.subset is not None or self.revision is not None or (self.split is not None and self.data is None):
             key = next(key for key in ("subset", "revision", "split") if getattr(self, key) is not None)
             raise ValueError(f"{key} chooses part of a hub dataset, and {self} is not one")
         if self.data is None:
-            files = standard_library()
+            files, split = standard_library(), None
         else:
             split = "all" if self.rules == 1 else self.split
-            files = choose_files(self.data, split, _READERS, self.rules > 2, self._is_scored)
+            files, split = choose_files(self.data, split, _READERS, self.rules > 2, self._is_scored)
         for path in files:
             if suffix(path) in _UNREADABLE:
                 raise ValueError(f"{path}: {suffix(path)} files cannot be read; give text, JSON, CSV, Parquet or Arrow")
@@ -109,7 +118,7 @@ class Source:
             raise ValueError(f"the column {self.column!r} was asked for, but {self} is plain text")
         if self.encoding is not None and all(suffix(path) in _TABLES for path in files):
             raise ValueError(f"encoding does not apply to {self}: text in Arrow or Parquet is always UTF-8")
-        return files
+        return files, split
 
     def version(self) -> Any:
         """Plain data that changes whenever the documents may have."""

@@ -1,6 +1,5 @@
 """Streams the text or token ids of Parquet files, Arrow files and hub datasets. Only the last need `datasets`."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import huggingface_hub
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
+from fla.data.files import suffix
 from fla.data.records import Options, Records, wanted_columns
 from fla.data.text import decompressed
 
@@ -18,21 +18,11 @@ _ROWS_AT_ONCE = 256
 Batches = Iterator[dict[str, Any]]  # Columns, by name
 
 
-def read_parquet(path: Path, options: Options) -> Records:
-    with _opened(path, options) as file:
-        yield from _rows(str(path), _parquet_columns(file, options))
-
-
-def read_arrow(path: Path, options: Options) -> Records:
-    with _opened(path, options) as file:
-        yield from _rows(str(path), _arrow_columns(file, options))
-
-
-@contextlib.contextmanager
-def _opened(path: Path, options: Options) -> Iterator[Any]:
+def read_table(path: Path, options: Options) -> Records:
     """The name is kept from xopen: in .parquet.gz, it may only tell how the pages inside are compressed."""
+    columns = _arrow_columns if suffix(path) == ".arrow" else _parquet_columns
     with open(path, "rb") as named, open(named.fileno(), "rb", closefd=False) as file:
-        yield decompressed(file, options.strict)
+        yield from _rows(str(path), columns(decompressed(file, options.strict), options))
 
 
 def read_hub(name: str, revision: str | None, subset: str | None, split: str | None, options: Options) -> Records:

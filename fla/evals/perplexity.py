@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
 from fla.cli.atomic import writing
-from fla.cli.flags import Parser
+from fla.cli.flags import Parser, exit_on_error
 from fla.cli.imports import IMPORTS_FLAG, import_all
 from fla.cli.tokenizers import choose_tokenizer
 from fla.data.encoding import encode
@@ -40,27 +40,25 @@ _SIZES = ("piece_size", "context", "max_documents")
 _SPAN = "{first:,} to {last:,}"
 
 
-class _Call(NamedTuple):
-    ids: list[int]  # The tokens to score, after the one that comes before them
-    seen: int  # Tokens scored since the state was fresh
+Parts = Iterable[tuple[bool, np.ndarray]]  # Whether each starts a document, and its ids
 
 
-def _calls(parts: Iterable[tuple[bool, np.ndarray]], start_id: int, most: int, context: int) -> Iterator[_Call]:
-    """Regroup documents into calls of at most `most` tokens. Each part says whether it starts a document."""
+def _calls(parts: Parts, start_id: int, most: int, context: int) -> Iterator[tuple[list[int], int]]:
+    """At most `most` tokens to score, after the one before them, and how many the state has seen since it was fresh."""
     row, seen = [start_id], 0
     for starts, ids in itertools.chain(parts, [(True, np.empty(0))]):
         if starts:
             if len(row) > 1:
-                yield _Call(row, seen)
+                yield row, seen
             row, seen = [start_id], 0
         row += ids.tolist()
         while len(row) > (size := min(most, context - seen)):
-            yield _Call(row[: size + 1], seen)
+            yield row[: size + 1], seen
             row, seen = row[size:], (seen + size) % context
 
 
 def _losses(
-    driver: Driver, parts: Iterable[tuple[bool, np.ndarray]], start_id: int, piece_size: int, context: int | None
+    driver: Driver, parts: Parts, start_id: int, piece_size: int, context: int | None
 ) -> Iterator[tuple[int, np.ndarray]]:
     """The tokens' losses, a call at a time, each with the number of tokens that the state had seen."""
     driver.check_causal()
@@ -101,7 +99,7 @@ def evaluate(
     context = context or driver.limits.context
     nats, tokens = np.zeros(64), np.zeros(64, np.int64)  # Entry n is for positions from 2^n to 2^(n+1) - 1.
 
-    def parts() -> Iterator[tuple[bool, np.ndarray]]:
+    def parts() -> Parts:
         nonlocal count, size
         for piece, ids in encode(tokenizer, ([text] if isinstance(text, str) else text for text in documents)):
             count, size = count + (not piece.before), size + len(piece.text.encode())
@@ -177,7 +175,7 @@ def _score(args: argparse.Namespace, tokenizers: dict[str, PreTrainedTokenizerBa
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
         gc.collect()
-        yield {"model": name, "data": args.data} | result
+        yield {"model": name, "data": args.data} | ({"split": split} if (split := source.chosen_split) else {}) | result
 
 
 def _print_one(result: dict[str, Any]) -> None:
@@ -217,6 +215,7 @@ def _report(results: list[dict[str, Any]], tokenizers: dict[str, PreTrainedToken
     print(f"\nsaved: {output}, {output.with_suffix('.png')}")
 
 
+@exit_on_error()
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("python -m fla.evals.perplexity", __doc__)
     parser.add_argument("models", nargs="+", metavar="MODEL", help="a folder, such as runs/kda-1/final, or a hub name")
@@ -241,24 +240,21 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_intermixed_args(argv)
 
     transformers_logging.disable_progress_bar()
+    if args.output.is_dir() or args.output.suffix == ".png":
+        raise ValueError(f"--output names the JSON file, and {args.output} cannot be that")
+    check_sizes(**{key: size for key in _SIZES if (size := getattr(args, key)) is not None})
+    if twice := [name for index, name in enumerate(args.models) if name in args.models[:index]]:
+        raise ValueError(f"the model {twice[0]} is given twice")
+    import_all(args.imports)
+    tokenizers = {name: _tokenizer_of(name, args.tokenizer) for name in args.models}
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    results: list[dict[str, Any]] = []
     try:
-        if args.output.is_dir() or args.output.suffix == ".png":
-            raise ValueError(f"--output names the JSON file, and {args.output} cannot be that")
-        check_sizes(**{key: size for key in _SIZES if (size := getattr(args, key)) is not None})
-        if twice := [name for index, name in enumerate(args.models) if name in args.models[:index]]:
-            raise ValueError(f"the model {twice[0]} is given twice")
-        import_all(args.imports)
-        tokenizers = {name: _tokenizer_of(name, args.tokenizer) for name in args.models}
-        args.output.parent.mkdir(parents=True, exist_ok=True)
-        results: list[dict[str, Any]] = []
-        try:
-            for result in _score(args, tokenizers):
-                results.append(result)
-        finally:  # One model's failure does not cost the results of those before it.
-            if results:
-                _report(results, tokenizers, args.output)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+        for result in _score(args, tokenizers):
+            results.append(result)
+    finally:  # One model's failure does not cost the results of those before it.
+        if results:
+            _report(results, tokenizers, args.output)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from datasets import Dataset, DatasetDict
 from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
 from fla.data import encoding
 from fla.data.tokenizer import byte_tokenizer
 from fla.evals.perplexity import evaluate, main
-from tests.train.common import model_config
+from tests.train.common import model_config, write_documents
 
 DOCUMENTS = ["The state carries over from piece to piece.\n" * 2, "né\n"]
 
@@ -80,6 +81,23 @@ def test_the_command_scores_a_uniform_model(tmp_path, capsys, monkeypatch):
         main(["final", "--data", "*.txt", "--tokenizer", "other"])
     with pytest.raises(SystemExit, match="piece_size"):
         main(["final", "--data", "*.txt", "--piece-size", "0"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "split", "tokens"),
+    [(["saved"], "validation", 2), (["saved", "--split", "test"], "test", 3), (["*.jsonl"], "validation", 2)],
+)
+def test_the_result_names_the_split(arguments, split, tokens, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in build("kda"):
+        part.save_pretrained("final")
+    texts = {"train": ["a"], "validation": ["bb"], "test": ["ccc"]}
+    DatasetDict({name: Dataset.from_dict({"text": own}) for name, own in texts.items()}).save_to_disk("saved")
+    for name, own in texts.items():
+        write_documents(f"{name}.jsonl", own)
+    main(["final", "--data", *arguments])
+    result = json.loads((tmp_path / "perplexity.json").read_text())
+    assert (result["split"], result["tokens"]) == (split, tokens)
 
 
 @pytest.mark.parametrize("flag", ["--data", "--max-documents"])
