@@ -4,7 +4,6 @@ A run scores the passages with the lowest keys, and trains on no copy of them in
 from which a later phase knows passages that the model has never been trained on.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ Span = tuple[int, int]  # the first token, and the one after the last
 REMEMBERED = 4096  # keys of the passages that were trained on
 _ALL, _NONE = 2**63 - 1, -1
 _BLOCK = 4096
+_NO_KEYS = np.empty(0, np.int64)
 
 
 class Division(NamedTuple):
@@ -38,22 +38,17 @@ class ByPosition(NamedTuple):
         return _spread_blocks(corpus, self.eval_tokens)
 
 
-def _no_keys() -> np.ndarray:
-    return np.empty(0, np.int64)
-
-
-@dataclasses.dataclass(frozen=True)
-class Lineage:
+class Lineage(NamedTuple):
     """What is known of all the text that a model has been trained on. By default there is none.
 
     Of the keys up to `bound`, it has seen just those in `seen`. No phase trains on those in `held`. If the first phase
     held out by position, nothing is known but `positions`: by a corpus's digest, its spans or how to find them.
     """
 
-    seen: np.ndarray = dataclasses.field(default_factory=_no_keys)
-    held: np.ndarray = dataclasses.field(default_factory=_no_keys)
+    seen: np.ndarray = _NO_KEYS
+    held: np.ndarray = _NO_KEYS
     bound: int = _ALL
-    positions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    positions: Mapping[str, Any] = {}
 
     @classmethod
     def by_position(cls, positions: Mapping[str, ByPosition]) -> "Lineage":
@@ -89,7 +84,7 @@ class Lineage:
                 [*gaps(spans, corpus.size), *_spans(corpus, touched[has_copy])], corpus.size
             )
             held.append(touched[~has_copy])
-        return dataclasses.replace(self, held=np.unique(np.concatenate(held)), positions=positions)
+        return self._replace(held=np.unique(np.concatenate(held)), positions=positions)
 
 
 def divide(corpora: Sequence[Corpus], eval_tokens: int, before: Lineage) -> tuple[list[Division], Lineage]:

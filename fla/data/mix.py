@@ -37,7 +37,7 @@ class Data:
         records: Sequence[Record] = (),
         lineage: Lineage | None = None,
     ) -> None:
-        self.entries, self.tokenizer, self.rules, self.stored = [*trained, *scored], tokenizer, rules, records
+        self.entries, self.rules = [*trained, *scored], rules
         self.corpora, self.source_rules = [], [rules] * len(trained)
         for entry in trained:
             with _in_one_source("data", entry) if len(trained) > 1 else contextlib.nullcontext():
@@ -94,12 +94,7 @@ class Mix:
     """The sequences of all sources under one numbering: with n sources, sequence k of source i is number k n + i."""
 
     def __init__(self, data: Data, length: int, eval_tokens: int) -> None:
-        self._length, self._eval_tokens = length, eval_tokens
-        self.use(data)
-
-    def use(self, data: Data) -> None:
-        """Divide the data into what is trained on and what is scored."""
-        self.data, count, length = data, len(data.shares), self._length
+        self.data, count = data, len(data.shares)
         whole = math.lcm(*(share.denominator for share in data.shares))
         self._weights = [int(share * whole) for share in data.shares]
         trained = data.corpora[:count]
@@ -110,9 +105,9 @@ class Mix:
                     f"{2 * length}; give more text or a smaller seq_len"
                 )
         if data.rules > 2:
-            divisions, self.lineage = divide(trained, self._eval_tokens, data.lineage)
+            divisions, self.lineage = divide(trained, eval_tokens, data.lineage)
         else:
-            spans = map(ByPosition(data.rules, self._eval_tokens, length).spans, trained)
+            spans = map(ByPosition(data.rules, eval_tokens, length).spans, trained)
             divisions = [Division(own, own) for own in spans]
         for corpus in data.corpora[count:]:
             everything = [(0, corpus.size)]

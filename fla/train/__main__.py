@@ -20,11 +20,9 @@ from fla.cli.flags import Parser
 from fla.cli.imports import IMPORTS_FLAG, import_all
 from fla.data.entries import from_command
 from fla.data.sources import FLAGS
-from fla.models.contract import limits_of, with_fused_mixers
+from fla.models.contract import limits_of, load_model, with_fused_mixers
 from fla.train import TrainConfig, Trainer, load_config
-from fla.train.build import load_on_host
-from fla.train.config import parse_override
-from fla.train.config_file import shipped_configs
+from fla.train.config import parse_override, shipped_configs
 from fla.train.origin import Origin
 
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 32, 160
@@ -186,7 +184,7 @@ def _describe(trainer: Trainer) -> str:
 
 def _sample(trainer: Trainer) -> str:
     """The start of a held-out sequence and the saved model's continuation, less what would control a terminal."""
-    model = load_on_host(trainer.folder / "final")  # The one in hand may be sharded.
+    model = load_model(trainer.folder / "final")  # The one in hand may be sharded.
     # One card need not have room for a model that was sharded.
     device = torch.device("cpu") if trainer.processes.sharded and trainer.processes.count > 1 else trainer.device
     length = min(_PROMPT_TOKENS + _SAMPLE_TOKENS, limits_of(model.config).context or sys.maxsize)

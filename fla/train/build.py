@@ -1,11 +1,9 @@
 """The model that a run starts from: new, loaded from a folder, or the caller's."""
 
 import contextlib
-from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import patch_environment
 from transformers import PreTrainedConfig
 
 from fla.models.contract import drive, load_model, new_model, with_fused_mixers
@@ -24,7 +22,7 @@ def build_model(model_config: PreTrainedConfig, config: TrainConfig, processes: 
     if model is not None:
         model.float()
     elif config.init_from is not None:
-        model = load_on_host(config.init_from, config=model_config, dtype=torch.float32)
+        model = load_model(config.init_from, config=model_config, dtype=torch.float32)
     else:
         with processes.device, parked.building() if processes.sharded else contextlib.nullcontext():
             model = new_model(model_config)
@@ -35,9 +33,3 @@ def build_model(model_config: PreTrainedConfig, config: TrainConfig, processes: 
         shard(model, drive(model).blocks("FSDP2"), processes.device, processes.reshards, parked)
         return model
     return model.to(processes.device)
-
-
-def load_on_host(name: str | Path, **options: Any) -> Any:
-    # accelerate's launcher turns this on, and transformers then loads on only the first process of a node.
-    with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-        return load_model(name, **options)

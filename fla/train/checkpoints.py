@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,9 +20,8 @@ from transformers import PreTrainedTokenizerBase
 
 from fla.cli.atomic import atomic_folder
 from fla.data.tokenizer import document_marks
-from fla.models.contract import saving
+from fla.models.contract import load_model, saving
 from fla.models.contract.limits import record_length
-from fla.train.build import load_on_host
 from fla.train.config import TrainConfig
 from fla.train.optim import Optimizers
 from fla.train.parallel import Processes
@@ -78,11 +77,14 @@ def _with_sources(fields: dict[str, Any]) -> dict[str, Any]:
     return {"data_rules": 1, "sources": [source]} | fields
 
 
-def verify(folder: Path, only: str | None = None) -> None:
-    """Raise `Damaged` unless the files, or `only` one, are whole. Format 1 has no checksums, so only a cut shows."""
-    _, checksums, names = _read_record(folder)
+def damage_of(folder: Path, only: str | None = None) -> Damaged | None:
+    """None if the files, or `only` one, are whole. Format 1 has no checksums, so only a cut shows."""
+    try:
+        _, checksums, names = _read_record(folder)
+    except Damaged as damage:
+        return damage
     if missing := [name for name in names if only in (None, name) and not (folder / name).exists()]:
-        raise Damaged(folder, f"{missing[0]} is missing")
+        return Damaged(folder, f"{missing[0]} is missing")
     expected = {name: checksum for name, checksum in checksums.items() if only in (None, name)}
     needed = ["config.json", "tokenizer_config.json", "model.safetensors"]
     needed += [] if folder.name == "final" else ["exp_avg.safetensors", "exp_avg_sq.safetensors"]
@@ -93,10 +95,10 @@ def verify(folder: Path, only: str | None = None) -> None:
             else:
                 safe_open(folder / name, "pt")
         except (OSError, ValueError, SafetensorError) as error:
-            raise Damaged(folder, f"{name}: {error}") from None
+            return Damaged(folder, f"{name}: {error}")
     found = _checksums(folder, expected)
-    if changed := [name for name in expected if found[name] != expected[name]]:
-        raise Damaged(folder, f"{changed[0]} does not match its checksum")
+    changed = [name for name in expected if found[name] != expected[name]]
+    return Damaged(folder, f"{changed[0]} does not match its checksum") if changed else None
 
 
 def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
@@ -108,8 +110,7 @@ def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
         return dict(zip(names, pool.map(checksum, names), strict=True))
 
 
-@dataclasses.dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     """What every save of a run holds."""
 
     model: Any
@@ -122,7 +123,7 @@ def save(
     folder: Path, progress: Progress, contents: Contents, processes: Processes, optimizers: Optimizers | None = None
 ) -> None:
     """Every process must call this; the first one writes. With no optimizers the result is just a model folder."""
-    model, untrained = contents.model, contents.untrained
+    model, tokenizer, run, untrained = contents
     # Gathered first: an error halfway through the writing must not leave the others in a collective call.
     files = {kind: _on_host(tensors, processes) for kind, tensors in _files(model, optimizers).items()}
 
@@ -130,8 +131,13 @@ def save(
         for name, _ in model.named_parameters():  # A buffer may be a mask of -inf.
             if not files["model"][name].isfinite().all():
                 raise FloatingPointError(f"{name} is not finite after step {progress.step}")
-        config, others = _model_config(contents, is_final=optimizers is None), dict(untrained.files)
+        config, others, pad = saving.config_to_save(model), dict(untrained.files), tokenizer.pad_token_id
+        is_given = run.init_from or run.model.keys() & {"built", "max_position_embeddings", "model_max_length"}
+        record_length(config, run.seq_len, is_only=not is_given)
         if optimizers is None:
+            # Not in a checkpoint, whose config may go on with the run: that token's embedding would no longer train.
+            if pad is not None and getattr(text := config.get_text_config(), "pad_token_id", None) is None:
+                text.pad_token_id = pad
             config, files["model"] = saving.published(model, config, files["model"], untrained)
             others.pop(saving.WHOLE_CONFIG, None)
         elif untrained.tensors:
@@ -142,7 +148,8 @@ def save(
                     save_file(tensors, partial / f"{kind}.safetensors", metadata={"format": "pt"})
                 for name, content in others.items():
                     (partial / name).write_bytes(content)
-                _save_configs(partial, contents, config)
+                saving.save_config(partial, model, config, document_marks(tokenizer)[1] if pad is None else pad)
+                tokenizer.save_pretrained(partial)
             except Exception as error:  # safetensors has a class of its own for a full disk, and tokenizers none.
                 advice = "if the disk is full, make room or lower keep_checkpoints, and the run resumes"
                 raise OSError(f"{folder} could not be written: {error}; {advice}") from error
@@ -162,7 +169,7 @@ def load(folder: Path, model: Any, optimizers: Optimizers | None = None) -> None
         try:
             with safe_open(folder / f"{name}.safetensors", "pt") as file:
                 if optimizers is None and tensors.keys() - file.keys():  # final/ has the layout of `save_pretrained`.
-                    saved = load_on_host(folder, kind=saving.class_of(model), config=model.config, dtype=torch.float32)
+                    saved = load_model(folder, kind=saving.class_of(model), config=model.config, dtype=torch.float32)
                     fill(tensors, saved.state_dict().__getitem__)
                 else:
                     fill(tensors, file.get_tensor)
@@ -183,19 +190,3 @@ def _on_host(tensors: Mapping[str, Tensor], processes: Processes) -> dict[str, T
     gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
     # Copied even on a CPU, since safetensors refuses tensors that share memory.
     return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in gathered if processes.is_main}
-
-
-def _model_config(contents: Contents, is_final: bool) -> Any:
-    config, run, pad = saving.config_to_save(contents.model), contents.config, contents.tokenizer.pad_token_id
-    is_given = run.init_from or run.model.keys() & {"built", "max_position_embeddings", "model_max_length"}
-    record_length(config, run.seq_len, is_only=not is_given)
-    # Not in a checkpoint, whose config may go on with the run: that token's embedding would no longer train.
-    if is_final and pad is not None and getattr(text := config.get_text_config(), "pad_token_id", None) is None:
-        text.pad_token_id = pad
-    return config
-
-
-def _save_configs(folder: Path, contents: Contents, config: Any) -> None:
-    tokenizer, pad = contents.tokenizer, contents.tokenizer.pad_token_id
-    saving.save_config(folder, contents.model, config, document_marks(tokenizer)[1] if pad is None else pad)
-    tokenizer.save_pretrained(folder)

@@ -10,8 +10,9 @@ from fla.data.entries import Entry, parse_entries
 from fla.data.settings import read_settings, read_value
 from fla.models.contract.configs import has_keys
 from fla.models.contract.keys import check_keys, check_type
-from fla.train.config_file import find_config
 
+# An installed package holds a copy of the checkout's configs/.
+_SHIPPED = (Path(__file__).parent / "configs", Path(__file__).parents[2] / "configs")
 _TINY_KDA = {
     "model_type": "kda",
     "hidden_size": 128,
@@ -122,6 +123,21 @@ _LIMITS = {
 # As other trainers spell them, or as they belong to the model. These only guide the hint for an unknown key.
 _OTHER_NAMES = {"lr": "learning_rate", "max_steps": "steps", "gradient_accumulation_steps": "micro_batch_size"}
 _OTHER_NAMES |= {name: f"model.{name}" for name in (*_TINY_KDA, "vocab_size", "impl")}
+
+
+def shipped_configs() -> dict[str, Path]:
+    folder = next(filter(Path.is_dir, _SHIPPED), _SHIPPED[0])
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(name: str | Path) -> Path:
+    """A file, or else the shipped config of that name."""
+    path, shipped = Path(name).expanduser(), shipped_configs()
+    if path.is_file():
+        return path
+    if str(name) not in shipped:
+        raise FileNotFoundError(f"no config file at {name}; the shipped configs are {', '.join(shipped)}")
+    return shipped[str(name)]
 
 
 def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainConfig:

@@ -18,7 +18,7 @@ from fla.cli import atomic
 from fla.data.entries import OPTIONS
 from fla.data.settings import format_settings
 from fla.reporting.history import read_lines
-from fla.train.checkpoints import Damaged, Progress, read_progress, verify
+from fla.train.checkpoints import Damaged, Progress, damage_of, read_progress
 from fla.train.config import TrainConfig, load_config
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class RunFolder:
         """The newest of those that is whole."""
         damages = []
         for path in self.stored(steps):
-            if (damage := _damage(path)) is None:
+            if (damage := damage_of(path)) is None:
                 return path
             damages.append(damage)
         if damages:
@@ -106,7 +106,7 @@ class RunFolder:
         try:
             self.check(config)  # Another run may have had it in between.
             stored = self.stored(config.steps)
-            newer = {path: _damage(path) for path in itertools.takewhile(lambda path: path != saved, stored)}
+            newer = {path: damage_of(path) for path in itertools.takewhile(lambda path: path != saved, stored)}
             if not all(newer.values()) or (saved and saved not in stored):
                 raise FileExistsError(f"another run has just written to {self.path}; start this one again")
             progress = read_progress(saved) if saved else None
@@ -213,14 +213,6 @@ def _resumable(config: TrainConfig, data_digest: str | None = None) -> Iterator[
                 has_tokens = any(record and record.data_digest == data_digest for record in map(_record, stored))
                 folder.check(config, compares_tokens=config.output is not None or has_tokens)
                 yield folder
-
-
-def _damage(path: Path) -> Damaged | None:
-    try:
-        verify(path)
-    except Damaged as damage:
-        return damage
-    return None
 
 
 def _record(path: Path) -> Progress | None:

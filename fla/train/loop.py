@@ -70,16 +70,17 @@ class Trainer:
         processes.check_all(data.full_digest == digest, "the data does not hold the same text on every node")
         if config.output is None and origin.saved is None:
             origin = processes.on_main(lambda: Origin(config, data.digest, loaded_from))
+            if origin.saved:  # It was only found by the data's digest, and has its own rules and held-out text.
+                data = origin.load_data(self.tokenizer)
         self.mix = Mix(data, config.seq_len, config.eval_tokens)
-        recipe = origin.progress.recipe if origin.progress else checkpoints.RECIPE
-        self._first = dataclasses.replace(origin.first_progress(self.mix), recipe=recipe)
-        self._balances = config.balance_experts and recipe > 1
-        processes.on_main(lambda: origin.check_parent(self._first))
+        self._progress = origin.first_progress(self.mix)
+        self._balances = config.balance_experts and self._progress.recipe > 1
+        processes.on_main(origin.check_parent)
 
         with memory.advising("before the first step", memory.FOR_WEIGHTS):
             start = dataclasses.replace(config, init_from=origin.init_from)
             self.model = build_model(model_config, start, processes, model)
-            if recipe > 1 and config.init_from:
+            if self._progress.recipe > 1 and config.init_from:
                 _train_start_token(self.model, vocabulary.start)
             self._driver = driver = contract.drive(self.model)
             packing = contract.Packing(
@@ -106,13 +107,16 @@ class Trainer:
         self.is_graphed = graphs.are_wanted(driver, config, processes)
         self._graphed: graphs.GraphedPasses | None = None
 
-        self.step = self._first.step
         self._started = self._stop_asked = self._stopping = False
         self._resume(model_config.model_type, origin.saved)
 
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
     def _resume(self, model_type: str, saved: Path | None) -> None:
         def take() -> tuple[Path, float]:
-            self._folder = take_folder(self.config, model_type, self._first.data_digest, saved)
+            self._folder = take_folder(self.config, model_type, self._progress.data_digest, saved)
             return self._folder.path, self._folder.seconds
 
         self.folder, self._seconds = self.processes.on_main(take)
@@ -165,7 +169,7 @@ class Trainer:
                     if value is not None and not math.isfinite(value):
                         self._plot()
                         raise FloatingPointError(f"{name} is {value} at step {step}")
-                self.step = step
+                self._progress = dataclasses.replace(self._progress, step=step)
                 if is_main:
                     folder.append_metrics(metrics)
                     with atomic.writing(self.folder):
@@ -174,8 +178,7 @@ class Trainer:
                     self._save_checkpoint()
                 yield metrics
             if self.step == config.steps:
-                checkpoints.save(folder.final, self._progress(), self._contents, self.processes)
-                self._finished = True
+                checkpoints.save(folder.final, self._progress, self._contents, self.processes)
 
     def _is_due(self, every: int | None, step: int) -> bool:
         return step == self.config.steps or (every is not None and step % every == 0)
@@ -195,7 +198,7 @@ class Trainer:
                 self._experts.add_pass()
         grad_norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf))
 
-        learning_rate = learning_rate_at(step, self._first.warmup_steps, config)
+        learning_rate = learning_rate_at(step, self._progress.warmup_steps, config)
         self._optimizers.step(learning_rate)
         expert_load = self._experts.end_step(learning_rate if self._balances else 0)
 
@@ -246,15 +249,12 @@ class Trainer:
         reshard(self.model)
         return self.processes.gather(total[None]).sum().item()
 
-    def _progress(self) -> checkpoints.Progress:
-        return dataclasses.replace(self._first, step=self.step)
-
     def _save_checkpoint(self) -> None:
         folder, processes = self._folder, self.processes
         if processes.is_main:
             atomic.flush(folder.metrics)  # No checkpoint is to be ahead of the metrics.
         path = folder.checkpoint(self.step)
-        checkpoints.save(path, self._progress(), self._contents, processes, self._optimizers)
+        checkpoints.save(path, self._progress, self._contents, processes, self._optimizers)
         processes.on_main(lambda: folder.prune(self.config.keep_checkpoints))
         self._plot()
 

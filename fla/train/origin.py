@@ -1,5 +1,6 @@
 """What a run starts from: its config and, if it resumes, what it recorded of things that may since have changed."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -28,14 +29,10 @@ class Origin:
     def __init__(self, config: TrainConfig, data_digest: str | None = None, loaded_from: str | None = None) -> None:
         self.config, self.saved = config, resume_point(config, data_digest)
         self.progress = checkpoints.read_progress(self.saved) if self.saved else None
-        self.rules = self.progress.data_rules if self.progress else RULES
         self.init_from = self._kept(config.init_from)
-        if self.progress is None:
-            self._lineage = _lineage_of(config.init_from or loaded_from)
-        else:
-            self._lineage = (
-                Lineage.from_record(self.progress.sources[0]["lineage_before"]) if self.rules > 2 else Lineage()
-            )
+        self._lineage = Lineage() if self.progress else _lineage_of(config.init_from or loaded_from)
+        if self.progress and self.progress.data_rules > 2:
+            self._lineage = Lineage.from_record(self.progress.sources[0]["lineage_before"])
 
     def _kept(self, name: str | None) -> str | None:
         """A run that resumes needs nothing that may since have changed on the hub, or been pruned by another run."""
@@ -49,36 +46,26 @@ class Origin:
         return choose_tokenizer(name, self.init_from)
 
     def load_data(self, tokenizer: PreTrainedTokenizerBase) -> Data:
-        records = self.progress.sources if self.progress else ()
-        return Data(*self.config.entries, tokenizer, self.rules, records, self._lineage)
+        rules, records = (self.progress.data_rules, self.progress.sources) if self.progress else (RULES, [])
+        return Data(*self.config.entries, tokenizer, rules, records, self._lineage)
 
     def first_progress(self, mix: Mix) -> checkpoints.Progress:
-        """If the run to resume was only found by the data's digest, `mix` now takes its rules and its held-out text."""
-        if self.progress and not mix.data.stored:
-            mix.use(self.load_data(mix.data.tokenizer))
-        records = mix.records()
-        if self.progress and self.progress.data_digest == mix.data.digest:
+        config, digest, records = self.config, mix.data.digest, mix.records()
+        if self.progress is None:
+            warmup = config.steps // 10 if config.warmup_steps is None else config.warmup_steps
+            return checkpoints.Progress(0, warmup, digest, RULES, records, checkpoints.RECIPE)
+        if self.progress.data_digest == digest:
             for old, new in zip(self.progress.sources, records, strict=False):
                 if old["share"] and old.get("held_out_digest") not in (None, new["held_out_digest"]):
                     raise ValueError(f"{new['name']} has the tokens that {self.saved} had, but from other text")
-        config = self.config
-        warmup = config.steps // 10 if config.warmup_steps is None else config.warmup_steps
-        return checkpoints.Progress(
-            step=self.progress.step if self.progress else 0,
-            warmup_steps=self.progress.warmup_steps if self.progress else warmup,
-            data_digest=mix.data.digest,
-            data_rules=self.rules,
-            sources=records,
-        )
+        return dataclasses.replace(self.progress, data_digest=digest, sources=records)
 
-    def check_parent(self, progress: checkpoints.Progress) -> None:
+    def check_parent(self) -> None:
         """Check the weights in `init_from`, if an earlier run wrote them and this one reads them."""
         parent = Path(self.init_from or "").expanduser()
-        if self.init_from and not self.saved and all((parent / name).is_file() for name in _PARENT_FILES):
-            try:
-                checkpoints.verify(parent, only="model.safetensors")
-            except checkpoints.Damaged as damage:
-                raise ValueError(f"{damage}; copy it again; if you changed it on purpose, {_DISOWN}") from None
+        is_ours = self.init_from and not self.saved and all((parent / name).is_file() for name in _PARENT_FILES)
+        if is_ours and (damage := checkpoints.damage_of(parent, only="model.safetensors")):
+            raise ValueError(f"{damage}; copy it again; if you changed it on purpose, {_DISOWN}")
 
 
 def _lineage_of(name: str | None, later: tuple[Path, ...] = ()) -> Lineage:

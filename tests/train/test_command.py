@@ -195,7 +195,7 @@ def test_sigterm_saves_and_a_kill_in_a_save_loses_nothing(on_cpu):
     assert f"stopped after step {done} " in printed
     assert Path(f"out/checkpoints/step-{done:08}/training.json").exists()
 
-    die = "import os, fla.train.checkpoints as c, fla.train.__main__ as m; c._save_configs = lambda *_: os._exit(9)"
+    die = "import os, fla.models.contract.saving as s, fla.train.__main__ as m; s.save_config = lambda *_: os._exit(9)"
     finish(start("-c", f"{die}; m.main()", *command[2:]), 9)
     assert len(list(Path("out/checkpoints").glob("*.partial/*.safetensors"))) == 3
     main(command[2:])

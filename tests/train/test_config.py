@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fla.train import TrainConfig, load_config
-from fla.train.config_file import shipped_configs
+from fla.train.config import shipped_configs
 from tests.train.common import ROOT, model_config
 
 

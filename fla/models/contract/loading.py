@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from fla.models.patching import patch
@@ -51,7 +52,9 @@ def load_model(name: str | Path, kind: Any = AutoModelForCausalLM, **options: An
     """`from_pretrained`, but no weight may be missing or, if the options have a `config`, be left over."""
     # transformers 5.27 would fetch kernels from the hub on a GPU, which a model with new weights does not use.
     options = {"use_kernels": False, "trust_remote_code": False} | options
-    model, report = kind.from_pretrained(str(Path(name).expanduser()), output_loading_info=True, **options)
+    # accelerate's launcher turns this on, and transformers then loads on only the first process of a node.
+    with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+        model, report = kind.from_pretrained(str(Path(name).expanduser()), output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the weights in {name} do not fit its config: {missing[0]} is missing, and would be random")
     if "config" in options and (extra := sorted(report["unexpected_keys"])):
