@@ -139,10 +139,8 @@ class Driver:
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         """What `loss` takes: a row for each sequence or, for transformers' flash attention, one row with offsets."""
-        team = self._packing.team
-        return self._inputs(batch, self._packing.length) if team is None else self._share(batch, team)
-
-    def _share(self, batch: Batch, team: Any) -> dict[str, Any]:
+        if (team := self._packing.team) is None:
+            return self._inputs(batch, self._packing.length)
         count, ranks, least = batch[0].size, team.size(), self.limits.min_share or 0
         *rows, bounds = _padded(batch, ranks * max(math.ceil(count / ranks), least))
         context = build_cp_context(self._on_device(bounds), team, least + 1, torch.from_numpy(bounds))
@@ -159,12 +157,10 @@ class Driver:
         config = self.model.config.get_text_config()
         adds_aux = inputs.get("output_router_logits", getattr(config, "output_router_logits", False))
         if hasattr(self.model, "fla_patch") and not adds_aux:  # Its own loss never holds all the logits.
-            with self._autocast():
-                loss = call(**inputs, labels=inputs["shift_labels"], use_cache=False, return_dict=True).loss
+            loss = self._forward(call, **inputs, labels=inputs["shift_labels"]).loss
             return loss, loss
         targets, count = inputs.pop("shift_labels"), inputs.pop("num_items_in_batch", None)
-        with self._autocast():
-            output = call(**inputs, use_cache=False, return_dict=True)
+        output = self._forward(call, **inputs)
         loss = divided(cross_entropy(output.logits, targets, None, self._packing.impl), targets, count)
         imbalance, ranks = getattr(output, "aux_loss", None), self._packing.team.size() if self._packing.team else 1
         return loss, loss if imbalance is None else loss + self._aux_weight * imbalance / ranks
@@ -184,8 +180,7 @@ class Driver:
 
     def _logits(self, **inputs: Any) -> Tensor:
         inputs.pop("shift_labels", None)
-        with self._autocast():
-            return self.model(**inputs, use_cache=False, return_dict=True).logits
+        return self._forward(self.model, **inputs).logits
 
     @torch.no_grad()
     def _run_trial(self) -> None:
@@ -194,8 +189,9 @@ class Driver:
         with self.packed():
             self._logits(**self._inputs((ids, ids, np.array([0, 1, 2])), 2))
 
-    def _autocast(self) -> contextlib.AbstractContextManager:
-        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._packing.in_bf16)
+    def _forward(self, call: Callable, **inputs: Any) -> Any:
+        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._packing.in_bf16):
+            return call(**inputs, use_cache=False, return_dict=True)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.model.device, non_blocking=True)
@@ -294,16 +290,13 @@ class _OwnDriver(Driver):
     def prepare(self, packing: Packing) -> None:
         self._packing = packing
 
-    def inputs(self, batch: Batch) -> dict[str, Any]:
-        if self._packing.team is not None:
-            return self._share(batch, self._packing.team)
+    def _inputs(self, batch: Batch, length: int) -> dict[str, Any]:
         ids, targets, offsets = map(self._on_device, batch)
         return {"input_ids": ids, "shift_labels": targets, "cu_seqlens": self._varying(offsets)}
 
     def loss(self, call: Callable, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
         kept = int(not self.model.training)  # Outside training the model would return every logit.
-        with self._autocast():
-            loss = call(**inputs, max_length_q=self._packing.length, use_cache=False, logits_to_keep=kept).loss
+        loss = self._forward(call, **inputs, max_length_q=self._packing.length, logits_to_keep=kept).loss
         return loss, loss
 
     def check_causal(self) -> None:
