@@ -55,6 +55,8 @@ class GraphedPass:
     ) -> None:
         # These stand in for the parameters, whose own nodes in autograd belong to another stream.
         self.runner, leaves = runner, {f"module.{name}": x.detach().requires_grad_() for name, x in trained.items()}
+        self.weights = list(module.parameters())
+        self.places = list(map(Tensor.data_ptr, self.weights))
 
         def forward() -> tuple:
             given: list[Any] = [
@@ -108,6 +110,8 @@ class Replay(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple:
         graphs, inputs = ctx.graphs, ctx.saved_tensors[: ctx.count]
+        if graphs.places != list(map(Tensor.data_ptr, graphs.weights)):
+            raise RuntimeError("weights moved between a CUDA graph's forward and backward pass: set FLA_REPLAY=0")
         if graphs.runner.turn is not ctx.turn:
             graphs.run_forward(inputs, ctx.turn)
         graphs.dy.copy_(dy)

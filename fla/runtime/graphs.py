@@ -20,12 +20,16 @@ class GraphRunner:
 
     A runner that `trains` runs its first call as it is, because cuBLAS sets itself up for the backward's thread, which
     a graph cannot hold. Its memory is too large to hand on, and goes with it. `advice` is added to a capture's error.
+
+    Only captures run on a runner's stream. So cuBLAS's workspace for that stream, which torch may free at any time, is
+    in the graphs' own pool.
     """
 
     def __init__(self, device: torch.device, advice: str, trains: bool = False) -> None:
         self._device, self._advice, self._trains = device, advice, trains
         self._graphs: dict[Hashable, tuple[Any, dict[str, Tensor], Any]] = {}
         self._stream: Any = None
+        self._is_cold = trains
         self._last: Any = None  # A graph that keeps the pool alive
         self.turn: object = None  # Whose values the pool holds, for a caller that must know
 
@@ -34,8 +38,9 @@ class GraphRunner:
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
         key = key, *((name, x.shape) for name, x in tensors.items())
         with torch.cuda.device(self._device):
-            if self._trains and self._stream is None:
-                return self._warm_up(functools.partial(function, **inputs))
+            if self._is_cold:
+                self._is_cold = False
+                return function(**inputs)
             if key not in self._graphs:
                 buffers = {name: torch.empty_like(x) for name, x in tensors.items()}
                 graph, result = self.capture(functools.partial(function, **inputs | buffers))
@@ -48,25 +53,14 @@ class GraphRunner:
             graph.replay()
         return result
 
-    def _take_stream(self) -> None:
+    def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
+        """The graph and its result. `torch.cuda.graph` would always wait for the device, and not survive a failure."""
+        if self._is_cold:
+            x, self._is_cold = torch.ones(8, 8, device=self._device, requires_grad=True), False
+            torch.autograd.grad(torch.addmm(x[0], x, x).sum(), x)
         if self._stream is None:
             retired = [] if self._trains else RETIRED[self._device]
             self._stream, self._last = retired.pop() if retired else (torch.cuda.Stream(), None)
-
-    def _warm_up(self, function: Callable) -> Any:
-        self._take_stream()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            result = function()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        return result
-
-    def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
-        """The graph and its result. `torch.cuda.graph` would always wait for the device, and not survive a failure."""
-        if self._trains and self._stream is None:
-            x = torch.ones(8, 8, device=self._device, requires_grad=True)
-            self._warm_up(lambda: torch.autograd.grad(torch.addmm(x[0], x, x).sum(), x))
-        self._take_stream()
         if self._trains:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()  # The pool cannot use what earlier passes left there.

@@ -15,7 +15,7 @@ from fla.models.adapters import introduce_to_peft
 from fla.models.decoder import DeltaModel
 from fla.models.patching import parts
 from fla.models.patching.classes import foreign_methods, has_own_forward, install
-from fla.models.patching.decoder import MASKED, AttentionConfig, decoder_forward, softmax_layers
+from fla.models.patching.decoder import MASKED, AttentionConfig, decoder_forward, multimodal_forward, softmax_layers
 from fla.models.patching.families import FAMILIES, Settings, is_stock, stock_mixer
 from fla.models.patching.heads import causal_lm_forward, classifier_forward
 from fla.models.patching.layer import mixer_forward
@@ -67,6 +67,8 @@ def patch(model: Model, *, impl: Impl | str | None = None) -> Model:
                 patch_part(outer, classifier_forward, settings)  # type: ignore[arg-type]
             elif hasattr(outer, "lm_head"):
                 patch_part(outer, causal_lm_forward, settings)  # type: ignore[arg-type]
+            elif outer is not decoder and is_stock(type(outer)) and hasattr(outer.config, "vision_config"):
+                patch_part(outer, multimodal_forward, settings)  # type: ignore[arg-type]
     introduce_to_peft(DeltaModel)
     return model
 

@@ -68,6 +68,15 @@ def documents_of(call: dict[str, Any]) -> Documents:
     return find(inputs, mask, dict(call), cache.get_seq_length() if is_square else 0)
 
 
+def multimodal_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its vision tower gets the keywords too, and would take `cu_seqlens` for the images' offsets."""
+    call = named_arguments(model, args, kwargs)
+    if call.get("cu_seqlens") is not None:
+        call["documents"] = documents_of(call)
+        del call["cu_seqlens"]
+    return call_unpatched(model, call)
+
+
 def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     call = named_arguments(decoder, args, kwargs)
     documents = documents_of(call)

@@ -61,11 +61,10 @@ def causal_lm_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     least = TOKENS_AT_ONCE if type(head) is not Linear or head.is_trained() else TOKENS_AT_ONCE // 2
     scored, twin.loss_function = scored_tokens(targets), loss_function
     vars(twin)["lm_head"] = lambda hidden: read.append(hidden) or hidden  # type: ignore[func-returns-value]
-    is_sharded, text = is_fsdp_managed_module(model), model.config.get_text_config()
-    is_unasked = (
-        call.get("use_cache") is None and cache_of(call) is None and documents.offsets is None and text.use_cache
-    )
-    is_unasked = is_unasked and not (is_sharded or is_deepspeed_zero3_enabled() or model.is_gradient_checkpointing)
+    is_sharded, decoder = is_fsdp_managed_module(model), model.get_decoder()
+    is_unasked = call.get("use_cache") is None and cache_of(call) is None and decoder.config.use_cache
+    has_none = documents.offsets is not None or decoder.gradient_checkpointing
+    is_unasked = is_unasked and not (has_none or is_sharded or is_deepspeed_zero3_enabled())
     output = call_unpatched(twin, call | {"use_cache": False} if is_unasked else call)
     late: dict[str, Any] = {
         "logits": LateLogits(Head(head, output.logits, output.loss, is_sharded), autocast_dtype(output.logits))

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.integrations import is_fsdp_managed_module
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fla.layers.documents import Documents
@@ -25,7 +26,7 @@ from fla.modules.projection import snapshot_linear
 from fla.runtime.autograd import are_saved_tensors_hooked
 from fla.runtime.graphed_pass import GraphedPass
 from fla.runtime.graphs import GraphRunner
-from fla.runtime.modules import KEPT, ORDINARY, Fingerprint, has_global_hooks, has_hooks
+from fla.runtime.modules import KEPT, ORDINARY, Fingerprint, has_global_hooks, has_hooks, shallow_copy
 from fla.runtime.tracing import can_wait
 from fla.utils import autocast_dtype, setting_of
 
@@ -61,6 +62,13 @@ def rounded(size: int, steps: int, least: int) -> int:
     return -(-size // step) * step
 
 
+def is_hooked(module: Any) -> bool:
+    """After one call with `output_hidden_states`, transformers leaves hooks that do nothing in the other calls."""
+    twin, idle = shallow_copy(module), "transformers.utils.output_capturing"
+    twin._forward_hooks = {key: x for key, x in module._forward_hooks.items() if getattr(x, "__module__", "") != idle}
+    return has_hooks(twin)
+
+
 def is_known(module: Any) -> bool:
     """Whether it and all below it is ours, or is a part of transformers' that holds ours or finds their positions."""
     if isinstance(snapshot_linear(module), tuple):
@@ -69,7 +77,7 @@ def is_known(module: Any) -> bool:
     is_plain = kind in (nn.ModuleList, nn.Conv1d, nn.SiLU) or kind.__module__ == "transformers.activations"
     is_holder = is_stock(kind) and kind.__name__.endswith(("DecoderLayer", "RotaryEmbedding"))
     waits = "dynamic" in str(rope := getattr(module, "rope_type", "")) or "longrope" in str(rope)
-    if has_hooks(module) or waits or vars(module).get("attention_dropout"):
+    if is_hooked(module) or is_fsdp_managed_module(module) or waits or vars(module).get("attention_dropout"):
         return False
     if not ("fla_patch" in vars(module) or is_plain or (is_holder and not foreign_methods(module, kind, ["forward"]))):
         return False
@@ -93,8 +101,8 @@ def steps_of(decoder: Any) -> Steps | None:
 
 def suits(decoder: Any, call: dict[str, Any], documents: Documents) -> bool:
     """Whether the call is a training pass on our kernels that asks for nothing but the last hidden states."""
-    config, weight = decoder.config, next(decoder.layers.parameters())
-    if not (decoder.training and torch.is_grad_enabled() and weight.is_cuda and can_wait(weight)):
+    config, weight = decoder.config, next(decoder.layers.parameters(), None)  # DataParallel's copies have none.
+    if weight is None or not (decoder.training and torch.is_grad_enabled() and weight.is_cuda and can_wait(weight)):
         return False
     asks = {name: call.get(name, getattr(config, name)) for name in ("output_hidden_states", "output_attentions")}
     asks["use_cache"] = not decoder.gradient_checkpointing and (

@@ -4,12 +4,19 @@ import functools
 
 import pytest
 import torch
-from transformers import AttentionInterface, DataCollatorWithFlattening, DynamicCache
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForImageTextToText,
+    DataCollatorWithFlattening,
+    DynamicCache,
+)
 
+import fla
 from fla.models.patching.decoder import SPARSE
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
 from tests.models.common import tokens
-from tests.models.patching.common import MAIN, MODELS, families, loss_of, pair
+from tests.models.patching.common import MAIN, MODELS, families, loss_of, pair, stock_model
 
 LENGTHS = [13, 1, 2, 22]
 WITH_SPARSE = [name for name in MODELS if name.startswith(("glm", "qwen4"))]
@@ -189,3 +196,17 @@ def test_a_compiled_call_finds_documents_beside_a_mask(fresh_compiler):
     (model, stock), ids = pair("qwen3_5_text"), tokens("cpu", 1, 38)
     logits = torch.compile(model, backend="eager")(ids, torch.ones_like(ids), marks("cpu")["position_ids"]).logits
     assert_agree(logits, one_by_one(stock, ids))
+
+
+@torch.no_grad()
+def test_a_vision_tower_does_not_take_the_documents_offsets():
+    text = stock_model("qwen3_5_text").config.to_dict()
+    text["rope_parameters"] = text["rope_parameters"] | {"mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "patch_size": 2}
+    vision |= {"out_hidden_size": text["hidden_size"], "temporal_patch_size": 1, "num_position_embeddings": 16}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision, image_token_id=99)
+    model, ids = AutoModelForImageTextToText.from_config(config), torch.tensor([5, 6, 99, 99, 99, 99, 7, 8] * 2)
+    images = {"pixel_values": torch.randn(32, 12), "image_grid_thw": torch.tensor([[1, 4, 4]] * 2)}
+    expected = model(ids.view(2, 8), mm_token_type_ids=(ids == 99).int().view(2, 8), **images).logits
+    marks = {"mm_token_type_ids": (ids == 99).int()[None], "cu_seqlens": torch.tensor([0, 8, 16])}
+    assert_agree(fla.patch(model)(ids[None], **marks, **images).logits, expected.view(1, 16, -1))

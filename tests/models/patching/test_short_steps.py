@@ -54,6 +54,8 @@ def test_only_our_own_code_is_captured():
     assert is_captured(adapted(pair("qwen3_5_text")[0]))
     assert not is_captured(adapted(pair("qwen3_5_text")[0], lora_dropout=0.1))
     assert not is_captured(pair("qwen3_5_moe_text")[0]) and not is_captured(pair("kimi_linear")[0])
+    (model := pair("qwen3_5_text")[0])(tokens("cpu", 1, 4), output_hidden_states=True)
+    assert is_captured(model)
 
 
 @pytest.fixture
@@ -133,6 +135,21 @@ def test_passes_may_interleave_and_gradients_add_up(replayed):
         (third + second).backward()
     assert len(replayed) >= 12
     assert_agree(*(torch.cat([x.grad.flatten() for x in each.parameters()]) for each in (model, plain)), 1e-2)
+
+
+@pytest.mark.gpu
+def test_graphs_use_no_memory_that_torch_may_free(replayed):
+    model = shaken(pair("qwen3_5_text", "cuda", **SIZES)[0])[0]
+    plain, batch = as_it_is(model), batch_of("dense", 0)
+    for _ in range(2):
+        loss_of(model, batch).backward()
+    torch._C._cuda_clearCublasWorkspaces()  # As torch.compile's graphs do
+    torch.cuda.empty_cache()
+    assert_same_gradients((each, loss_of(each, batch)) for each in (model, plain))
+    loss, weight = loss_of(model, batch), model.model.norm.weight
+    weight.data = weight.data.clone()
+    with pytest.raises(RuntimeError, match="weights moved"):
+        loss.backward()
 
 
 @pytest.mark.gpu

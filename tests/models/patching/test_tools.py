@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, StaticCache
 
 import fla
+from fla.models.patching.short_steps import steps_of
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
 from tests.models.common import tokens
 from tests.models.patching.common import MAIN, families, loss_of, mixer_of, pair, stock_model
@@ -212,7 +213,7 @@ def test_fsdp2_forms_logits_only_if_they_are_read(group, reads):
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=DeviceMesh.from_group(group, torch.device(DEVICE).type))
     output, expected = model(**batch(DEVICE)), stock(**batch(DEVICE))
-    late = dict(output.items())["logits"]
+    late = dict.get(output, "logits")
     (output.logits.sin().mean() if reads else output.loss).backward()
     assert (late.head.logits is not None) == reads
     grads = {name: parameter.grad.full_tensor() for name, parameter in model.named_parameters()}
@@ -234,3 +235,23 @@ def test_with_a_forward_that_liger_kernel_sets(first):
     model.forward = lce_forward.__get__(model)
     inputs = {"input_ids": ids, "labels": ids, "position_ids": marks("cpu", LENGTHS)["position_ids"]}
     assert_agree((model if first == "patch" else fla.patch(model))(**inputs), patched(**inputs).loss)
+
+
+@with_ranks(2)
+@on_ranks
+def test_a_decoder_under_fsdp2_is_not_captured(group):
+    model = fully_shard(pair("qwen3_5_text", DEVICE)[0], mesh=DeviceMesh.from_group(group, torch.device(DEVICE).type))
+    model.unshard()
+    assert steps_of(model.model) is None
+
+
+@with_ranks(2)
+@on_ranks
+def test_ddp_with_a_static_graph_averages_the_gradients_of_late_logits(group):
+    ids, found = tokens(DEVICE, 1, 8, group.rank()), []
+    for model in pair("qwen3_5_text", DEVICE):
+        ddp = torch.nn.parallel.DistributedDataParallel(model.train(), process_group=group, static_graph=True)
+        for _ in range(2):
+            ddp(ids, labels=ids, use_cache=False).logits.square().mean().backward()
+        found.append(torch.cat([x.grad.flatten() for x in model.parameters()]))
+    assert_agree(*found)

@@ -1,5 +1,6 @@
 """The parts beside the mixers: norms, MLPs, softmax layers, blocks, the loss and LoRA."""
 
+import contextlib
 import copy
 import pickle
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import convert_to_fp32
 from peft import LoraConfig, get_peft_model
+from torch.utils._pytree import tree_flatten
 
 import fla
 from fla.models.patching import heads
@@ -93,7 +95,10 @@ READERS = {
     "index": lambda output: output[1],
     "tuple": lambda output: output.to_tuple()[1],
     "get": lambda output: output.get("logits"),
-    "items": lambda output: torch.clone(dict(output.items())["logits"]),
+    "items": lambda output: dict(output.items())["logits"],
+    "values": lambda output: list(output.values())[1],
+    "leaf": lambda output: tree_flatten(output)[0][1] / 1,
+    "leaf in a list": lambda output: torch.cat([tree_flatten(output)[0][1]]),
     "accelerate": lambda output: convert_to_fp32(output).logits,
 }
 
@@ -128,6 +133,38 @@ def test_logits_are_the_forward_passes_whenever_they_are_read(device):
         output.logits  # noqa: B018
 
 
+def test_logits_outlast_an_update_through_data(device):
+    model, stock = shaken(*pair("qwen3_5_text", device))
+    (output := model(**batch(device))).loss.backward()
+    for parameter in model.parameters():
+        parameter.data -= parameter.grad
+    assert_agree(output.logits, stock(**batch(device)).logits)
+
+
+@pytest.mark.parametrize("change", ["backward", "fused step", "adapter"])
+def test_a_cache_that_was_not_asked_for_is_never_stale(change, device):
+    model, ids = adapted(pair("qwen3_5_text", device)[0]).train(), tokens(device, 1, 8)
+    model(ids, labels=ids).loss.backward()
+    with model.disable_adapter() if change == "adapter" else contextlib.nullcontext():
+        output = model(ids, labels=ids)
+    if change == "backward":
+        output.loss.backward()
+    elif change == "fused step":
+        torch.optim.AdamW(model.parameters(), fused=True).step()
+    assert "logits=tensor" in repr(output) and len(output.to_tuple()) == 3
+    with pytest.raises(RuntimeError, match="pass use_cache=True"):
+        model(ids, past_key_values=output.past_key_values)
+
+
+def test_a_copy_of_data_parallel_gives_the_models_loss(device):
+    model = pair("qwen3_5_text", device)[0].train()
+    copies = {module: module._replicate_for_data_parallel() for module in model.modules()}
+    for module, twin in copies.items():  # What `replicate` does for each GPU
+        for name, x in [*module._modules.items(), *module._parameters.items()]:
+            setattr(twin, name, x * 1 if isinstance(x, torch.Tensor) else copies.get(x))
+    assert_agree(copies[model](**batch(device)).loss, model(**batch(device)).loss)
+
+
 def test_a_cache_that_was_not_asked_for_is_there_when_read(device):
     (model, stock), ids = shaken(*pair("qwen3_5_text", device)), tokens(device, 2, 12)
     cache = convert_to_fp32(model(ids[:, :8], labels=ids[:, :8])).past_key_values
@@ -136,8 +173,6 @@ def test_a_cache_that_was_not_asked_for_is_there_when_read(device):
     unasked.loss.backward()
     torch.optim.SGD(model.parameters()).step()
     assert asked.past_key_values.get_seq_length() == 12
-    with pytest.raises(RuntimeError, match="pass use_cache=True"):
-        unasked.past_key_values  # noqa: B018
 
 
 def test_other_forms_of_the_loss(device):
