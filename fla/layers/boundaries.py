@@ -29,8 +29,8 @@ def find_documents(
     """The documents among `tokens` `[B, T, ...]`. It takes the `MARKS` out of `keywords`.
 
     `seen` tokens are in the cache, and the mask of a `static` one may have a column for each slot. If no `softmax`
-    layer can heed the rest of a 4-D mask, such as a window, that is refused. Only offsets, or a boolean 2-D mask, never
-    wait for the device.
+    layer can heed the rest of a 4-D mask, such as a window, that is refused. It waits for the device, unless the only mark is
+    one row's offsets or a boolean 2-D mask.
     """
     marks = {name: keywords.pop(name) for name in MARKS if name in keywords}
     marks = {name: x for name, x in marks.items() if x is not None}
@@ -63,7 +63,7 @@ def find_documents(
             else:
                 starts = restarts(real, [("attention_mask", own_part(padding, tokens, seen, static))], None)
             inside = (documents.positions > 0) & (documents.numbers < len(documents.bounds) - 1)
-            require(~(starts & inside).any(), "attention_mask has a document boundary that cu_seqlens lacks")
+            require(~(starts & inside).any(), "attention_mask has a document boundary that cu_seqlens lacks", wait=True)
         return documents
 
     tests: list = [(name, marks[name]) for name in ("position_ids", "seq_idx") if name in marks]
@@ -107,14 +107,14 @@ def from_offsets(tokens: Tensor, real: Tensor | None, offsets: Tensor) -> Docume
     if batch > 1 or real is not None or tokens.is_cpu:  # Else the kernels check them.
         holds = (offsets[:1] == 0).any() & (offsets.diff() >= 0).all() & (offsets <= batch * length).all()
         holds &= len(offsets) > 1 and (batch == 1 or offsets[-1] > (batch - 1) * length)
-        require(holds, "cu_seqlens (cu_seq_lens_q) must rise from 0, and end within the last row")
+        require(holds, "cu_seqlens (cu_seq_lens_q) must rise from 0, and end within the last row", wait=True)
     if batch > 1:
         rows = torch.arange(1, batch, device=tokens.device, dtype=offsets.dtype) * length
         offsets = torch.cat([offsets, rows]).unique() if can_wait(tokens) else torch.cat([offsets, rows]).sort().values
     if real is not None:
         offsets = F.pad(real.flatten().cumsum(0, dtype=torch.int32), (1, 0))[offsets]
         message = "cu_seqlens (cu_seq_lens_q) must count the padding too, and leaves out tokens that are not padding"
-        require(real.all() | (offsets[-1] == real.sum()), message)
+        require(real.all() | (offsets[-1] == real.sum()), message, wait=True)
     return Documents(tokens, real, offsets)
 
 

@@ -261,13 +261,14 @@ def test_bad_input_is_refused(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["kda", "gdn"])
 def test_pure_model_never_waits_for_the_device(name, device):
+    """But for an integer mask over several tokens, which may number documents."""
     model, ids = tiny_model(name, device), tokens(device, 2, 20)
     mask, cu_seqlens = (ids > 20).long(), torch.tensor([0, 7, 40], device=device, dtype=torch.int32)
 
     def run():
         model(ids.view(1, 40), labels=ids.view(1, 40), cu_seqlens=cu_seqlens).loss.backward()
         with torch.no_grad():
-            cache = model(ids[:, :19], mask[:, :19], logits_to_keep=1).past_key_values
+            cache = model(ids[:, :19], mask[:, :19].bool(), logits_to_keep=1).past_key_values
             return model(ids[:, 19:], mask, past_key_values=cache).logits
 
     expected = run()
