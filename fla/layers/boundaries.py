@@ -29,8 +29,8 @@ def find_documents(
     """The documents among `tokens` `[B, T, ...]`. It takes the `MARKS` out of `keywords`.
 
     `seen` tokens are in the cache, and the mask of a `static` one may have a column for each slot. If no `softmax`
-    layer can heed the rest of a 4-D mask, such as a window, that is refused. It waits for the device, unless the only mark is
-    one row's offsets or a boolean 2-D mask.
+    layer can heed the rest of a 4-D mask, such as a window, that is refused. One row's offsets and a boolean 2-D mask
+    never wait for the device.
     """
     marks = {name: keywords.pop(name) for name in MARKS if name in keywords}
     marks = {name: x for name, x in marks.items() if x is not None}
@@ -107,14 +107,14 @@ def from_offsets(tokens: Tensor, real: Tensor | None, offsets: Tensor) -> Docume
     if batch > 1 or real is not None or tokens.is_cpu:  # Else the kernels check them.
         holds = (offsets[:1] == 0).any() & (offsets.diff() >= 0).all() & (offsets <= batch * length).all()
         holds &= len(offsets) > 1 and (batch == 1 or offsets[-1] > (batch - 1) * length)
-        require(holds, "cu_seqlens (cu_seq_lens_q) must rise from 0, and end within the last row", wait=True)
+        require(holds, "cu_seqlens (cu_seq_lens_q) must rise from 0, and end within the last row", wait=batch > 1)
     if batch > 1:
         rows = torch.arange(1, batch, device=tokens.device, dtype=offsets.dtype) * length
         offsets = torch.cat([offsets, rows]).unique() if can_wait(tokens) else torch.cat([offsets, rows]).sort().values
     if real is not None:
         offsets = F.pad(real.flatten().cumsum(0, dtype=torch.int32), (1, 0))[offsets]
         message = "cu_seqlens (cu_seq_lens_q) must count the padding too, and leaves out tokens that are not padding"
-        require(real.all() | (offsets[-1] == real.sum()), message, wait=True)
+        require(real.all() | (offsets[-1] == real.sum()), message, wait=batch > 1)
     return Documents(tokens, real, offsets)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.availability import impl_for_heads
+from fla.ops.availability import takes_heads
 from fla.ops.backend import resolve_impl
 from fla.ops.inputs import Impl
 from fla.runtime.autograd import are_saved_tensors_hooked, keep, kept, needs_grad, once_differentiable
@@ -29,7 +29,7 @@ def is_fused(impl: Impl | str | None, x: Tensor) -> bool:
     if resolve_impl(impl, x.device) is Impl.REFERENCE:
         return False
     if x.dtype not in (torch.bfloat16, torch.float32, torch.float16):
-        return impl_for_heads(x.device, x.dtype, 1, 1, impl is None) == "fused"
+        return takes_heads(x.device, x.dtype, 1, 1, impl is None)
     return True
 
 

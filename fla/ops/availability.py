@@ -80,12 +80,12 @@ def why_not_these_heads(dtype: torch.dtype, K: int, V: int) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def impl_for_heads(device: torch.device, dtype: torch.dtype, K: int, V: int, may_fall_back: bool) -> str:
-    """What runs these heads on a device that has kernels."""
+def takes_heads(device: torch.device, dtype: torch.dtype, K: int, V: int, may_fall_back: bool) -> bool:
+    """Whether the kernels run these heads, on a device that has kernels."""
     reason = why_not_these_heads(dtype, K, V)
     if reason and not may_fall_back:
         raise ValueError(f"{reason}; {ADVICE}")
     # Only the chunked kernels have this limit, and they raise it themselves.
     if may_fall_back and (reason := reason or load_kernels().why_too_large(device, dtype, K)):
         fall_back(reason)
-    return "reference" if reason else "fused"
+    return not reason

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fla.ops.availability import MAX_KEY_SIZE, MAX_VALUE_SIZE, impl_for_heads, warn
+from fla.ops.availability import MAX_KEY_SIZE, MAX_VALUE_SIZE, takes_heads, warn
 from fla.ops.inputs import MIN_LOWER_BOUND, Impl, Options, Tensors
 from fla.ops.rules import Rule
 from fla.runtime.tracing import is_eager
@@ -250,6 +250,6 @@ def check_inputs(
     if (large or dtype is torch.float64) and impl == Impl.FUSED:
         # A layer has by now chosen the kernels for all its steps, from its dtype alone.
         may_fall_back = common.impl is None and (common.kwargs is not None or dtype is torch.float64)
-        impl = Impl(impl_for_heads(device, dtype, index(K), index(V), may_fall_back))
+        impl = impl if takes_heads(device, dtype, index(K), index(V), may_fall_back) else Impl.REFERENCE
     scale = K**-0.5 if common.scale is None else check_number("scale", common.scale)
     return x, Options(impl.value, scale, v_first, bool(common.output_final_state))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fla.ops import library
-from fla.ops.availability import impl_for_heads
+from fla.ops.availability import takes_heads
 from fla.ops.backend import resolve_impl
 from fla.ops.checks import FLOATS, check_bound, check_gate, check_number, check_offsets, check_tensor
 from fla.ops.inputs import GateOptions, GateTensors, Impl
@@ -33,7 +33,7 @@ def run(
     if dtype not in FLOATS:
         raise ValueError(f"output_dtype must be None or one of {FLOATS}, got {dtype!r}")
     if chosen == Impl.FUSED and torch.float64 in (g.dtype, dtype):
-        chosen = Impl(impl_for_heads(g.device, torch.float64, 1, 1, impl is None))
+        chosen = chosen if takes_heads(g.device, torch.float64, 1, 1, impl is None) else Impl.REFERENCE
     if g.shape[2] == 0 or g.shape[3] == 0:
         raise ValueError(f"g needs at least one head and one channel, got {g.shape[2]} heads of {g.shape[3]}")
     kind, lower_bound = ("none", 0.0) if gate is None else check_bound(gate.lower_bound)

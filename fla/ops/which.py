@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fla.ops.availability import impl_for_heads, load_kernels, why_no_kernels, why_not_these_heads
+from fla.ops.availability import load_kernels, takes_heads, why_no_kernels, why_not_these_heads
 from fla.ops.backend import resolve_impl
 from fla.ops.checks import FLOATS, check_chunk_size
 from fla.ops.inputs import Impl
@@ -44,7 +44,7 @@ def which_kernels(
     check_sizes(K=K, V=V)
     C, delta = check_chunk_size(chunk_size), RULES[rule].delta
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    if resolve_impl(impl, device) == Impl.REFERENCE or impl_for_heads(device, dtype, K, V, impl is None) == "reference":
+    if resolve_impl(impl, device) == Impl.REFERENCE or not takes_heads(device, dtype, K, V, impl is None):
         if impl or device.type != "cuda":
             reason = "impl='reference' is set" if impl else f"the kernels need an NVIDIA GPU, not the device {device}"
         else:
