@@ -26,6 +26,13 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(hooks) or "forward" in module.__dict__
 
 
+def has_working_hooks(module: nn.Module) -> bool:
+    """After one call with `output_hidden_states`, transformers leaves hooks that do nothing in the other calls."""
+    twin, idle = shallow_copy(module), "transformers.utils.output_capturing"
+    twin._forward_hooks = {key: x for key, x in module._forward_hooks.items() if getattr(x, "__module__", "") != idle}
+    return has_hooks(twin)
+
+
 def has_peft_hooks(module: nn.Module) -> bool:
     """PEFT's hooks tell adapters what to do by a token's row or place, so the input must not be reshaped or cut up."""
     hooks = [getattr(hook, "func", hook) for part in module.modules() for hook in part._forward_pre_hooks.values()]

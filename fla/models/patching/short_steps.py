@@ -26,7 +26,7 @@ from fla.modules.projection import snapshot_linear
 from fla.runtime.autograd import are_saved_tensors_hooked
 from fla.runtime.graphed_pass import GraphedPass
 from fla.runtime.graphs import GraphRunner
-from fla.runtime.modules import KEPT, ORDINARY, Fingerprint, has_global_hooks, has_hooks, shallow_copy
+from fla.runtime.modules import KEPT, ORDINARY, Fingerprint, has_global_hooks, has_working_hooks
 from fla.runtime.tracing import can_wait
 from fla.utils import autocast_dtype, setting_of
 
@@ -62,13 +62,6 @@ def rounded(size: int, steps: int, least: int) -> int:
     return -(-size // step) * step
 
 
-def is_hooked(module: Any) -> bool:
-    """After one call with `output_hidden_states`, transformers leaves hooks that do nothing in the other calls."""
-    twin, idle = shallow_copy(module), "transformers.utils.output_capturing"
-    twin._forward_hooks = {key: x for key, x in module._forward_hooks.items() if getattr(x, "__module__", "") != idle}
-    return has_hooks(twin)
-
-
 def is_known(module: Any) -> bool:
     """Whether it and all below it is ours, or is a part of transformers' that holds ours or finds their positions."""
     if isinstance(snapshot_linear(module), tuple):
@@ -77,7 +70,7 @@ def is_known(module: Any) -> bool:
     is_plain = kind in (nn.ModuleList, nn.Conv1d, nn.SiLU) or kind.__module__ == "transformers.activations"
     is_holder = is_stock(kind) and kind.__name__.endswith(("DecoderLayer", "RotaryEmbedding"))
     waits = "dynamic" in str(rope := getattr(module, "rope_type", "")) or "longrope" in str(rope)
-    if is_hooked(module) or is_fsdp_managed_module(module) or waits or vars(module).get("attention_dropout"):
+    if has_working_hooks(module) or is_fsdp_managed_module(module) or waits or vars(module).get("attention_dropout"):
         return False
     if not ("fla_patch" in vars(module) or is_plain or (is_holder and not foreign_methods(module, kind, ["forward"]))):
         return False
