@@ -41,6 +41,7 @@ class Head:
         self.autocast, self.state = autocast_now(hidden), state_of(self.weights())
         # FSDP and DDP start their backward pass from the tensors that they found in the output.
         self.follows_loss = is_sharded
+        UNREAD.add(self)
         if is_sharded:  # The whole weight is freed after the pass.
             self.before_change()
 
@@ -73,15 +74,16 @@ class Head:
                 )
             UNREAD.discard(self)
             with torch.inference_mode(False), torch.enable_grad(), torch.autocast(*self.autocast):
-                zero = self.loss.flatten()[:0].sum().to(self.hidden)
-                self.logits = self.layer(self.hidden + zero if self.follows_loss else self.hidden)
+                hidden = self.hidden
+                if self.follows_loss:  # An empty sum is 0 even if the loss is not finite.
+                    hidden = hidden + self.loss.flatten()[:0].sum().to(hidden)
+                self.logits = self.layer(hidden)
         return self.logits
 
 
 def watch(late: "Head | LateCache", start: Tensor) -> None:
     """Tell it when a backward pass reaches `start`, and when an optimizer is about to change its weights."""
     watch_optimizers()
-    UNREAD.add(late)
     if start.requires_grad:
         tell = weakref.WeakMethod(late.before_backward)
         start.register_hook(lambda _: (method := tell()) and method())
@@ -139,6 +141,7 @@ class LateCache:
     def __init__(self, run: Callable[[], Any], tensors: list[Tensor]) -> None:
         self.run, self.tensors, self.cache = run, tensors, None
         self.autocast, self.state = autocast_now(tensors[0]), state_of(tensors)
+        UNREAD.add(self)
 
     def weights(self) -> list[Tensor]:
         return self.tensors
