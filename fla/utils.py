@@ -1,10 +1,12 @@
 """Small helpers that depend on nothing else in the package."""
 
+import difflib
 import functools
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from types import UnionType
+from typing import Any, ParamSpec, TypeVar, get_args, get_origin
 
 import torch
 
@@ -34,6 +36,15 @@ MARKS = (
     *("cu_seqlens", "cu_seqlens_cpu", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
     *("position_ids", "seq_idx", "cp_context", "documents"),
 )
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    dict: "a mapping of keys to values",
+    list: "a list",
+    type(None): "null",
+}
 
 
 def tensor_cache(fn: Callable[Params, Result]) -> Callable[Params, Result]:
@@ -78,6 +89,31 @@ def check_flags(**flags: object) -> None:
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
+
+
+def check_type(key: str, value: object, annotation: Any) -> None:
+    """Refuse a value that is not of the annotated type. An int serves as a float; a bool is not a number.
+
+    A type that YAML lacks, as a user's config class may have, is left to that class.
+    """
+    members = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
+    kinds = [get_origin(member) or member for member in members]
+    fits = type(value) in kinds or (type(value) is int and float in kinds)
+    if not fits and all(kind in _TYPE_NAMES for kind in kinds):
+        wanted = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
+        raise ValueError(f"{key} must be {wanted}, not {value!r}")
+
+
+def check_keys(keys: Iterable[object], valid: Collection[str], prefix: str = "", **other_names: str) -> None:
+    """`other_names` maps what a user may write to the key that is meant, for the hint."""
+    for key in keys:
+        if key not in valid:
+            hint = other_names.get(name := nearest(key, [*valid, *other_names]), name)
+            raise ValueError(f"unknown key '{prefix}{key}'; the nearest valid one is '{prefix}{hint}'")
+
+
+def nearest(key: object, valid: Collection[str]) -> str:
+    return difflib.get_close_matches(str(key).lower(), valid, n=1, cutoff=0)[0]
 
 
 def check_keywords(keywords: Mapping[str, object], harmless: Collection[str] = ()) -> None:

@@ -3,7 +3,8 @@
 from transformers import PreTrainedTokenizerBase
 
 from fla.data.tokenizer import document_marks, load_tokenizer, vocabulary_size
-from fla.models.contract import Vocabulary, saved_config
+from fla.models.contract.configs import Vocabulary
+from fla.models.contract.loading import saved_config
 
 
 def choose_tokenizer(name: str | None, model: str | None) -> PreTrainedTokenizerBase:

@@ -12,8 +12,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
 from fla.data.tokenizer import document_marks
-from fla.models.contract import drive, load_model
-from fla.models.contract.loading import explain_missing_model
+from fla.models.contract import drive
+from fla.models.contract.loading import explain_missing_model, load_model
 from fla.utils import check_flags, check_sizes
 
 NO_LIMIT = 2**40

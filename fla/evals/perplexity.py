@@ -25,7 +25,8 @@ from fla.cli.tokenizers import choose_tokenizer
 from fla.data.encoding import encode
 from fla.data.sources import FLAGS, Document, Source, TokenIds
 from fla.data.tokenizer import document_marks, vocabulary_size
-from fla.models.contract import Driver, drive, load_model, saved_config, with_fused_mixers
+from fla.models.contract import Driver, drive
+from fla.models.contract.loading import load_model, saved_config, with_fused_mixers
 from fla.reporting.plot import save_plot
 from fla.reporting.table import format_table
 from fla.utils import check_sizes

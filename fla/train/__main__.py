@@ -20,7 +20,8 @@ from fla.cli.flags import Parser
 from fla.cli.imports import IMPORTS_FLAG, import_all
 from fla.data.entries import from_command
 from fla.data.sources import FLAGS
-from fla.models.contract import limits_of, load_model, with_fused_mixers
+from fla.models.contract.limits import limits_of
+from fla.models.contract.loading import load_model, with_fused_mixers
 from fla.train import TrainConfig, Trainer, load_config
 from fla.train.config import parse_override, shipped_configs
 from fla.train.origin import Origin

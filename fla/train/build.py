@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from fla.models.contract import drive, load_model, new_model, with_fused_mixers
+from fla.models.contract import drive
+from fla.models.contract.loading import load_model, new_model, with_fused_mixers
 from fla.train.config import TrainConfig
 from fla.train.parallel import Processes
 from fla.train.sharding import Parked, shard

@@ -20,8 +20,9 @@ from transformers import PreTrainedTokenizerBase
 
 from fla.cli.atomic import atomic_folder
 from fla.data.tokenizer import document_marks
-from fla.models.contract import load_model, saving
+from fla.models.contract import saving
 from fla.models.contract.limits import record_length
+from fla.models.contract.loading import load_model
 from fla.train.config import TrainConfig
 from fla.train.optim import Optimizers
 from fla.train.parallel import Processes

@@ -9,7 +9,7 @@ from fla.cli.imports import import_all
 from fla.data.entries import Entry, parse_entries
 from fla.data.settings import read_settings, read_value
 from fla.models.contract.configs import has_keys
-from fla.models.contract.keys import check_keys, check_type
+from fla.utils import check_keys, check_type
 
 # An installed package holds a copy of the checkout's configs/.
 _SHIPPED = (Path(__file__).parent / "configs", Path(__file__).parents[2] / "configs")
@@ -152,7 +152,7 @@ def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainCon
     for key in sorted(overrides, key=lambda key: key.count(".")):  # A section first, or it would undo its entries.
         if "." in key:
             settings = _with_entry(settings, key.split("."), overrides[key], key)
-    check_keys(settings, [field.name for field in dataclasses.fields(TrainConfig)], other_names=_OTHER_NAMES)
+    check_keys(settings, [field.name for field in dataclasses.fields(TrainConfig)], **_OTHER_NAMES)
     return TrainConfig(**settings)
 
 

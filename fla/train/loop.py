@@ -20,7 +20,9 @@ from fla.cli.imports import import_all
 from fla.cli.tokenizers import vocabulary_of
 from fla.data.batches import Batch
 from fla.data.mix import Mix
-from fla.models import contract
+from fla.models.contract import Packing, configs, drive
+from fla.models.contract.flops import FlopCounter
+from fla.models.contract.limits import limits_of
 from fla.models.contract.saving import read_untrained
 from fla.ops.backend import resolve_impl
 from fla.reporting.plot import save_plot
@@ -58,11 +60,11 @@ class Trainer:
         self.tokenizer = origin.load_tokenizer()
         vocabulary = vocabulary_of(self.tokenizer)
         if model is None:
-            model_config = contract.build_config(config.model, vocabulary, origin.init_from, bool(origin.saved))
+            model_config = configs.build_config(config.model, vocabulary, origin.init_from, bool(origin.saved))
         else:
-            model_config = contract.fit_built_model(model, vocabulary)
+            model_config = configs.fit_built_model(model, vocabulary)
         _check_limits(config, model_config)
-        self.impl = resolve_impl(impl := contract.impl_of(model_config, config.model), self.device)
+        self.impl = resolve_impl(impl := configs.impl_of(model_config, config.model), self.device)
         processes.on_main(lambda: check_output(config))
 
         data = origin.load_data(self.tokenizer)
@@ -82,8 +84,8 @@ class Trainer:
             self.model = build_model(model_config, start, processes, model)
             if self._progress.recipe > 1 and config.init_from:
                 _train_start_token(self.model, vocabulary.start)
-            self._driver = driver = contract.drive(self.model)
-            packing = contract.Packing(
+            self._driver = driver = drive(self.model)
+            packing = Packing(
                 length=config.seq_len,
                 sequences=processes.micro_batch_size,
                 in_bf16=processes.precision == "bf16",
@@ -100,7 +102,7 @@ class Trainer:
         untrained = read_untrained(origin.init_from if processes.is_main else None, self.model)
         self._contents = checkpoints.Contents(self.model, self.tokenizer, config, untrained)
         self.attention, self._experts = driver.attention, ExpertLoad(self.model, processes)
-        self._count_flops = contract.FlopCounter(self.model)
+        self._count_flops = FlopCounter(self.model)
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
         if config.compile:
             driver.compile_blocks()
@@ -268,7 +270,7 @@ class Trainer:
 
 
 def _check_limits(config: TrainConfig, model_config: Any) -> None:
-    limits, ranks = contract.limits_of(model_config), config.context_parallel
+    limits, ranks = limits_of(model_config), config.context_parallel
     if limits.has_table and config.seq_len > (limits.context or 0):
         raise ValueError(
             f"seq_len is {config.seq_len}, and the model has {limits.context} positions (model.max_position_embeddings)"
@@ -291,7 +293,7 @@ def _train_start_token(model: Any, start_id: int) -> None:
 def _with_built_model(config: TrainConfig, model: PreTrainedModel) -> TrainConfig:
     if config.init_from is not None:
         raise ValueError("init_from and a built model both say where to start; leave one out")
-    section = contract.section_of(model)
+    section = configs.section_of(model)
     if config.model != TrainConfig().model and "built" not in config.model:
         logger.warning("the config's model section is not used, since a built %s is given", section["built"])
     return dataclasses.replace(config, model=section)

@@ -12,7 +12,7 @@ import yaml
 
 from fla.cli.tokenizers import vocabulary_of
 from fla.data.tokenizer import byte_tokenizer
-from fla.models.contract import build_config
+from fla.models.contract.configs import build_config
 from fla.train import TrainConfig, Trainer
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from fla.models.contract import FlopCounter
+from fla.models.contract.flops import FlopCounter
 from fla.train import TrainConfig, Trainer, load_config, usage
 from fla.train.optim import Optimizers, learning_rate_at
 from tests.train.common import HYBRID, MODEL_TYPES, ROOT, column, held_out, read_metrics, small_config

@@ -21,7 +21,7 @@ from transformers.models.llama import modeling_llama
 from transformers.models.mistral import modeling_mistral
 
 from fla.evals import perplexity
-from fla.models.contract import FlopCounter
+from fla.models.contract.flops import FlopCounter
 from fla.train import TrainConfig, Trainer, load_config
 from fla.train.__main__ import main
 from tests.train.common import (

@@ -14,10 +14,9 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from fla.models.config import DeltaConfig
-from fla.models.contract.keys import check_keys, check_type, nearest
 from fla.models.contract.loading import REGISTER, new_model, saved_config
 from fla.modules.backend import IMPLS
-from fla.utils import check_choice
+from fla.utils import check_choice, check_keys, check_type, nearest
 
 _TOKEN_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}
 
@@ -53,9 +52,8 @@ def build_config(
             raise ValueError(f"{init_from} is quantized, and training needs the weights in floating point")
         saved = saved if type(saved) is kind else saved.get_text_config()
 
-    build: Any = (
-        functools.partial(_own_config, is_stored=is_stored) if issubclass(kind, DeltaConfig) else _foreign_config
-    )
+    is_own = issubclass(kind, DeltaConfig)
+    build: Any = functools.partial(_own_config, is_stored=is_stored) if is_own else _foreign_config
     config = build(kind, settings, saved)
     if saved is None:
         # No pad token: its embedding would never train, and it is often the end token as well.
@@ -73,7 +71,7 @@ def build_config(
             f"model.{key} is {settings[key]!r}, but {init_from} has {has}, and the shapes of its weights follow from "
             "that; leave it out"
         )
-    if isinstance(config, DeltaConfig):
+    if is_own:
         config.pad_token_id, config.bos_token_id, config.eos_token_id = None, vocabulary.start, vocabulary.end
     _fit_vocabulary(config, vocabulary)
     return config

@@ -18,10 +18,9 @@ from fla.layers.attention import Attention
 from fla.layers.documents import Documents
 from fla.models import graphs
 from fla.models.config import DeltaConfig, is_ours
-from fla.models.contract.attention import TRIAL, can_take_ours, has_ours
 from fla.models.contract.experts import needs_aux_loss
 from fla.models.contract.limits import angles_depend_on_length, limits_of
-from fla.models.contract.probe import reach
+from fla.models.contract.probe import TRIAL, can_take_ours, has_ours, reach
 from fla.models.decoder import CACHE_KEY
 from fla.models.patching.families import stock_mixer
 from fla.modules.loss import IGNORED, cross_entropy, divided
@@ -310,8 +309,5 @@ def _padded(batch: Batch, length: int) -> Batch:
     """With one more document, which has no targets. It is empty unless the last held-out sequence is short."""
     ids, targets, offsets = batch
     widths = (0, 0), (0, length - ids.size)
-    return (
-        np.pad(ids, widths),
-        np.pad(targets, widths, constant_values=IGNORED),
-        np.append(offsets, length).astype(np.int32),
-    )
+    ids, targets = np.pad(ids, widths), np.pad(targets, widths, constant_values=IGNORED)
+    return ids, targets, np.append(offsets, length).astype(np.int32)
