@@ -3,11 +3,10 @@
 Tensors are stored whole, so any number of processes can load them.
 """
 
-import dataclasses
 import hashlib
 import json
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,15 +33,12 @@ RECIPE = 2
 
 
 class Damaged(ValueError):
-    def __init__(self, folder: Path, cause: object) -> None:
-        super().__init__(folder, str(cause))
-
     def __str__(self) -> str:
-        return "{} is damaged ({})".format(*self.args)
+        folder, cause = self.args
+        return f"{folder} is damaged ({cause})"
 
 
-@dataclasses.dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     """What training.json holds. The batches and the learning rate follow from it and the config."""
 
     step: int
@@ -51,22 +47,26 @@ class Progress:
     data_rules: int
     sources: list[dict[str, Any]]  # `Mix.records`
     recipe: int = 1  # A run keeps the one that it began with.
+    files: Sequence[str] = ()  # The names of those saved beside it
+    sha256: Mapping[str, str] = {}  # The tensor files' checksums
 
 
 def read_progress(folder: Path) -> Progress:
-    return _read_record(folder)[0]
-
-
-def _read_record(folder: Path) -> tuple[Progress, dict[str, str], list[str]]:
-    """The progress, the tensor files' checksums, and the names of all files."""
     try:
         fields = json.loads((folder / "training.json").read_text(encoding="utf-8"))
         if (version := fields.pop("format_version")) in range(1, FORMAT + 1):
-            checksums, names = fields.pop("sha256") if version > 1 else {}, list(fields.pop("files", ()))
-            return Progress(**(fields if version > 2 else _with_sources(fields))), checksums, names
+            return Progress(**(fields if version > 2 else _with_sources(fields)))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(folder, error) from None
     raise ValueError(f"{folder} has format version {version}, and this release reads up to {FORMAT}; upgrade fla-delta")
+
+
+def progress_or_none(folder: Path) -> Progress | None:
+    """None if its record is damaged, missing or from a later release."""
+    try:
+        return read_progress(folder)
+    except ValueError:
+        return None
 
 
 def _with_sources(fields: dict[str, Any]) -> dict[str, Any]:
@@ -81,12 +81,12 @@ def _with_sources(fields: dict[str, Any]) -> dict[str, Any]:
 def damage_of(folder: Path, only: str | None = None) -> Damaged | None:
     """None if the files, or `only` one, are whole. Format 1 has no checksums, so only a cut shows."""
     try:
-        _, checksums, names = _read_record(folder)
+        progress = read_progress(folder)
     except Damaged as damage:
         return damage
-    if missing := [name for name in names if only in (None, name) and not (folder / name).exists()]:
+    if missing := [name for name in progress.files if only in (None, name) and not (folder / name).exists()]:
         return Damaged(folder, f"{missing[0]} is missing")
-    expected = {name: checksum for name, checksum in checksums.items() if only in (None, name)}
+    expected = {name: checksum for name, checksum in progress.sha256.items() if only in (None, name)}
     needed = ["config.json", "tokenizer_config.json", "model.safetensors"]
     needed += [] if folder.name == "final" else ["exp_avg.safetensors", "exp_avg_sq.safetensors"]
     for name in [only] if only else sorted({*needed, *expected, *(path.name for path in folder.glob("*.json"))}):
@@ -154,9 +154,9 @@ def save(
             except Exception as error:  # safetensors has a class of its own for a full disk, and tokenizers none.
                 advice = "if the disk is full, make room or lower keep_checkpoints, and the run resumes"
                 raise OSError(f"{folder} could not be written: {error}; {advice}") from error
-            fields: dict[str, Any] = {"format_version": FORMAT} | dataclasses.asdict(progress)
-            fields["files"] = sorted(path.name for path in partial.iterdir())
-            fields["sha256"] = _checksums(partial, [f"{kind}.safetensors" for kind in files])
+            names = sorted(path.name for path in partial.iterdir())
+            record = progress._replace(files=names, sha256=_checksums(partial, [f"{x}.safetensors" for x in files]))
+            fields = {"format_version": FORMAT} | record._asdict()
             (partial / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
             for path in partial.glob("*.safetensors"):  # Some releases of safetensors let only the owner read.
                 shutil.copymode(partial / "training.json", path)

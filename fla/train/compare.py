@@ -1,6 +1,5 @@
 """Plot the losses of several runs together, by tokens and by time, and print a table of them."""
 
-import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from fla.data.settings import read_value
 from fla.reporting.history import Step, read_history
 from fla.reporting.plot import Panel, save_panels
 from fla.reporting.table import format_table
-from fla.train.checkpoints import Progress, read_progress
+from fla.train.checkpoints import Progress, progress_or_none
 
 __all__ = ["main"]
 
@@ -138,10 +137,8 @@ def _sides(marks: Mapping[str, Hashable]) -> str | None:
 
 def _progress_of(folder: Path) -> Progress | None:
     """None for a run that has saved nothing yet, or whose log alone was copied."""
-    for saved in (folder / "final", *sorted(folder.glob("checkpoints/step-*"), reverse=True)):
-        with contextlib.suppress(ValueError):
-            return read_progress(saved)
-    return None
+    saved = (folder / "final", *sorted(folder.glob("checkpoints/step-*"), reverse=True))
+    return next(filter(None, map(progress_or_none, saved)), None)
 
 
 def count(text: str) -> int:

@@ -18,7 +18,7 @@ from fla.cli import atomic
 from fla.data.entries import OPTIONS
 from fla.data.settings import format_settings
 from fla.reporting.history import read_lines
-from fla.train.checkpoints import Damaged, Progress, damage_of, read_progress
+from fla.train.checkpoints import damage_of, progress_or_none, read_progress
 from fla.train.config import TrainConfig, load_config
 
 logger = logging.getLogger(__name__)
@@ -52,21 +52,17 @@ class RunFolder:
 
     def stored(self, steps: int) -> list[Path]:
         """What a run of so many steps may resume from, the newest first."""
-        is_finished = self.final.exists() and ((record := _record(self.final)) is None or record.step == steps)
+        is_finished = self.final.exists() and (not (record := progress_or_none(self.final)) or record.step == steps)
         return [self.final] * is_finished + [self.checkpoint(step) for step in reversed(self.saved_steps())]
 
     def latest(self, steps: int) -> Path | None:
         """The newest of those that is whole."""
-        damages = []
-        for path in self.stored(steps):
-            if (damage := damage_of(path)) is None:
-                return path
-            damages.append(damage)
-        if damages:
-            raise ValueError(
-                f"{damages[0]}, and no whole checkpoint is left; copy it again, or move it away to restart"
-            )
-        return None
+        stored = self.stored(steps)
+        newest = next((path for path in stored if not damage_of(path)), None)
+        if stored and not newest:
+            advice = "copy it again, or move it away to restart"
+            raise ValueError(f"{damage_of(stored[0])}, and no whole checkpoint is left; {advice}")
+        return newest
 
     def check(self, config: TrainConfig, compares_tokens: bool = True) -> None:
         """Raise an error unless the folder is free, or holds a run that `config` may go on with."""
@@ -210,16 +206,9 @@ def _resumable(config: TrainConfig, data_digest: str | None = None) -> Iterator[
         if (stored := folder.stored(config.steps)) or recorded_config(folder.path) == config:
             with contextlib.suppress(FileExistsError):
                 # With no output, to name other text is to ask for another run.
-                has_tokens = any(record and record.data_digest == data_digest for record in map(_record, stored))
+                has_tokens = any(x and x.data_digest == data_digest for x in map(progress_or_none, stored))
                 folder.check(config, compares_tokens=config.output is not None or has_tokens)
                 yield folder
-
-
-def _record(path: Path) -> Progress | None:
-    """None if it is damaged."""
-    with contextlib.suppress(Damaged):
-        return read_progress(path)
-    return None
 
 
 def recorded_config(path: Path) -> TrainConfig | None:

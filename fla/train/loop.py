@@ -26,8 +26,7 @@ from fla.models.contract.limits import limits_of
 from fla.models.contract.saving import read_untrained
 from fla.ops.backend import resolve_impl
 from fla.reporting.plot import save_plot
-from fla.train import checkpoints, graphs, memory, usage
-from fla.train.build import build_model
+from fla.train import checkpoints, graphs, usage
 from fla.train.config import TrainConfig
 from fla.train.experts import ExpertLoad
 from fla.train.folder import RunFolder, check_output, take_folder
@@ -77,11 +76,9 @@ class Trainer:
         self.mix = Mix(data, config.seq_len, config.eval_tokens)
         self._progress = origin.first_progress(self.mix)
         self._balances = config.balance_experts and self._progress.recipe > 1
-        processes.on_main(origin.check_parent)
 
-        with memory.advising("before the first step", memory.FOR_WEIGHTS):
-            start = dataclasses.replace(config, init_from=origin.init_from)
-            self.model = build_model(model_config, start, processes, model)
+        with usage.advising("before the first step", usage.FOR_WEIGHTS):
+            self.model = origin.build_model(model_config, processes, model)
             if self._progress.recipe > 1 and config.init_from:
                 _train_start_token(self.model, vocabulary.start)
             self._driver = driver = drive(self.model)
@@ -156,14 +153,12 @@ class Trainer:
             stack.callback(setattr, self, "_graphed", None)  # The graphs hold a pass's memory.
             stack.enter_context(self._experts.watching())
             self.is_graphed = graphs.are_wanted(self._driver, config, self.processes)  # The caller may have added hooks
-            advice = memory.advice_for_a_step(config, self.processes, self.is_graphed)
+            advice = usage.advice_for_a_step(config, self.processes.micro_batch_size, self.is_graphed)
             while self.step < config.steps and not self._stopping:
                 step = self.step + 1
-                # So that dropout repeats in a run that resumes.
-                torch.manual_seed(
-                    np.random.SeedSequence([config.seed, step, self.processes.index]).generate_state(1)[0]
-                )
-                with memory.advising(f"in step {step}", advice), self._driver.packed():
+                seeds = np.random.SeedSequence([config.seed, step, self.processes.index])
+                torch.manual_seed(seeds.generate_state(1)[0])  # So that dropout repeats in a run that resumes.
+                with usage.advising(f"in step {step}", advice), self._driver.packed():
                     metrics = self._train_step(step)
                     if self._is_due(config.eval_every, step):
                         metrics |= self.mix.evaluate(self._evaluate)
@@ -171,7 +166,7 @@ class Trainer:
                     if value is not None and not math.isfinite(value):
                         self._plot()
                         raise FloatingPointError(f"{name} is {value} at step {step}")
-                self._progress = dataclasses.replace(self._progress, step=step)
+                self._progress = self._progress._replace(step=step)
                 if is_main:
                     folder.append_metrics(metrics)
                     with atomic.writing(self.folder):
@@ -205,9 +200,8 @@ class Trainer:
         expert_load = self._experts.end_step(learning_rate if self._balances else 0)
 
         own = [usage.peak_memory(self.device), flops, loss.item(), self._stop_asked]  # This waits for the device.
-        peaks, all_flops, losses, stops = processes.gather(
-            torch.tensor(own, dtype=torch.float64, device=self.device)
-        ).T.cpu()
+        gathered = processes.gather(torch.tensor(own, dtype=torch.float64, device=self.device))
+        peaks, all_flops, losses, stops = gathered.T.cpu()
         self._stopping = bool(stops.any())
         seconds, tokens = time.perf_counter() - start, config.batch_size * config.seq_len
         self._seconds += seconds

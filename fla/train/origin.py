@@ -1,21 +1,26 @@
-"""What a run starts from: its config and, if it resumes, what it recorded of things that may since have changed."""
+"""What a run starts from: its tokenizer, data and model. One that resumes takes them as it recorded them."""
 
-import dataclasses
+import contextlib
 import re
 from pathlib import Path
+from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from fla.cli.tokenizers import choose_tokenizer
 from fla.data.held_out import ByPosition, Lineage
 from fla.data.mix import Data, Mix
 from fla.data.sources import RULES
 from fla.data.tokenizer import BYTES
+from fla.models.contract import drive
+from fla.models.contract.loading import load_model, new_model, with_fused_mixers
 from fla.train import checkpoints
 from fla.train.config import TrainConfig
 from fla.train.folder import recorded_config, resume_point
+from fla.train.parallel import Processes
+from fla.train.sharding import Parked, shard
 
-_PARENT_FILES = ("training.json", "model.safetensors")
 _DISOWN = "delete its training.json"
 
 
@@ -58,13 +63,37 @@ class Origin:
             for old, new in zip(self.progress.sources, records, strict=False):
                 if old["share"] and old.get("held_out_digest") not in (None, new["held_out_digest"]):
                     raise ValueError(f"{new['name']} has the tokens that {self.saved} had, but from other text")
-        return dataclasses.replace(self.progress, data_digest=digest, sources=records)
+        return self.progress._replace(data_digest=digest, sources=records)
 
-    def check_parent(self) -> None:
+    def build_model(self, model_config: PreTrainedConfig, processes: Processes, model: Any = None) -> Any:
+        """New, loaded or the caller's: in float32, on the device, and under FSDP2 in shards.
+
+        New weights depend on the seed and the kind of device, not on the processes.
+        """
+        torch.manual_seed(self.config.seed)
+        parked = Parked()
+        if model is not None:
+            model.float()
+        elif self.init_from is not None:
+            processes.on_main(self._check_parent)
+            model = load_model(self.init_from, config=model_config, dtype=torch.float32)
+        else:
+            with processes.device, parked.building() if processes.sharded else contextlib.nullcontext():
+                model = new_model(model_config)
+        with_fused_mixers(model, self.config.model.get("impl"))
+        if self.config.gradient_checkpointing:
+            drive(model).checkpoint_blocks()
+        if not processes.sharded:
+            return model.to(processes.device)
+        # Not through accelerate, which skips FSDP on a CPU: this way a CPU tests what a GPU runs.
+        shard(model, drive(model).blocks("FSDP2"), processes.device, processes.reshards, parked)
+        return model
+
+    def _check_parent(self) -> None:
         """Check the weights in `init_from`, if an earlier run wrote them and this one reads them."""
-        parent = Path(self.init_from or "").expanduser()
-        is_ours = self.init_from and not self.saved and all((parent / name).is_file() for name in _PARENT_FILES)
-        if is_ours and (damage := checkpoints.damage_of(parent, only="model.safetensors")):
+        parent, weights = Path(str(self.init_from)).expanduser(), "model.safetensors"
+        is_ours = not self.saved and (parent / "training.json").is_file() and (parent / weights).is_file()
+        if is_ours and (damage := checkpoints.damage_of(parent, only=weights)):
             raise ValueError(f"{damage}; copy it again; if you changed it on purpose, {_DISOWN}")
 
 

@@ -24,7 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from fla.data import shards
 from fla.train import Trainer
-from fla.train.build import build_model
+from fla.train.origin import Origin
 from fla.train.parallel import Processes
 from fla.train.sharding import Parked, shard, whole
 from tests.train.common import (
@@ -143,7 +143,7 @@ def most_whole_at_once(config):
 
     with register_module_parameter_registration_hook(note), Watch():
         processes = Processes(config)
-        model = build_model(model_config(config.model), config, processes)
+        model = Origin(config).build_model(model_config(config.model), processes)
     digest = hashlib.sha256(
         b"".join(whole(x).detach().numpy().tobytes() for x in [*model.parameters(), *model.buffers()])
     )
@@ -177,7 +177,7 @@ def main():
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("parent/final"))
         model.lm_head.weight.data.fill_(dist.get_rank() + 1)
         processes = Processes(small_config())
-        processes.wrap(build_model(model.config, small_config(), processes, model))
+        processes.wrap(Origin(small_config()).build_model(model.config, processes, model))
         found[f"{mode} starts from"] = whole(model.lm_head.weight.detach()).unique().tolist()
         for name, config in RUNS.items():
             os.environ["FSDP_RESHARD_AFTER_FORWARD"] = str(name != "hybrid")
