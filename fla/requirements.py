@@ -7,7 +7,8 @@ and each part checks for itself.
 import sys
 from collections.abc import Callable, Collection
 from importlib import metadata, util
-from typing import NamedTuple, NoReturn
+from types import SimpleNamespace
+from typing import NoReturn
 
 from packaging.version import Version
 
@@ -51,16 +52,11 @@ def refuse_names(module: str, names: Collection[str], package: str) -> Callable[
     return missing
 
 
-class Refuser(NamedTuple):
-    parent: str
-    spared: str
-    package: str
-
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name.rpartition(".")[0] == self.parent and name != self.spared:
-            raise refusal(name, self.package)
-
-
 def refuse_submodules(parent: str, package: str, but: str) -> None:
     """Their own imports would fail with a message that names no cause, or succeed and fail later."""
-    sys.meta_path.insert(0, Refuser(parent, f"{parent}.{but}", package))
+
+    def find_spec(name: str, path: object, target: object = None) -> None:
+        if name.rpartition(".")[0] == parent and name != f"{parent}.{but}":
+            raise refusal(name, package)
+
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))

@@ -3,14 +3,15 @@
 import argparse
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 
 @contextlib.contextmanager
-def exit_on_error() -> Iterator[None]:
+def exit_on_error(*others: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, *others) as error:
         raise SystemExit(f"error: {error}") from error
 
 
@@ -20,6 +21,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None) -> None:
         super().__init__(prog=prog, description=description, allow_abbrev=False)
         self.register("action", None, _StoreOnce)
+
+    def add_output(self, default: str | None, meaning: str) -> None:
+        meaning += f" (default: {default})" if default else ""
+        self.add_argument("--output", type=Path, default=default, metavar="FILE", help=meaning)
 
 
 class _StoreOnce(argparse.Action):

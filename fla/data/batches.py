@@ -58,22 +58,22 @@ class Sequences:
     def pack(self, numbers: Sequence[int]) -> Batch:
         return pack((self, number) for number in numbers)
 
-    def _locate(self, number: int) -> Iterator[tuple[int, int]]:
+    def read(self, number: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each span of a sequence: its tokens, their targets, and where the state restarts."""
         if number < self.train_count:
-            return self._trained.locate(number * self.length, self.length)
-        position = (number - self.train_count) * self.length
-        return self._held.locate(position, min(self.length, self._held.size - position))
-
-    def _read(self, start: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Tokens, their targets, and where the state restarts."""
-        ids, is_start = self.corpus.read(start, count + 1)
-        is_start[0] = True
-        return ids[:-1], np.where(is_start[1:], self.corpus.end_id, ids[1:]), is_start[:-1]
+            spans = self._trained.locate(number * self.length, self.length)
+        else:
+            position = (number - self.train_count) * self.length
+            spans = self._held.locate(position, min(self.length, self._held.size - position))
+        for start, count in spans:
+            ids, is_start = self.corpus.read(start, count + 1)
+            is_start[0] = True
+            yield ids[:-1], np.where(is_start[1:], self.corpus.end_id, ids[1:]), is_start[:-1]
 
 
 def pack(chosen: Iterable[tuple[Sequences, int]]) -> Batch:
     """Sequences in one row, each given by its corpus and its number there."""
-    parts = (own._read(*place) for own, number in chosen for place in own._locate(number))
+    parts = (part for own, number in chosen for part in own.read(number))
     ids, targets, is_start = map(np.concatenate, zip(*parts, strict=True))
     return Batch(ids[None], targets[None], np.append(np.flatnonzero(is_start), len(ids)).astype(np.int32))
 

@@ -57,8 +57,9 @@ def _checked_ids(tokenizer: PreTrainedTokenizerBase, records: Iterator[Any], rul
                 f"{where}: the token id {outside[0]} is not among the tokenizer's, 0 to {largest}; "
                 "name the one that made the ids with --tokenizer"
             )
-        is_chat = not signs or _among(ids, signs).any()
-        numbers, is_edge = numbers * ~_among(ids, marks - in_turns if is_chat else marks), _among(ids, at_edges)
+        is_chat = not signs or np.isin(ids, list(signs)).any()
+        numbers = numbers * ~np.isin(ids, list(marks - in_turns if is_chat else marks))
+        is_edge = np.isin(ids, list(at_edges))
         for first, last in itertools.pairwise(np.flatnonzero(np.diff(numbers, prepend=0, append=0))):
             if numbers[first] and len(kept := np.flatnonzero(~is_edge[first:last])):
                 # A chat may open with the start token, as part of its first turn.
@@ -66,10 +67,6 @@ def _checked_ids(tokenizer: PreTrainedTokenizerBase, records: Iterator[Any], rul
                 part = ids[first + start : first + kept[-1] + 1].astype(np.uint32)
                 text = str(tokenizer.decode(part.tolist(), clean_up_tokenization_spaces=False)) if rules > 2 else ""
                 yield Piece(text, "", _locator(tokenizer, text)), part
-
-
-def _among(ids: np.ndarray, marks: set[int]) -> np.ndarray:
-    return (ids[:, None] == np.array(list(marks), int)).any(1)
 
 
 def _locator(

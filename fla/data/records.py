@@ -77,11 +77,8 @@ def read_json(path: Path, options: Options) -> Records:
         for line, _, record in _scan(path, start, written[1:-1], _ELEMENT) if is_array else [(start, written, value)]:
             where, strings = f"{path}, line {line}", strings or (is_array and isinstance(record, str))
             if isinstance(record, tuple):
-                fields = dict(record)
-                yield (
-                    where,
-                    {name: fields[name] for name in wanted_columns(tuple(x for x, _ in record), options, where)},
-                )
+                fields, names = dict(record), tuple(name for name, _ in record)
+                yield where, {name: fields[name] for name in wanted_columns(names, options, where)}
             elif options.column is not None:
                 raise ValueError(f"{where}: the record is not an object, so it has no column {options.column!r}")
             else:

@@ -231,13 +231,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--imports", action="append", default=[], metavar=IMPORTS_FLAG[0], help=IMPORTS_FLAG[1])
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(default: as saved)")
     parser.add_argument("--piece-size", type=int, default=2048, metavar="N", help="most tokens a call (default: 2048)")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default="perplexity.json",
-        metavar="FILE",
-        help="the result as JSON, with its plot beside it as .png (default: perplexity.json)",
-    )
+    parser.add_output("perplexity.json", "the result as JSON, with its plot beside it as .png")
     args = parser.parse_intermixed_args(argv)
 
     transformers_logging.disable_progress_bar()

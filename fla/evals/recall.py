@@ -9,7 +9,6 @@ import math
 import time
 from collections import deque
 from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -215,7 +214,7 @@ def main(argv: list[str] | None = None) -> None:
     for key in (*fields(Task), *fields(Recipe)):
         flag, meaning = "--" + key.name.replace("_", "-"), f"{key.metadata['help']} (default: {key.default})"
         parser.add_argument(flag, type=type(key.default), default=key.default, metavar="N", help=meaning)
-    parser.add_argument("--output", type=Path, metavar="FILE", help="also write the result here, as JSON")
+    parser.add_output(None, "also write the result here, as JSON")
     args = parser.parse_args(argv)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

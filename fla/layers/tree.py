@@ -33,8 +33,7 @@ def read_tree(tokens: Tensor, mask: Any, keywords: dict[str, Any]) -> tuple[Leve
     def level(segments: list[int]) -> Level:
         own = torch.cat([torch.arange(offsets[n], offsets[n + 1]) for n in segments])
         bounds = torch.tensor([0, *(offsets[n + 1] - offsets[n] for n in segments)]).cumsum(0).int()
-        return Level(
-            *(x.to(tokens.device) for x in (own, bounds, torch.tensor([places[parents[n]][1] for n in segments])))
-        )
+        above = torch.tensor([places[parents[n]][1] for n in segments])
+        return Level(*(x.to(tokens.device) for x in (own, bounds, above)))
 
     return tuple(map(level, levels))

@@ -66,9 +66,8 @@ def with_our_names(config: Any) -> Any:
         if isinstance(names := getattr(config, key, None), dict | list | set):
             ours = [re.sub(r"\bembed_tokens$", NAME, x) if isinstance(x, str) else x for x in names]
             if ours != list(names):
-                changes[key] = (
-                    dict(zip(ours, names.values(), strict=True)) if isinstance(names, dict) else type(names)(ours)
-                )
+                renamed = zip(ours, names.values(), strict=True) if isinstance(names, dict) else ours
+                changes[key] = type(names)(renamed)
     if not changes or getattr(config, "_was_saved", False):  # A saved adapter that has the name was trained without.
         return config
     vars(config := copy.copy(config)).update(changes)
@@ -96,7 +95,14 @@ def with_checked_prompt(method: Callable) -> Callable:
     return checked
 
 
-def wrap_peft(ours: type[nn.Module]) -> None:
+def once_peft_is_imported(action: Callable[[Any], None]) -> Callable[[Any], None]:
+    """PEFT is optional, and slow to import. So the action waits for it, and runs once for each argument."""
+    return functools.cache(lambda argument: wrapt.register_post_import_hook(lambda _: action(argument), "peft"))
+
+
+@once_peft_is_imported
+def introduce_to_peft(ours: type[nn.Module]) -> None:
+    """Called when one of our models is built, or another is patched. Until then PEFT's code stays as it is."""
     from peft import PeftModel
     from peft.config import PeftConfigMixin
     from peft.tuners.tuners_utils import BaseTuner
@@ -139,26 +145,11 @@ def wrap_peft(ours: type[nn.Module]) -> None:
     BaseTuner.inject_adapter = inject_adapter  # type: ignore[method-assign,assignment]
 
 
-def once_peft_is_imported(action: Callable[[], None]) -> None:
-    """PEFT is optional, and slow to import."""
-    wrapt.register_post_import_hook(lambda _: action(), "peft")
-
-
-def copy_llamas_targets(model_type: str) -> None:
+@once_peft_is_imported
+def give_peft_targets(model_type: str) -> None:
     """Each method has a table of its default `target_modules`. Only the projections have a Llama's names here."""
     from peft.utils import constants
 
     for name, table in vars(constants).items():
         if name.endswith("_MODULES_MAPPING") and all(x.endswith("_proj") for x in table.get("llama", ["none"])):
             table.setdefault(model_type, list(table["llama"]))
-
-
-@functools.cache
-def give_peft_targets(model_type: str) -> None:
-    once_peft_is_imported(functools.partial(copy_llamas_targets, model_type))
-
-
-@functools.cache
-def introduce_to_peft(ours: type[nn.Module]) -> None:
-    """Called when one of our models is built, or another is patched. Until then PEFT's code stays as it is."""
-    once_peft_is_imported(functools.partial(wrap_peft, ours))

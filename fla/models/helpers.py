@@ -12,10 +12,8 @@ def save_with_helpers(source: Path, folder: Path, saved: set[Path] | None = None
     saved.add(source)
     with tokenize.open(source) as file:
         text = file.read()
-    lines, imports = (
-        text.split("\n"),
-        (x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Import | ast.ImportFrom)),
-    )
+    lines = text.split("\n")
+    imports = (x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Import | ast.ImportFrom))
     for node in sorted(imports, key=lambda node: -node.lineno):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [str(node.module)]
         helpers = [name for name in names if source.with_name(f"{name}.py").is_file()]
@@ -24,12 +22,8 @@ def save_with_helpers(source: Path, folder: Path, saved: set[Path] | None = None
         indent = lines[node.lineno - 1][: node.col_offset]
         if helpers and not indent.strip() and not any(re.search(rf"from \.{name} import", text) for name in helpers):
             after = lines[(node.end_lineno or 0) - 1].encode()[node.end_col_offset :].decode().removeprefix(";").strip()
-            block = [
-                "try:",
-                *(f"    {x}" for x in relative(node, helpers)),
-                "except ImportError:",
-                f"    {ast.unparse(node)}",
-            ]
+            attempt = [f"    {line}" for line in relative(node, helpers)]
+            block = ["try:", *attempt, "except ImportError:", f"    {ast.unparse(node)}"]
             lines[node.lineno - 1 : node.end_lineno] = [indent + line for line in (*block, after) if line]
     (folder / source.name).write_text("\n".join(lines), encoding=file.encoding)
 

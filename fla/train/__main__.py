@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 from transformers.utils import logging
 
-from fla.cli.flags import Parser
+from fla.cli.flags import Parser, exit_on_error
 from fla.cli.imports import IMPORTS_FLAG, import_all
 from fla.data.entries import from_command
 from fla.data.sources import FLAGS
@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
 
     logging.disable_progress_bar()
     launcher = os.getppid()
-    try:
+    with exit_on_error(RuntimeError):
         config = _config_of(args)
         if args.tokenize_only:
             import_all(config.imports)
@@ -67,8 +67,6 @@ def main(argv: list[str] | None = None) -> None:
                 print(f"{corpus.size:,} tokens of {len(corpus.starts):,} documents in {corpus.folder}")
             return
         trainer = Trainer(config)
-    except (ValueError, OSError, RuntimeError) as error:
-        sys.exit(f"error: {error}")
     try:
         status: int | str = _train(trainer, launcher)
     except FloatingPointError as error:

@@ -153,13 +153,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = Parser("python -m fla.train.compare", __doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=f"a run's folder, or a copy of its {LOG}")
     parser.add_argument("--max-tokens", type=count, metavar="N", help="leave out the steps past N tokens")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default="compare.png",
-        metavar="FILE",
-        help=f"the plot, as {', '.join(FORMATS)} (default: compare.png)",
-    )
+    parser.add_output("compare.png", f"the plot, as {', '.join(FORMATS)}")
     args = parser.parse_intermixed_args(argv)
 
     output = args.output.expanduser()

@@ -141,10 +141,8 @@ class RunFolder:
         for line in kept:  # Version 0.7 logged only the speed.
             took = config.batch_size * config.seq_len / line["tokens_per_second"]
             self.seconds = line.get("seconds", self.seconds + took)
-        if len(kept) < step:
-            logger.warning(
-                "%s has lost %d of its %d steps, which the plot will lack", self.metrics, step - len(kept), step
-            )
+        if (lost := step - len(kept)) > 0:
+            logger.warning("%s has lost %d of its %d steps, which the plot will lack", self.metrics, lost, step)
         atomic.write_file(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:

@@ -41,11 +41,10 @@ class Parked(TorchFunctionMode):
         kwargs, storages = kwargs or {}, []
         if function.__name__ not in ("__get__", "untyped_storage", "size", "dim", "numel"):  # These read no values.
             given = [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, list | tuple) else [arg])]
-            storages = [
-                x.untyped_storage() for x in given if isinstance(x, Tensor) and self._restore(x.untyped_storage())
-            ]
+            storages = [x.untyped_storage() for x in given if isinstance(x, Tensor)]
+        restored = [storage for storage in storages if self._restore(storage)]
         result = function(*args, **kwargs)
-        for storage in storages:
+        for storage in restored:
             self._park(storage)
         return result
 

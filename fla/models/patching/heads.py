@@ -66,15 +66,12 @@ def causal_lm_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     has_none = documents.offsets is not None or decoder.gradient_checkpointing
     is_unasked = is_unasked and not (has_none or is_sharded or is_deepspeed_zero3_enabled())
     output = call_unpatched(twin, call | {"use_cache": False} if is_unasked else call)
-    late: dict[str, Any] = {
-        "logits": LateLogits(Head(head, output.logits, output.loss, is_sharded), autocast_dtype(output.logits))
-    }
-    if is_unasked:
-        again = call | {"labels": None, "use_cache": True, "logits_to_keep": 1}
-        late[CACHE_KEY] = LateCache(
-            lambda: call_unpatched(model, again)[CACHE_KEY], [inputs_of(call), *model.parameters()]
-        )
-    return with_late_fields(output, **late)
+    logits = LateLogits(Head(head, output.logits, output.loss, is_sharded), autocast_dtype(output.logits))
+    if not is_unasked:
+        return with_late_fields(output, logits=logits)
+    again = call | {"labels": None, "use_cache": True, "logits_to_keep": 1}
+    cache = LateCache(lambda: call_unpatched(model, again)[CACHE_KEY], [inputs_of(call), *model.parameters()])
+    return with_late_fields(output, logits=logits, **{CACHE_KEY: cache})
 
 
 def takes_our_loss(model: Any, call: dict[str, Any]) -> bool:
@@ -91,9 +88,6 @@ def can_slice(head: Any, model: Any) -> bool:
     """A head that gathers its own weights must be called equally often on every rank, and some adapters go by rows."""
     if type(head) is Linear:
         return True
-    gathers = (
-        is_deepspeed_zero3_enabled()
-        or is_fsdp_managed_module(model)
-        or (torch.distributed.is_initialized() and has_hooks(head))
-    )
-    return not (gathers or has_peft_hooks(head))
+    is_sharded = is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model)
+    may_gather = torch.distributed.is_initialized() and has_hooks(head)
+    return not (is_sharded or may_gather or has_peft_hooks(head))

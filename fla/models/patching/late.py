@@ -46,11 +46,8 @@ class Head:
             self.before_change()
 
     def weights(self) -> list[Tensor]:
-        return (
-            [x for x in self.layer if isinstance(x, Tensor)]
-            if type(self.layer) is Linear
-            else [*self.layer.parameters()]
-        )
+        parts = self.layer if type(self.layer) is Linear else self.layer.parameters()
+        return [x for x in parts if isinstance(x, Tensor)]
 
     @torch.enable_grad()
     def before_change(self) -> None:
@@ -81,16 +78,10 @@ class Head:
         return self.logits
 
 
-def watch(late: "Head | LateCache", start: Tensor) -> None:
-    """Tell it when a backward pass reaches `start`, and when an optimizer is about to change its weights."""
-    watch_optimizers()
-    if start.requires_grad:
-        tell = weakref.WeakMethod(late.before_backward)
-        start.register_hook(lambda _: (method := tell()) and method())
-
-
 @functools.cache
 def watch_optimizers() -> None:
+    """Tell what is unread when an optimizer is about to change its weights."""
+
     def before_step(optimizer: Any, *_: Any) -> None:
         trained = {id(x) for group in optimizer.param_groups for x in group["params"]} if UNREAD else ()
         for late in list(UNREAD):
@@ -212,6 +203,9 @@ def forming_fields(kind: Any) -> type:
 
 def with_late_fields(output: Any, **fields: Any) -> Any:
     """`output.logits` are the hidden states so far."""
-    for late in fields.values():
-        watch(getattr(late, "head", late), output.logits if output.logits.requires_grad else output.loss)
+    watch_optimizers()
+    start = output.logits if output.logits.requires_grad else output.loss
+    for late in fields.values() if start.requires_grad else ():  # Tell each when a backward pass reaches it.
+        tell = weakref.WeakMethod(getattr(late, "head", late).before_backward)
+        start.register_hook(lambda _, tell=tell: (method := tell()) and method())
     return forming_fields(output.__class__)(**{**output, **fields})

@@ -6,6 +6,7 @@ the CPU, so the model's own weights may be quantised, sharded or not yet loaded.
 
 import contextlib
 import copy
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -90,7 +91,7 @@ class StandIn(nn.Module):
         return (y, None) if self.is_attention else y
 
 
-def twin_of(module: Any, kind: Any, generator: torch.Generator) -> nn.Module:
+def twin_of(module: Any, kind: Any, draw: Callable[..., Tensor]) -> nn.Module:
     """A part with the module's settings, random weights and a hidden size of 16. A block gets stand-ins."""
     twin, width = object.__new__(kind), NARROW["hidden_size"]
     nn.Module.__init__(twin)
@@ -99,36 +100,28 @@ def twin_of(module: Any, kind: Any, generator: torch.Generator) -> nn.Module:
     if hasattr(twin, "config"):
         twin.config = copy.deepcopy(getattr(twin.config, "config", twin.config))
         twin.config._attn_implementation = "sdpa"
-
-    def draw(*shape: int) -> nn.Parameter:
-        return nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float32))
-
     if hasattr(module, "weight"):
-        twin.weight = draw(*getattr(module.weight, "ds_shape", module.weight.shape))
+        twin.weight = nn.Parameter(draw(getattr(module.weight, "ds_shape", module.weight.shape)))
     for number, (name, child) in enumerate(module.named_children(), 1):
         if kind.__name__.endswith("DecoderLayer"):
             child = StandIn(number, name == "self_attn" and getattr(module, "block_type", None) != "linear_attention")
         elif name.endswith("_proj"):
             shape = (width, child.in_features) if name in ("o_proj", "down_proj") else (child.out_features, width)
             child = nn.Linear(shape[1], shape[0], bias=False, device="meta")
-            child.weight = draw(*shape)
+            child.weight = nn.Parameter(draw(shape))
         elif name.endswith("_norm"):
             child = getattr(child, "original_module", child)  # PEFT may have wrapped it.
-            child = twin_of(child, getattr(child, "unpatched", type(child)), generator)
+            child = twin_of(child, getattr(child, "unpatched", type(child)), draw)
         setattr(twin, name, child)
     return twin.eval()
 
 
 def probe_part(module: Any, kind: type, patch: Callable[[nn.Module], None]) -> bool:
     """Whether patching leaves a norm, an MLP, a softmax layer or a block of this class with the same results."""
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32)
-
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     try:
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch_functions(kind):
-            twin: Any = twin_of(module, kind, generator)
+            twin: Any = twin_of(module, kind, draw)
             sizes = torch.tensor([1e-3, 1, 100], dtype=torch.float32)[:, None, None]  # For epsilons, and for clamps
             more: dict[str, Any] = {}
             x = draw(3, 5, len(twin.weight) if hasattr(twin, "weight") else NARROW["hidden_size"]) * sizes
