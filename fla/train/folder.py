@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from transformers.utils import flatten_dict
 
 from fla.cli import atomic
 from fla.data.entries import OPTIONS
@@ -220,13 +221,8 @@ def recorded_config(path: Path) -> TrainConfig | None:
 
 def _comparable(config: TrainConfig) -> dict[str, Any]:
     settings = dataclasses.asdict(config)
-    settings = dict(_flattened(settings.pop("model"), "model.")) | settings
+    settings = {key: x for key, x in flatten_dict(settings.pop("model"), "model").items() if x != {}} | settings
     return settings | {key: os.path.normpath(settings[key]) for key in _PATH_KEYS if isinstance(settings[key], str)}
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _shown(settings: Mapping[str, Any], key: str) -> str:
