@@ -8,10 +8,10 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def exit_on_error(*others: type[Exception]) -> Iterator[None]:
+def exit_on_error(kinds: tuple[type[Exception], ...] = (ValueError, OSError)) -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError, *others) as error:
+    except kinds as error:
         raise SystemExit(f"error: {error}") from error
 
 

@@ -66,8 +66,9 @@ def with_our_names(config: Any) -> Any:
         if isinstance(names := getattr(config, key, None), dict | list | set):
             ours = [re.sub(r"\bembed_tokens$", NAME, x) if isinstance(x, str) else x for x in names]
             if ours != list(names):
-                renamed = zip(ours, names.values(), strict=True) if isinstance(names, dict) else ours
-                changes[key] = type(names)(renamed)
+                changes[key] = (
+                    dict(zip(ours, names.values(), strict=True)) if isinstance(names, dict) else type(names)(ours)
+                )
     if not changes or getattr(config, "_was_saved", False):  # A saved adapter that has the name was trained without.
         return config
     vars(config := copy.copy(config)).update(changes)

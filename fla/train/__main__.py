@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
 
     logging.disable_progress_bar()
     launcher = os.getppid()
-    with exit_on_error(RuntimeError):
+    with exit_on_error((ValueError, OSError, RuntimeError)):
         config = _config_of(args)
         if args.tokenize_only:
             import_all(config.imports)
