@@ -1,4 +1,4 @@
-"""Time fine-tuning jobs, ops, layers and models beside flash-linear-attention, the peer.
+"""Time fine-tuning, generation, ops, layers and models beside flash-linear-attention, the peer.
 
 This writes results.json after each case, and report.md and sweep.png at the end.
 Every side's kernels are compiled first, on all cores. Then the sides take turns at each case, so that a timing, or the
@@ -46,7 +46,6 @@ def compile_side(side: str, cases: list[str], client: Client) -> None:
 
 def make_plan(patterns: list[str], sides: list[str]) -> Plan:
     cases = select(patterns)
-    cases += [CASES[case].versus for case in cases]
     plan = {side: [case for case in select(SIDES[side].cases) if case in cases] for side in SIDES if side in sides}
     if not any(plan.values()):
         raise ValueError(f"none of these cases is run by {', '.join(sides)}")
@@ -122,7 +121,7 @@ def benchmark(args: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--cases", nargs="+", default=["*"], help="such as finetune, kda:train, gdn, '*:long' or sweep (default: all)")
+    add("--cases", nargs="+", default=["*"], help="such as finetune, generate, kda:train or '*:long' (default: all)")
     add("--sides", nargs="+", default=list(SIDES), choices=SIDES, help="default: all; cudnn and no-wgmma need Hopper")
     add("--peer", default="0.6.2", help="a release, or a folder of its and the stack's wheels (default: %(default)s)")
     add("--cudnn", default="1.35.1", help="the same for nvidia-cudnn-frontend (default: %(default)s)")

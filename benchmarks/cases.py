@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from benchmarks import finetuning, models, nvidia, patched
+from benchmarks import finetuning, generation, models, nvidia, patched
 from benchmarks.calls import Call, Shape
 from benchmarks.ops import channel_gla, decode, delta, gdn, gdn2, gla, kda, sdpa
 
@@ -21,7 +21,6 @@ class Case(NamedTuple):
     passes: tuple[str, ...] = ("forward", "step")  # None, if the call is a whole job
     host_bound: bool = False  # Judged by wall time, not by the kernels' time
     tuned_on: str = ""  # Another case, whose autotuning the peer reuses here
-    versus: str = ""  # Another case, whose figure for the peer stands for this one's
     needs: str = ""  # A module that is slow to import
 
 
@@ -29,7 +28,7 @@ TRAIN, PACKED = Shape(8, 4096, 16, 16), Shape(1, 32768, 16, 16, packed_median=ma
 TALL, HALF = Shape(8, 4096, 8, 8, V=256), TRAIN._replace(dtype=torch.float16)
 LONG, SHORT = Shape(1, 65536, 4, 4), Shape(1, 512, 16, 16)
 SWEPT = {"kda": ("KDA", kda), "gdn": ("Gated DeltaNet", gdn), "sdpa": ("Causal SDPA", sdpa)}
-PROMPT, TOKEN = Shape(1, 512, 8, 8), Shape(1, 1, 32, 32)
+CHAT, ROLLOUT, TOKEN = Shape(1, 512, 16, 16), Shape(64, 256, 16, 16), Shape(1, 1, 32, 32)
 PRETRAINED = {"kda": "kda-340m", "gdn": "gated-deltanet-340m", "hybrid": "kda-hybrid-340m"}
 PRETRAINING_SHAPES = (Shape(8, 4096, 8, 8), Shape(1, 32768, 8, 8))
 FINE_TUNING = Shape(1, 8192, 16, 32, packed_median=PACKED.packed_median)
@@ -41,7 +40,8 @@ all_weights = partial(tuning, "Qwen3.5-0.8B, all weights", partial(finetuning.jo
 lora = partial(tuning, "Qwen3.5-4B, LoRA, checkpointing", partial(finetuning.job, size="4B", lora=True))
 layers = partial(Case, shape=TRAIN, group="layers", needs="fla.models")
 patching = partial(Case, group="patched", passes=("step",), needs="transformers.modeling_utils")
-generation = partial(Case, shape=PROMPT, group="generation", passes=(), needs="fla.models")
+kda_job = partial(Case, group="generation", passes=(), needs="fla.models")
+qwen_job = partial(kda_job, needs="transformers.modeling_utils")
 pretraining = partial(Case, group="pretraining", passes=(), needs="fla.models")
 
 CASES = {
@@ -91,9 +91,11 @@ CASES = {
         partial(patched.mixer, model_type="kimi_linear", width=2304),
         FINE_TUNING._replace(heads=32),
     ),
-    "generate:short": generation("Plain", models.generate),
-    "graphed:short": generation(
-        "Static cache", partial(models.generate, cache_implementation="static"), versus="generate:short"
+    "generate:kda:chat": kda_job("KDA 1.3B, greedy", generation.job, CHAT),
+    "generate:kda:rollout": kda_job("KDA 1.3B, sampled", partial(generation.job, sampled=True), ROLLOUT),
+    "generate:qwen:chat": qwen_job("Qwen3.5-0.8B, greedy", partial(generation.job, qwen="0.8B"), CHAT),
+    "generate:qwen:rollout": qwen_job(
+        "Qwen3.5-4B, sampled", partial(generation.job, qwen="4B", sampled=True), ROLLOUT._replace(value_heads=32)
     ),
 }
 for shape in PRETRAINING_SHAPES:

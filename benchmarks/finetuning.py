@@ -47,19 +47,28 @@ def flash_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **m
 
 def use_the_stack(model: Any) -> None:
     """`fla` is the peer here, whose ops transformers has found. This changes transformers for the whole process."""
-    # TRL's head takes one helper, for sharded weights, from a module that would import `datasets`.
-    helpers: Any = SimpleNamespace(maybe_gather_lm_head_ctx=lambda *_: contextlib.nullcontext())
-    sys.modules.setdefault("trl.trainer.utils", helpers)
     from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
-    from transformers import AttentionInterface
-    from trl.kernels import ChunkedLogProbFunction
 
     from fla.modules import FusedRMSNormGated
     from fla.modules.causal_conv1d import causal_conv1d
 
     def convolve(x: Tensor, weight: Tensor, bias: Any = None, activation: Any = None, **marks: Any) -> Tensor:
         """In place of causal-conv1d's, which has no wheel."""
-        return causal_conv1d(x.mT, weight, bias, activation=activation, cu_seqlens=marks["cu_seq_lens_q"])[0].mT
+        return causal_conv1d(x.mT, weight, bias, activation=activation, cu_seqlens=marks.get("cu_seq_lens_q"))[0].mT
+
+    vars(sys.modules[type(model).__module__])["causal_conv1d_fn"] = convolve
+    for mixer in [layer.linear_attn for layer in model.model.layers if hasattr(layer, "linear_attn")]:
+        mixer.norm = FusedRMSNormGated(mixer.head_v_dim, eps=model.config.rms_norm_eps).to(mixer.norm.weight)
+    apply_liger_kernel_to_qwen3_5(model=model, fused_linear_cross_entropy=False)
+
+
+def train_on_the_stack(model: Any) -> None:
+    """Add the attention and the loss for packed rows."""
+    # TRL's head takes one helper, for sharded weights, from a module that would import `datasets`.
+    helpers: Any = SimpleNamespace(maybe_gather_lm_head_ctx=lambda *_: contextlib.nullcontext())
+    sys.modules.setdefault("trl.trainer.utils", helpers)
+    from transformers import AttentionInterface
+    from trl.kernels import ChunkedLogProbFunction
 
     def forward(labels: Tensor, **inputs: Any) -> Any:
         """As in SFTTrainer: the decoder, and then the fused head on the tokens that have a label."""
@@ -68,21 +77,24 @@ def use_the_stack(model: Any) -> None:
         found = ChunkedLogProbFunction.apply(hidden[scored], model.lm_head.weight, None, targets[scored], *settings)
         return SimpleNamespace(loss=-found[0].mean())
 
-    vars(sys.modules[type(model).__module__])["causal_conv1d_fn"] = convolve
-    for mixer in [layer.linear_attn for layer in model.model.layers if hasattr(layer, "linear_attn")]:
-        mixer.norm = FusedRMSNormGated(mixer.head_v_dim, eps=model.config.rms_norm_eps).to(mixer.norm.weight)
-    apply_liger_kernel_to_qwen3_5(model=model, fused_linear_cross_entropy=False)
     AttentionInterface.register("varlen", flash_attention)
     model.config._attn_implementation = "varlen"
     model.forward = forward
 
 
-def job(shape: Shape, size: str, lora: bool = False, stack: bool = False, layers: int | None = None) -> Call:
-    """The call is a whole step on one of ROWS rows. If `checked`, it gives the loss and the gradients' norm."""
+def qwen(shape: Shape, size: str, stack: bool, layers: int | None) -> Any:
     settings = COMMON | SIZES[size] | {"num_key_value_heads": SIZES[size]["num_attention_heads"] // 4}
     model = patched.build(shape, "qwen3_5_text", settings | ({"num_hidden_layers": layers} if layers else {}))
     if stack:
         use_the_stack(model)
+    return model
+
+
+def job(shape: Shape, size: str, lora: bool = False, stack: bool = False, layers: int | None = None) -> Call:
+    """The call is a whole step on one of ROWS rows. If `checked`, it gives the loss and the gradients' norm."""
+    model = qwen(shape, size, stack, layers)
+    if stack:
+        train_on_the_stack(model)
     torch.manual_seed(0)
     rows = [packed_row(shape, seed) for seed in range(ROWS)]
     if lora:

@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.calls import DEVICE, Call
 from benchmarks.cases import Case
 from benchmarks.finetuning import ROWS
+from benchmarks.generation import FEW_TOKENS, NEW_TOKENS, REPEATS
 
 ROUNDS, CALLS = 4, 3
 # Other gradients are sums over all tokens, in which rounding can dominate.
@@ -123,9 +124,17 @@ def traced_figures(case: Case, call: Call) -> dict[str, Any]:
 
 
 def generation_figures(call: Call) -> dict[str, Any]:
-    run = partial(call.function, **call.inputs)
-    run()
-    return wall_figures(run, rounds=5)
+    """A short call and a whole one differ only by new tokens. The peak is what torch reserved, with any CUDA graphs."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        traffic = call.function()[1]
+        few, whole = (wall_figures(partial(call.function, n), REPEATS)["rounds_ms"] for n in (FEW_TOKENS, NEW_TOKENS))
+    except torch.OutOfMemoryError:
+        return {"out_of_memory": True}
+    figures = {"token_ms": (min(whole) - min(few)) / (NEW_TOKENS - FEW_TOKENS), "wall_ms": min(whole)}
+    figures["peak_gb"] = torch.cuda.max_memory_reserved() / 1e9
+    return figures | {"traffic_bytes": traffic, "short_rounds_ms": few, "rounds_ms": whole}
 
 
 def pretraining_figures(call: Call) -> dict[str, Any]:

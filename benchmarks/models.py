@@ -11,7 +11,7 @@ from benchmarks import calls
 from benchmarks.calls import HEAD_SIZE, Call, Shape, initial_dt_bias, normal, uniform
 from benchmarks.sides import ROOT
 
-VOCABULARY, NEW_TOKENS, GENERATING_LAYERS = 32000, 16, 24
+VOCABULARY = 32000
 LLAMA_MLP_WIDTH = 3200  # Makes up for the weights of the recurrent layers' gates
 
 
@@ -46,25 +46,15 @@ def layer(shape: Shape, name: str) -> Call:
     )
 
 
-def kda_model(shape: Shape, layers: int) -> Any:
+def loss(shape: Shape) -> Call:
     from fla.models import KDAConfig, KDAForCausalLM
 
     sizes: dict[str, Any] = {"hidden_size": shape.heads * HEAD_SIZE, "num_heads": shape.heads, "vocab_size": VOCABULARY}
     with torch.device(calls.DEVICE):
-        model = KDAForCausalLM(KDAConfig(**sizes, num_hidden_layers=layers, fuse_linear_cross_entropy=True))
-    return with_common_weights(model)
-
-
-def loss(shape: Shape) -> Call:
-    model = kda_model(shape, layers=2).train()
+        model = KDAForCausalLM(KDAConfig(**sizes, num_hidden_layers=2, fuse_linear_cross_entropy=True))
+    model = with_common_weights(model).train()
     inputs = {"ids": random_tokens(shape)}
     return Call(lambda ids: (model(ids, labels=ids).loss,), inputs, dict(model.named_parameters()))
-
-
-def generate(shape: Shape, layers: int = GENERATING_LAYERS, **options: Any) -> Call:
-    model = kda_model(shape, layers).eval()
-    options |= {"do_sample": False, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    return Call(lambda ids: (model.generate(ids, **options),), {"ids": random_tokens(shape)})
 
 
 def model_settings(config: str) -> dict[str, Any]:

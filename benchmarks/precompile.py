@@ -3,15 +3,18 @@
 The process is of no use afterwards. Whatever is missed here is compiled when it is first launched, only more slowly.
 """
 
+import contextlib
 import gc
 import hashlib
 import multiprocessing
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import triton
 
@@ -36,6 +39,19 @@ def record_requests() -> None:
 
     triton.JITFunction._do_compile = record
     triton.runtime.Autotuner._bench = record_candidate
+
+
+@contextlib.contextmanager
+def with_our_loop() -> Iterator[None]:
+    """FLA_REPLAY=0 also sends `generate` to transformers' loop, which has other kernels. Here it only stops replays."""
+    from fla.utils import setting_of
+
+    with mock.patch.dict(os.environ, FLA_REPLAY="1"), mock.patch("fla.runtime.replay.setting_of", lambda name: "0"):
+        setting_of.cache_clear()
+        try:
+            yield
+        finally:
+            setting_of.cache_clear()
 
 
 def compile_request(name: str, claims: Path) -> str | None:

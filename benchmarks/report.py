@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks import tables
-from benchmarks.cases import FINE_TUNING, PROMPT, TRAIN
+from benchmarks.cases import FINE_TUNING, TRAIN
 from benchmarks.finetuning import RANK
-from benchmarks.models import GENERATING_LAYERS, NEW_TOKENS, VOCABULARY
+from benchmarks.generation import FEW_TOKENS, NEW_TOKENS, REPEATS, TOP_K, TOP_P
+from benchmarks.models import VOCABULARY
 from benchmarks.nvidia import PLANS
 from benchmarks.sides import SIDES
 from benchmarks.tuning import CANDIDATE_MS
@@ -33,10 +34,14 @@ transformers' own modules on {FINE_TUNING.tokens:,} packed tokens in bf16: unpat
 `fla.patch`.
 Only time and memory are compared, since documents leak through the unpatched mixers."""
 GENERATION_NOTE = f"""\
-Wall milliseconds for a prompt of {PROMPT.tokens} tokens and {NEW_TOKENS} greedy ones after it, \
-in a KDA model of {GENERATING_LAYERS} layers and {PROMPT.heads} heads.
-With a static cache ours replays a CUDA graph, and each call's time includes capturing it.
-The peer has no static cache, so its figure is the plain one in both rows. Its kernels are not tuned here."""
+A job is a plain `generate` of {NEW_TOKENS} new tokens, with random bf16 weights. Sampling uses `top_k={TOP_K}` and
+`top_p={TOP_P}`, on prompts that are padded on the left. Each call has another prompt length, a few tokens below the one
+shown. Each cell has the other side's figure, then ours. For KDA that side is flash-linear-attention's own model. For
+Qwen3.5 it is transformers with flash-linear-attention's ops, convolution and gated norm and with Liger Kernel, and ours
+is `fla.patch`. The other side is bound by the CPU, so its kernels are not autotuned.
+Times are wall times, the best of {REPEATS} calls after a warm-up. The time per token comes from the difference between
+calls of {NEW_TOKENS} and {FEW_TOKENS} new tokens. Its memory bound is the time to read the weights, keys and values and
+to read and write the float32 states, at the speed of a copy. The peak is all that torch reserved."""
 PRETRAINING_NOTE = """\
 Forward, backward, clipping and fused AdamW by wall time, with float32 weights under bf16 autocast and no torch.compile.
 The peak includes weights and optimizer. Llama holds all its logits at once, and ours a slice at a time."""
@@ -87,6 +92,7 @@ def costliest_kernel(results: dict[str, Any]) -> str:
 def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]:
     """Each table, after its title and its note."""
     yield "Fine-tuning", FINETUNING_NOTE, tables.finetuning_table(results)
+    yield "Generation", GENERATION_NOTE, tables.generation_table(results)
     for name, title in tables.PASSES.items():
         yield title, "", tables.ops_table(results, name)
     no_wgmma = tables.pair_table(results, "peer-no-wgmma", "ours-no-wgmma", of=any)
@@ -95,7 +101,6 @@ def sections(results: dict[str, Any]) -> Iterator[tuple[str, str, tables.Table]]
     yield f"Beside cuDNN {results['facts'].get('cudnn', '')}", CUDNN_NOTE, tables.pair_table(results, "cudnn", "ours")
     yield "Layers and model", LAYERS_NOTE + costliest_kernel(results), tables.layers_table(results)
     yield "Patched mixers", PATCHED_NOTE, tables.layers_table(results, "patched")
-    yield "Generation", GENERATION_NOTE, tables.generation_table(results)
     yield "Pretraining", PRETRAINING_NOTE, tables.pretraining_table(results)
     for name, title in tables.PASSES.items():
         yield f"{title}, for one sequence of 16 heads", "", tables.sweep_table(results, name)

@@ -22,13 +22,14 @@ class Side(NamedTuple):
 
 
 OPS = ("kda", "kdastrong", "kdabound", "gdn", "gla", "delta", "channelgla", "gdn2", "decode")
-SHARED = (*OPS, "kdalayer", "gdnlayer", "model", "patched", "generate", "sweep:kda", "sweep:gdn")
+SHARED = (*OPS, "kdalayer", "gdnlayer", "model", "patched", "generate:kda", "sweep:kda", "sweep:gdn")
+QWEN = ("finetune", "generate:qwen")
 NO_WGMMA_CASES = ("kda:train", "kdabound:train", "gdn:train", "gdn:grouped", "gdn:wide")
 PEER_ENV, NO_WGMMA = {"TRITON_STORE_BINARY_ONLY": "1"}, {"DISABLE_MMA_V3": "1"}
 SIDES = {
     "peer": Side("Peer", SHARED, env=PEER_ENV),
-    "stack": Side("Stack", ("finetune",), env=PEER_ENV | {"USE_HUB_KERNELS": "NO"}, options={"stack": True}),
-    "ours": Side("Ours", (*SHARED, "finetune", "cudnn", "graphed", "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
+    "stack": Side("Stack", QWEN, env=PEER_ENV | {"USE_HUB_KERNELS": "NO"}, options={"stack": True}),
+    "ours": Side("Ours", (*SHARED, *QWEN, "cudnn", "pretrain:kda", "pretrain:gdn", "pretrain:hybrid")),
     "no-gluon": Side("Without Gluon", OPS, env={"FLA_GLUON": "0"}),
     "fastmath": Side("`fastmath=True`", ("kda:train",), options={"fastmath": True}),
     "no-recompute": Side("`disable_recompute=True`", ("kda:train", "gdn:train"), options={"disable_recompute": True}),

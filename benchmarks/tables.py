@@ -47,22 +47,33 @@ def cost_cells(figures: dict[str, Any]) -> list[str]:
     return [" / ".join(str(x.get("launches", "-")) for x in pair), peaks + ratio(*(x.get("peak_mb") for x in pair))]
 
 
+def job_cell(rows: dict[str, Any], name: str) -> str:
+    """The other side's figure, then ours."""
+
+    def cell(row: dict[str, Any]) -> str:
+        return number(row[name]) if name in row else "out of memory" if "out_of_memory" in row else "failed"
+
+    pair = [rows.get("stack") or rows.get("peer", {}), rows.get("ours", {})]
+    return " / ".join(cell(x) if x else "-" for x in pair) + ratio(*(x.get(name) for x in pair))
+
+
 def finetuning_table(results: dict[str, Any]) -> Table:
     figures = {"wall_ms": "Wall ms", "kernel_ms": "Kernel ms", "peak_gb": "Peak GB"}
     lines = [["Job", "Tokens", *figures.values()]]
-
-    def cell(row: dict[str, Any], name: str) -> str:
-        return number(row[name]) if name in row else "out of memory" if "out_of_memory" in row else "failed"
-
     for key, rows in cases_in(results, "finetuning").items():
-        pair = [rows.get(side, {}) for side in ("stack", "ours")]
-        cells = [" / ".join(cell(x, f) if x else "-" for x in pair) + ratio(*(x.get(f) for x in pair)) for f in figures]
-        lines.append([CASES[key].label, f"{CASES[key].shape.tokens:,}", *cells])
+        lines.append([CASES[key].label, f"{CASES[key].shape.tokens:,}", *(job_cell(rows, name) for name in figures)])
     return lines
 
 
+def traffic_cell(results: dict[str, Any], figures: dict[str, Any]) -> str:
+    """The time that a copy takes to move as many bytes."""
+    moved = [x["traffic_bytes"] for x in figures.values() if "traffic_bytes" in x]
+    bandwidth = results["facts"].get("bytes_per_ms")
+    return number(moved[-1] / bandwidth) if moved and bandwidth else ""
+
+
 def ops_table(results: dict[str, Any], name: str) -> Table:
-    cases, bandwidth = cases_in(results, "ops"), results["facts"].get("bytes_per_ms")
+    cases = cases_in(results, "ops")
     sides = [side for side in SIDES if not SIDES[side].variant_of and any(side in rows for rows in cases.values())]
     header = ["Op", SHAPE, *(SIDES[side].label for side in sides)]
     lines = [[*header, "Traffic alone", "Launches", "Peak MB"]]
@@ -72,9 +83,7 @@ def ops_table(results: dict[str, Any], name: str) -> Table:
             figures = {side: row[name] for side, row in rows.items() if name in row}
             times = {side: x["wall_ms" if case.host_bound else "kernel_ms"] for side, x in figures.items()}
             label = case.label + (", wall time" if case.host_bound else "")
-            shape = shape_cell(case.shape)
-            moved = [x["traffic_bytes"] for x in figures.values()]
-            traffic = number(moved[-1] / bandwidth) if moved and bandwidth else ""
+            shape, traffic = shape_cell(case.shape), traffic_cell(results, figures)
             lines.append([label, shape, *time_cells(rows, times, sides), traffic, *cost_cells(figures)])
     return lines
 
@@ -107,13 +116,11 @@ def layers_table(results: dict[str, Any], group: str = "layers") -> Table:
 
 
 def generation_table(results: dict[str, Any]) -> Table:
-    lines = [["`generate`", "Peer", "Ours"]]
-    for key, own in cases_in(results, "generation").items():
-        peers = results["cases"].get(CASES[key].versus or key, {})
-        found = {"peer": peers.get("peer"), "ours": own.get("ours")}
-        rows = {side: row for side, row in found.items() if row}
-        times = {side: row["wall_ms"] for side, row in rows.items() if "wall_ms" in row}
-        lines.append([CASES[key].label, *time_cells(rows, times, ["peer", "ours"])])
+    lines = [["Job", f"Batch {TIMES} prompt", "ms per token", "Memory bound, ms", "Whole call, ms", "Peak GB"]]
+    for key, rows in cases_in(results, "generation").items():
+        batch, tokens, *_ = CASES[key].shape
+        token, *rest = (job_cell(rows, name) for name in ("token_ms", "wall_ms", "peak_gb"))
+        lines.append([CASES[key].label, f"{batch} {TIMES} {tokens}", token, traffic_cell(results, rows), *rest])
     return lines
 
 

@@ -71,6 +71,8 @@ class Worker:
         case, options = CASES[name], SIDES[self.settings.side].options or {}
         if self.settings.task == "compile" and case.group in ("finetuning", "generation", "pretraining"):
             options = options | {"layers": COMPILED_LAYERS}
+            if case.group == "generation":  # No kernel runs, and sampling from garbage fails an assertion on the GPU.
+                options["sampled"] = False
         torch.manual_seed(0)
         return case.draw(case.shape, **options)
 
@@ -91,8 +93,7 @@ class Worker:
                 self.run_once(tuned_on)
         if self.settings.task == "measure":
             return measure.measure(case, self.draw(name))
-        if not case.versus:  # Such a case has the other's kernels.
-            self.run_once(name)
+        self.run_once(name)
         return {}
 
     def answer(self, request: str) -> dict[str, Any]:
@@ -103,6 +104,9 @@ class Worker:
         if request == "compile":
             errors = precompile.compile_requests(Path(self.settings.scratch), self.settings.jobs)
             return {"kernels": len(precompile.REQUESTS), "errors": errors}
+        if (self.settings.task, self.settings.side, CASES[request].group) == ("compile", "ours", "generation"):
+            with precompile.with_our_loop():
+                return self.case(request)
         return self.case(request)
 
 

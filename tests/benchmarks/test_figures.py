@@ -114,14 +114,12 @@ def test_packed_lengths_have_their_median(name, median):
     assert statistics.median(lengths) == pytest.approx(median, rel=0.1)
 
 
-def test_layers_generation_and_pretraining_have_tables_of_their_own():
+def test_layers_and_pretraining_have_tables_of_their_own():
     slow_loss = row(6) | {"step": row(6)["step"] | {"kernels_us": ["30.0 a gemm", "40.0 scan", "30.0 a gemm"]}}
     results = results_of(
         {
             "kdalayer:train": {"peer": row(6), "ours": {"error": "fault"}},
             "model:train": {"peer": slow_loss, "ours": row(2)},
-            "generate:short": {"peer": {"wall_ms": 800}, "ours": {"wall_ms": 400}},
-            "graphed:short": {"ours": {"wall_ms": 80}},
             "pretrain:kda:4096": {"ours": {"parameters": 4.056e8, "wall_ms": 500, "peak_gb": 41.23}},
             "pretrain:gdn:4096": {"ours": {"error": "fault"}},
             "pretrain:llama:32768": {"sdpa": {"parameters": 4e8, "out_of_memory": True}},
@@ -132,17 +130,15 @@ def test_layers_generation_and_pretraining_have_tables_of_their_own():
     assert "2 layers | step | 6.00 | 2.00 (**3.00**) | 6 / 2 | 600 / 200 (**3.00**) |" in text
     assert "2 layers | forward" not in text and "| Traffic alone" not in text
     assert "60 % of its step in `a gemm`" in text
-    assert "| Plain | 800 | 400 (**2.00**) |\n| Static cache | 800 | 80.0 (**10.00**) |" in text
     assert "| `kda-340m` | 406M | 8 x 4,096 | 65,500 | 41.2 |" in text
     assert "| Llama, SDPA | 400M | 1 x 32,768 | out of memory |  |" in text
     assert report.problems(results) == ["kdalayer:train (ours), pretrain:gdn:4096 (ours): failed: fault"]
 
 
-def test_every_case_has_a_side_and_the_peer_generates_once():
+def test_every_case_has_a_side():
     plan = make_plan(["*"], list(SIDES))
     assert {case for own in plan.values() for case in own} == set(cases.CASES)
     assert {cases.CASES[case].group for case in plan["no-gluon"]} == {"ops"}
-    assert make_plan(["graphed"], ["peer", "ours"])["peer"] == ["generate:short"]
 
 
 def test_wall_time_is_the_median_round_over_its_calls(monkeypatch):

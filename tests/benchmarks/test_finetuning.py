@@ -88,7 +88,7 @@ def test_the_jobs_run_first_and_lead_the_report():
         return {"wall_ms": ms, "kernel_ms": ms / 2, "peak_gb": ms / 10, "samples": {"loss": [loss]}}
 
     plan = make_plan(["*"], list(SIDES))
-    assert plan["stack"] == plan["ours"][:4] == cases.select(["finetune"])
+    assert plan["stack"][:4] == plan["ours"][:4] == cases.select(["finetune"])
     rows = {
         "finetune:full": {"stack": row(240), "ours": row(100)},
         "finetune:short": {"ours": row(60)},

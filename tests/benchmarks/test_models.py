@@ -37,12 +37,6 @@ def test_layers_give_samples_that_do_not_depend_on_their_own_initialisation(name
     assert list(rows[0]["samples"]) == ["o", gradient] and any(rows[0]["samples"][gradient])
 
 
-@pytest.mark.parametrize("name", ["generate:short", "graphed:short"])
-def test_generation_gives_every_token(name):
-    call = cases.CASES[name].draw(TINY, layers=1)
-    assert call.function(**call.inputs)[0].shape == (TINY.batch, TINY.tokens + models.NEW_TOKENS)
-
-
 @pytest.mark.parametrize("name", cases.select(["pretrain:*:4096"]))
 def test_a_pretraining_step_updates_every_weight(name, monkeypatch):
     small = {"hidden_size": 32, "head_dim": 4, "intermediate_size": 32, "impl": None, "num_hidden_layers": 1}
