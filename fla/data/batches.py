@@ -1,7 +1,7 @@
 """Cuts a corpus into sequences, and packs them into batches."""
 
 import bisect
-import hashlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fla.data.held_out import Division, Span, gaps
+from fla.data.order import Order, Phase
 from fla.data.shards import Corpus
 
 
@@ -44,16 +45,16 @@ class Sequences:
     The last to train on is filled up from the first. The last held out may be short.
     """
 
-    def __init__(self, corpus: Corpus, length: int, division: Division) -> None:
+    def __init__(self, corpus: Corpus, length: int, division: Division, phases: Sequence[Phase] = ()) -> None:
         self.corpus, self.length, self.division = corpus, length, division
         self._trained, self._held = _Row(gaps(division.untrained, corpus.size)), _Row(division.scored)
         self.train_count, self.held_out_tokens = -(-self._trained.size // length), self._held.size
         self.held_out = [self.train_count + index for index in range(-(-self._held.size // length))]
+        self._order = functools.cache(functools.partial(Order, self._trained.size, length, phases=phases))
 
     def drawn(self, turn: int, seed: int) -> int:
-        """The sequence that is trained on after `turn` others. Each epoch is a new shuffle."""
-        epoch, index = divmod(turn, self.train_count)
-        return _shuffled(index, self.train_count, f"{seed} {epoch}")
+        """The sequence that this run trains on after `turn` others."""
+        return self._order(seed).drawn(turn)
 
     def pack(self, numbers: Sequence[int]) -> Batch:
         return pack((self, number) for number in numbers)
@@ -76,19 +77,3 @@ def pack(chosen: Iterable[tuple[Sequences, int]]) -> Batch:
     parts = (part for own, number in chosen for part in own.read(number))
     ids, targets, is_start = map(np.concatenate, zip(*parts, strict=True))
     return Batch(ids[None], targets[None], np.append(np.flatnonzero(is_start), len(ids)).astype(np.int32))
-
-
-def _shuffled(index: int, count: int, key: str) -> int:
-    """A permutation of range(count) that takes no memory and is the same under every release of every library.
-
-    A Feistel network permutes the numbers of 2 * `bits` bits, and is applied until the result is in range.
-    Resumed runs depend on this exact order.
-    """
-    bits = (count.bit_length() + 1) // 2
-    while True:
-        high, low = divmod(index, 2**bits)
-        for turn in range(6):
-            noise = int.from_bytes(hashlib.blake2s(f"{key} {turn} {low}".encode(), digest_size=8).digest())
-            high, low = low, (high + noise) % 2**bits
-        if (index := high * 2**bits + low) < count:
-            return index

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from fla.data.batches import Batch, Sequences, pack
 from fla.data.entries import Entry
 from fla.data.held_out import ByPosition, Division, Lineage, divide, untrained_part
+from fla.data.order import Place
 from fla.data.shards import Corpus, digest_of, load_corpus
 from fla.data.sources import RULES
 
@@ -91,12 +92,16 @@ def _in_one_source(key: str, entry: Entry) -> Iterator[None]:
 
 
 class Mix:
-    """The sequences of all sources under one numbering: with n sources, sequence k of source i is number k n + i."""
+    """The sequences of all sources under one numbering: with n sources, sequence k of source i is number k n + i.
 
-    def __init__(self, data: Data, length: int, eval_tokens: int) -> None:
-        self.data, count = data, len(data.shares)
+    `place` is where earlier runs have left the model's data.
+    """
+
+    def __init__(self, data: Data, length: int, eval_tokens: int, place: Place | None = None) -> None:
+        self.data, self._place, count = data, place or Place(), len(data.shares)
         whole = math.lcm(*(share.denominator for share in data.shares))
         self._weights = [int(share * whole) for share in data.shares]
+        self._before = taken_by(self._place.turn, self._weights)
         trained = data.corpora[:count]
         for entry, corpus in zip(data.entries, trained, strict=False):
             if corpus.size < 2 * length:
@@ -113,7 +118,10 @@ class Mix:
             everything = [(0, corpus.size)]
             scored = untrained_part(corpus, trained, data.lineage, self.lineage) if data.rules > 2 else everything
             divisions.append(Division(scored, everything))
-        self.parts = [Sequences(corpus, length, own) for corpus, own in zip(data.corpora, divisions, strict=True)]
+        self.parts = [
+            Sequences(corpus, length, own, self._place.phases.get(corpus.digest, ()))
+            for corpus, own in zip(data.corpora, divisions, strict=True)
+        ]
         for index, (entry, part) in enumerate(zip(data.entries, self.parts, strict=True)):
             if index < count and not part.train_count:
                 raise ValueError(f"data: all of {entry.name} is text that another source or an earlier phase holds out")
@@ -122,8 +130,14 @@ class Mix:
 
     def of_step(self, step: int, batch_size: int, seed: int) -> list[int]:
         """The sequences of a step, counted from 1, over all processes. Nothing depends on earlier calls."""
-        turns = (whose_turn(turn, self._weights) for turn in range((step - 1) * batch_size, step * batch_size))
-        return [self.parts[index].drawn(turn, seed) * len(self.parts) + index for index, turn in turns]
+        first, parts = self._place.turn + (step - 1) * batch_size, self.parts
+        turns = (whose_turn(turn, self._weights) for turn in range(first, first + batch_size))
+        return [parts[index].drawn(turn - self._before[index], seed) * len(parts) + index for index, turn in turns]
+
+    def place_after(self, sequences: int, seed: int) -> Place:
+        counts = zip(self.parts, taken_by(self._place.turn + sequences, self._weights), self._before, strict=False)
+        taken = {part.corpus.digest: count - before for part, count, before in counts}
+        return self._place.after(taken, self.parts[0].length, seed)
 
     def pack(self, numbers: Sequence[int]) -> Batch:
         places = (divmod(number, len(self.parts)) for number in numbers)
@@ -207,9 +221,20 @@ def whose_turn(turn: int, weights: Sequence[int]) -> tuple[int, int]:
     """
     if len(weights) == 1:
         return 0, turn
-    half, total = len(weights) // 2, sum(weights)
-    before, after = ((2 * count * sum(weights[:half]) + total) // (2 * total) for count in (turn, turn + 1))
+    half, before, after = len(weights) // 2, _to_first_half(turn, weights), _to_first_half(turn + 1, weights)
     if after > before:
         return whose_turn(before, weights[:half])
     index, own = whose_turn(turn - before, weights[half:])
     return half + index, own
+
+
+def taken_by(turns: int, weights: Sequence[int | Fraction]) -> list[int]:
+    """How many of the first turns each source has had."""
+    if len(weights) == 1:
+        return [turns]
+    half, first = len(weights) // 2, _to_first_half(turns, weights)
+    return taken_by(first, weights[:half]) + taken_by(turns - first, weights[half:])
+
+
+def _to_first_half(turns: int, weights: Sequence[int | Fraction]) -> int:
+    return (2 * turns * sum(weights[: len(weights) // 2]) + sum(weights)) // (2 * sum(weights))

@@ -1,6 +1,7 @@
 """Line plots, as image files."""
 
 import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +32,8 @@ def save_panels(path: Path, rows: Sequence[Sequence[Panel]]) -> None:
     """A grid with one legend: a name has the same style in every panel."""
     panels = [panel for row in rows for panel in row]
     styles = dict(zip(dict.fromkeys(name for panel in panels for name in panel.curves), itertools.cycle(_STYLES)))
-    figure = Figure(figsize=(2 + 5 * len(rows[0]), 1 + 3 * len(rows)), dpi=130, layout="constrained")
+    width, height = 2 + 5 * len(rows[0]), 1 + 3 * len(rows)
+    figure = Figure(figsize=(width, height), dpi=130, layout="constrained")
     lines = {}
     for axes, panel in zip(figure.subplots(len(rows), len(rows[0]), squeeze=False).flat, panels, strict=True):
         for name, points in panel.curves.items():
@@ -39,10 +41,12 @@ def save_panels(path: Path, rows: Sequence[Sequence[Panel]]) -> None:
                 marker = "o" if len(points) < 40 else ""
                 (lines[name],) = axes.plot(list(points), list(points.values()), lw=1, marker=marker, **styles[name])
         axes.set(xlabel=panel.x, xscale="log" if panel.log_x else "linear", ylim=panel.y_range)
-        axes.set_ylabel(panel.y, parse_math=False)
+        axes.set_ylabel(textwrap.fill(panel.y, 34), parse_math=False)
         axes.grid(alpha=0.3)
     if len(lines) > 1:
         with rc_context({"text.parse_math": False}):  # A folder's name may have dollar signs.
-            figure.axes[0].legend(lines.values(), lines)
+            legend = figure.legend(lines.values(), lines, loc="outside right upper")
+        inches = legend.get_window_extent().size / figure.dpi  # The panels keep their room.
+        figure.set_size_inches(width + inches[0], max(height, inches[1] + 0.3))
     with writing(path):
         figure.savefig(path)

@@ -35,6 +35,7 @@ _FLAGS = FLAGS | {
     "tokenizer": ("NAME", "a tokenizer's folder or hub name (default: bytes)"),
     "max_tokens": ("N", "tokenize no more than this"),
     "init_from": ("DIR", "start from this model's weights"),
+    "fork_from": ("CHECKPOINT", "go on from its weights, optimizer, step and place in the data, with new settings"),
     "imports": IMPORTS_FLAG,
     "steps": ("N", "optimizer steps"),
     "save_every": ("N", "steps between checkpoints"),

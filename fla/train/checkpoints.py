@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from fla.cli.atomic import atomic_folder
+from fla.data.order import Place
 from fla.data.tokenizer import document_marks
 from fla.models.contract import saving
 from fla.models.contract.limits import record_length
@@ -38,6 +39,22 @@ class Damaged(ValueError):
         return f"{folder} is damaged ({cause})"
 
 
+class Start(NamedTuple):
+    """Where a run began. Only a fork's own counts start above 0."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    earlier_tokens: int = 0  # These two were spent on the model before step 1, by other phases.
+    earlier_seconds: float = 0.0
+    place: Place = Place()
+
+    def metrics(self) -> dict[str, float]:
+        """What each line of the log says of the parent."""
+        keys = {"fork_step": self.step, "earlier_tokens": self.earlier_tokens, "earlier_seconds": self.earlier_seconds}
+        return {key: value for key, value in keys.items() if value}
+
+
 class Progress(NamedTuple):
     """What training.json holds. The batches and the learning rate follow from it and the config."""
 
@@ -47,6 +64,10 @@ class Progress(NamedTuple):
     data_rules: int
     sources: list[dict[str, Any]]  # `Mix.records`
     recipe: int = 1  # A run keeps the one that it began with.
+    start: Start = Start()
+    tokens: int = 0
+    seconds: float = 0.0
+    place: Place = Place()
     files: Sequence[str] = ()  # The names of those saved beside it
     sha256: Mapping[str, str] = {}  # The tensor files' checksums
 
@@ -55,10 +76,21 @@ def read_progress(folder: Path) -> Progress:
     try:
         fields = json.loads((folder / "training.json").read_text(encoding="utf-8"))
         if (version := fields.pop("format_version")) in range(1, FORMAT + 1):
+            if "start" in fields:
+                start = Start(**fields["start"] | {"place": Place(**fields["start"]["place"])})
+                fields |= {"start": start, "place": Place(**fields["place"])}
             return Progress(**(fields if version > 2 else _with_sources(fields)))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(folder, error) from None
     raise ValueError(f"{folder} has format version {version}, and this release reads up to {FORMAT}; upgrade fla-delta")
+
+
+def _as_json(record: Any) -> Any:
+    return {key: _as_json(x) for key, x in record._asdict().items()} if hasattr(record, "_asdict") else record
+
+
+def has_optimizer(folder: Path) -> bool:
+    return (folder / "exp_avg.safetensors").exists()
 
 
 def progress_or_none(folder: Path) -> Progress | None:
@@ -133,7 +165,11 @@ def save(
             if not files["model"][name].isfinite().all():
                 raise FloatingPointError(f"{name} is not finite after step {progress.step}")
         config, others, pad = saving.config_to_save(model), dict(untrained.files), tokenizer.pad_token_id
-        is_given = run.init_from or run.model.keys() & {"built", "max_position_embeddings", "model_max_length"}
+        is_given = (
+            run.init_from
+            or run.fork_from
+            or run.model.keys() & {"built", "max_position_embeddings", "model_max_length"}
+        )
         record_length(config, run.seq_len, is_only=not is_given)
         if optimizers is None:
             # Not in a checkpoint, whose config may go on with the run: that token's embedding would no longer train.
@@ -141,8 +177,9 @@ def save(
                 text.pad_token_id = pad
             config, files["model"] = saving.published(model, config, files["model"], untrained)
             others.pop(saving.WHOLE_CONFIG, None)
-        elif untrained.tensors:
-            files[saving.UNTRAINED] = untrained.tensors
+        else:
+            others["config.yaml"] = run.to_yaml().encode()
+            files.update({saving.UNTRAINED: untrained.tensors} if untrained.tensors else {})
         with atomic_folder(folder) as partial:
             try:
                 for kind, tensors in files.items():
@@ -156,7 +193,7 @@ def save(
                 raise OSError(f"{folder} could not be written: {error}; {advice}") from error
             names = sorted(path.name for path in partial.iterdir())
             record = progress._replace(files=names, sha256=_checksums(partial, [f"{x}.safetensors" for x in files]))
-            fields = {"format_version": FORMAT} | record._asdict()
+            fields = {"format_version": FORMAT} | _as_json(record)
             (partial / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
             for path in partial.glob("*.safetensors"):  # Some releases of safetensors let only the owner read.
                 shutil.copymode(partial / "training.json", path)

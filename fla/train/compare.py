@@ -103,11 +103,13 @@ def lay_out(runs: Runs) -> list[list[Panel]]:
 def caveats(runs: Runs, logs: Mapping[str, Path]) -> Iterator[str]:
     """What makes the table less than a fair comparison."""
     for name, steps in runs.items():
-        if lost := steps[-1].number - len(steps):
-            yield f"the log of {name} lacks {lost:,} of its {steps[-1].number:,} steps, so its time may be off"
-    lengths = [steps[-1].tokens for steps in runs.values()]
-    if max(lengths) - min(lengths) >= max(steps[-1].tokens / steps[-1].number for steps in runs.values()):
-        yield f"the runs differ in length; --max-tokens {min(lengths)} compares them where the shortest ends"
+        if lost := (own := steps[-1].number - steps[-1].fork_step) - len(steps):
+            yield f"the log of {name} lacks {lost:,} of its {own:,} steps, so its time may be off"
+    lasts = [steps[-1] for steps in runs.values()]
+    shortest, longest = min(last.tokens for last in lasts), max(last.tokens for last in lasts)
+    differ = longest - shortest >= max((last.tokens - last.earlier_tokens) / last.number for last in lasts)
+    if differ and all(steps[0].tokens <= shortest for steps in runs.values()):  # A second phase follows its parent.
+        yield f"the runs differ in length; --max-tokens {shortest} compares them where the shortest ends"
     saved = {name: found for name, log in logs.items() if log.name == LOG and (found := _progress_of(log.parent))}
     trained = {}
     scored: dict[str, dict[str, Hashable]] = defaultdict(dict)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fla.cli.imports import import_all
 from fla.data.entries import Entry, parse_entries
-from fla.data.settings import read_settings, read_value
+from fla.data.settings import format_settings, read_settings, read_value
 from fla.models.contract.configs import has_keys
 from fla.utils import check_keys, check_type
 
@@ -29,6 +29,7 @@ class TrainConfig:
 
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     init_from: str | None = None
+    fork_from: str | None = None
     imports: str | list[str] = dataclasses.field(default_factory=list)  # One name becomes a list.
 
     data: str | list[Any] | dict[str, Any] | None = None
@@ -92,13 +93,21 @@ class TrainConfig:
             phases = " and ".join(f"{k} ({v})" for k in ("warmup_steps", "decay_steps") if (v := getattr(self, k)))
             raise ValueError(f"{phases} must fit in steps ({self.steps})")
         parse_entries(vars(self))
-        if not self.model and self.init_from is None:
+        if not (self.model or self.init_from or self.fork_from):
             object.__setattr__(self, "model", dict(_TINY_KDA))
+
+    def to_yaml(self) -> str:
+        """Without the output, so that a run's folder can move."""
+        return format_settings(dataclasses.asdict(self) | {"output": None})
 
     @property
     def entries(self) -> tuple[list[Entry], list[Entry]]:
         """The sources of `data`, and those of `eval_data`."""
         return parse_entries(vars(self))
+
+    @property
+    def wsd_decay_steps(self) -> int:
+        return self.steps // 5 if self.decay_steps is None else self.decay_steps
 
 
 _LIMITS = {
@@ -117,7 +126,8 @@ _LIMITS = {
     ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
     ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
     ("imports",): ("a list of files and modules", lambda x: all(isinstance(name, str) for name in x)),
-    ("output", "init_from", "tokenizer", "subset", "split", "revision", "encoding"): ("a name or a path", bool),
+    ("output", "init_from", "fork_from", "tokenizer"): ("a name or a path", bool),
+    ("subset", "split", "revision", "encoding"): ("a name or a path", bool),
 }
 
 # As other trainers spell them, or as they belong to the model. These only guide the hint for an unknown key.
@@ -143,17 +153,29 @@ def find_config(name: str | Path) -> Path:
 def load_config(path: str | Path | None = None, /, **overrides: Any) -> TrainConfig:
     """The defaults, replaced by the keys of a YAML file or a shipped config, and then by `overrides`.
 
-    An override such as `model.hidden_size` replaces one entry of its section.
+    An override such as `model.hidden_size` replaces one entry of its section. With `fork_from`, the parent's keys are
+    the defaults.
     """
     settings = {} if path is None else read_settings(find_config(path))
     settings |= {key: value for key, value in overrides.items() if "." not in key}
-    if "model" not in settings and settings.get("init_from") is None and _takes_tiny_sizes(settings, overrides):
+    if isinstance(parent := settings.get("fork_from"), str) and (file := settings_file(parent)):
+        # A checkpoint may come from anyone, so it must not name code to run.
+        settings = read_settings(file) | {"output": None, "imports": []} | settings
+    is_new = settings.get("init_from") is None and parent is None
+    if "model" not in settings and is_new and _takes_tiny_sizes(settings, overrides):
         settings["model"] = dict(_TINY_KDA)
     for key in sorted(overrides, key=lambda key: key.count(".")):  # A section first, or it would undo its entries.
         if "." in key:
             settings = _with_entry(settings, key.split("."), overrides[key], key)
     check_keys(settings, [field.name for field in dataclasses.fields(TrainConfig)], **_OTHER_NAMES)
     return TrainConfig(**settings)
+
+
+def settings_file(checkpoint: str) -> Path | None:
+    """The config that a checkpoint was trained with. One from before version 0.9 has only that of its run."""
+    folder = Path(checkpoint).expanduser().resolve()
+    places = [folder, folder.parent.parent] if folder.parent.name == "checkpoints" else [folder]
+    return next(filter(Path.is_file, (place / "config.yaml" for place in places)), None)
 
 
 def _takes_tiny_sizes(settings: dict[str, Any], overrides: dict[str, Any]) -> bool:

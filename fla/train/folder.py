@@ -17,15 +17,14 @@ from transformers.utils import flatten_dict
 
 from fla.cli import atomic
 from fla.data.entries import OPTIONS
-from fla.data.settings import format_settings
 from fla.reporting.history import read_lines
-from fla.train.checkpoints import damage_of, progress_or_none, read_progress
+from fla.train.checkpoints import Progress, damage_of, progress_or_none, read_progress
 from fla.train.config import TrainConfig, load_config
 
 logger = logging.getLogger(__name__)
 
 _LOCK = ".lock"
-_PATH_KEYS = ("data", "tokenizer", "init_from")
+_PATH_KEYS = ("data", "tokenizer", "init_from", "fork_from")
 # These leave the result alone.
 _FREE_KEYS = {
     *("output", "micro_batch_size", "context_parallel", "gradient_checkpointing", "compile", "timeout_minutes"),
@@ -118,7 +117,7 @@ class RunFolder:
                 names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
                 aside = path.rename(next(name for name in names if not name.exists()))
                 logger.warning("%s; it is set aside as %s, and the run resumes from %s", damage, aside.name, saved)
-            self._rewind(config, progress.step if progress else 0)
+            self._rewind(config, progress)
         except BaseException:
             self.release()
             raise
@@ -131,19 +130,19 @@ class RunFolder:
     def release(self) -> None:
         self._lock.release()
 
-    def _rewind(self, config: TrainConfig, step: int) -> None:
+    def _rewind(self, config: TrainConfig, progress: Progress | None) -> None:
+        first, step = (progress.start.step, progress.step) if progress else (0, 0)
         for pattern in ("checkpoints/step-*", "final*"):
             for path in self.path.glob(pattern + atomic.PARTIAL):
                 shutil.rmtree(path)
         self.prune(config.keep_checkpoints)  # Before any write, since the disk may be full.
-        settings = dataclasses.asdict(config) | {"output": None}
-        atomic.write_file(self.path / "config.yaml", f"{_HEADING}\n{format_settings(settings)}")
+        atomic.write_file(self.path / "config.yaml", f"{_HEADING}\n{config.to_yaml()}")
         kept = [line for line in self.read_metrics() if line["step"] <= step]
         for line in kept:  # Version 0.7 logged only the speed.
             took = config.batch_size * config.seq_len / line["tokens_per_second"]
             self.seconds = line.get("seconds", self.seconds + took)
-        if (lost := step - len(kept)) > 0:
-            logger.warning("%s has lost %d of its %d steps, which the plot will lack", self.metrics, lost, step)
+        if (lost := step - first - len(kept)) > 0:
+            logger.warning("%s has lost %d of its %d steps, which the plot will lack", self.metrics, lost, step - first)
         atomic.write_file(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:

@@ -59,7 +59,8 @@ class Trainer:
         self.tokenizer = origin.load_tokenizer()
         vocabulary = vocabulary_of(self.tokenizer)
         if model is None:
-            model_config = configs.build_config(config.model, vocabulary, origin.init_from, bool(origin.saved))
+            is_stored = bool(origin.saved or origin.forked)
+            model_config = configs.build_config(config.model, vocabulary, origin.init_from, is_stored)
         else:
             model_config = configs.fit_built_model(model, vocabulary)
         _check_limits(config, model_config)
@@ -73,13 +74,13 @@ class Trainer:
             origin = processes.on_main(lambda: Origin(config, data.digest, loaded_from))
             if origin.saved:  # It was only found by the data's digest, and has its own rules and held-out text.
                 data = origin.load_data(self.tokenizer)
-        self.mix = Mix(data, config.seq_len, config.eval_tokens)
+        self.mix = Mix(data, config.seq_len, config.eval_tokens, origin.start.place)
         self._progress = origin.first_progress(self.mix)
         self._balances = config.balance_experts and self._progress.recipe > 1
 
         with usage.advising("before the first step", usage.FOR_WEIGHTS):
             self.model = origin.build_model(model_config, processes, model)
-            if self._progress.recipe > 1 and config.init_from:
+            if self._progress.recipe > 1 and origin.init_from:
                 _train_start_token(self.model, vocabulary.start)
             self._driver = driver = drive(self.model)
             packing = Packing(
@@ -121,7 +122,10 @@ class Trainer:
         self.folder, self._seconds = self.processes.on_main(take)
         if not self.processes.is_main:
             self._folder = RunFolder(self.folder)
+        self._seconds = max(self._seconds, self._progress.start.seconds)
         self._finished = saved == self._folder.final
+        if saved is None and self.config.fork_from:
+            saved = Path(self.config.fork_from).expanduser()
         try:
             self.processes.check_shared(self._folder.metrics)
             if saved is not None:
@@ -166,7 +170,7 @@ class Trainer:
                     if value is not None and not math.isfinite(value):
                         self._plot()
                         raise FloatingPointError(f"{name} is {value} at step {step}")
-                self._progress = self._progress._replace(step=step)
+                self._progress = self._progress._replace(step=step, tokens=metrics["tokens"], seconds=self._seconds)
                 if is_main:
                     folder.append_metrics(metrics)
                     with atomic.writing(self.folder):
@@ -175,15 +179,19 @@ class Trainer:
                     self._save_checkpoint()
                 yield metrics
             if self.step == config.steps:
-                checkpoints.save(folder.final, self._progress, self._contents, self.processes)
+                checkpoints.save(folder.final, self._record(), self._contents, self.processes)
+
+    def _record(self) -> checkpoints.Progress:
+        sequences = (self.step - self._progress.start.step) * self.config.batch_size
+        return self._progress._replace(place=self.mix.place_after(sequences, self.config.seed))
 
     def _is_due(self, every: int | None, step: int) -> bool:
         return step == self.config.steps or (every is not None and step % every == 0)
 
     def _train_step(self, step: int) -> dict[str, Any]:
-        config, processes = self.config, self.processes
+        config, processes, began = self.config, self.processes, self._progress.start
         start = time.perf_counter()
-        dealt = processes.deal(self.mix.of_step(step, config.batch_size, config.seed))
+        dealt = processes.deal(self.mix.of_step(step - began.step, config.batch_size, config.seed))
         if not (self._graphed and self.model.training):  # The GPU would wait while the host visits every module.
             self._replica.train()
         loss, flops = torch.zeros((), device=self.device), 0.0
@@ -211,13 +219,15 @@ class Trainer:
             "loss": losses.sum().item(),
             "learning_rate": learning_rate,
             "grad_norm": grad_norm.item(),
-            "tokens": step * tokens,
+            "tokens": began.tokens + (step - began.step) * tokens,
             "seconds": self._seconds,
             "tokens_per_second": tokens / seconds,
             "tflops": tflops,
             "mfu": None if self._peak is None else tflops / self._peak,
             "peak_memory_gb": peaks.max().item() / 1e9,
-        } | expert_load
+            **expert_load,
+            **began.metrics(),
+        }
 
     def _add_gradients(self, batch: Batch, share: float, is_first: bool, is_last: bool) -> Tensor:
         """Run one of a step's micro-batches, and return its loss."""
@@ -250,7 +260,7 @@ class Trainer:
         if processes.is_main:
             atomic.flush(folder.metrics)  # No checkpoint is to be ahead of the metrics.
         path = folder.checkpoint(self.step)
-        checkpoints.save(path, self._progress, self._contents, processes, self._optimizers)
+        checkpoints.save(path, self._record(), self._contents, processes, self._optimizers)
         processes.on_main(lambda: folder.prune(self.config.keep_checkpoints))
         self._plot()
 

@@ -71,6 +71,6 @@ def learning_rate_at(step: int, warmup: int, config: TrainConfig) -> float:
     if config.schedule == "cosine":
         height = (1 + math.cos(math.pi * (step - warmup) / (config.steps - warmup))) / 2
     else:
-        decay = min(config.steps // 5 if config.decay_steps is None else config.decay_steps, config.steps - warmup)
+        decay = min(config.wsd_decay_steps, config.steps - warmup)
         height = min(1, (config.steps - step) / decay) if decay else 1
     return config.learning_rate * (config.final_lr_fraction + (1 - config.final_lr_fraction) * height)

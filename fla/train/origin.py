@@ -1,7 +1,6 @@
 """What a run starts from: its tokenizer, data and model. One that resumes takes them as it recorded them."""
 
 import contextlib
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from fla.cli.tokenizers import choose_tokenizer
-from fla.data.held_out import ByPosition, Lineage
+from fla.data.held_out import Lineage
 from fla.data.mix import Data, Mix
 from fla.data.sources import RULES
 from fla.data.tokenizer import BYTES
@@ -17,15 +16,15 @@ from fla.models.contract import drive
 from fla.models.contract.loading import load_model, new_model, with_fused_mixers
 from fla.train import checkpoints
 from fla.train.config import TrainConfig
-from fla.train.folder import recorded_config, resume_point
+from fla.train.folder import resume_point
 from fla.train.parallel import Processes
+from fla.train.parent import DISOWN, check_fork, lineage_of, start_after
 from fla.train.sharding import Parked, shard
-
-_DISOWN = "delete its training.json"
 
 
 class Origin:
     """`saved` is the folder to resume from, and `progress` its record. A new run has neither.
+    `forked` is the record of `fork_from`, until the fork has a checkpoint of its own.
 
     With no output, only `data_digest` can show that a run under runs/ had the same text by another path.
     `loaded_from` is the `name_or_path` of a model that the caller has built.
@@ -34,10 +33,17 @@ class Origin:
     def __init__(self, config: TrainConfig, data_digest: str | None = None, loaded_from: str | None = None) -> None:
         self.config, self.saved = config, resume_point(config, data_digest)
         self.progress = checkpoints.read_progress(self.saved) if self.saved else None
-        self.init_from = self._kept(config.init_from)
-        self._lineage = Lineage() if self.progress else _lineage_of(config.init_from or loaded_from)
-        if self.progress and self.progress.data_rules > 2:
-            self._lineage = Lineage.from_record(self.progress.sources[0]["lineage_before"])
+        self.init_from, self.forked = self._kept(config.init_from), None
+        self._followed = self.progress  # The run whose rules and held-out text this one keeps
+        if config.fork_from:
+            self.init_from = str(self.saved or config.fork_from)
+        if config.fork_from and not self.saved:
+            self.forked, before = check_fork(config)
+            if (before.eval_tokens, before.seq_len) == (config.eval_tokens, config.seq_len):
+                self._followed = self.forked
+        parent = None if self.progress else self.init_from or loaded_from
+        self._lineage = lineage_of(parent)
+        self.start = self.progress.start if self.progress else start_after(parent, bool(self.forked))
 
     def _kept(self, name: str | None) -> str | None:
         """A run that resumes needs nothing that may since have changed on the hub, or been pruned by another run."""
@@ -51,14 +57,22 @@ class Origin:
         return choose_tokenizer(name, self.init_from)
 
     def load_data(self, tokenizer: PreTrainedTokenizerBase) -> Data:
-        rules, records = (self.progress.data_rules, self.progress.sources) if self.progress else (RULES, [])
-        return Data(*self.config.entries, tokenizer, rules, records, self._lineage)
+        if followed := self._followed:
+            has_lineage = followed.data_rules > 2
+            before = Lineage.from_record(followed.sources[0]["lineage_before"]) if has_lineage else Lineage()
+            data = Data(*self.config.entries, tokenizer, followed.data_rules, followed.sources, before)
+            if self.progress or data.digest == followed.data_digest:  # A fork on other data is a new phase of it.
+                return data
+        return Data(*self.config.entries, tokenizer, RULES, [], self._lineage)
 
     def first_progress(self, mix: Mix) -> checkpoints.Progress:
-        config, digest, records = self.config, mix.data.digest, mix.records()
+        config, digest, records, forked = self.config, mix.data.digest, mix.records(), self.forked
         if self.progress is None:
-            warmup = config.steps // 10 if config.warmup_steps is None else config.warmup_steps
-            return checkpoints.Progress(0, warmup, digest, RULES, records, checkpoints.RECIPE)
+            warmup, recipe = (
+                (forked.warmup_steps, forked.recipe) if forked else (config.steps // 10, checkpoints.RECIPE)
+            )
+            warmup = warmup if config.warmup_steps is None else config.warmup_steps
+            return checkpoints.Progress(self.start.step, warmup, digest, mix.data.rules, records, recipe, self.start)
         if self.progress.data_digest == digest:
             for old, new in zip(self.progress.sources, records, strict=False):
                 if old["share"] and old.get("held_out_digest") not in (None, new["held_out_digest"]):
@@ -77,6 +91,9 @@ class Origin:
         elif self.init_from is not None:
             processes.on_main(self._check_parent)
             model = load_model(self.init_from, config=model_config, dtype=torch.float32)
+            if checkpoints.has_optimizer(Path(self.init_from).expanduser()):
+                # transformers saves in the layout that it loaded, and final/ is to have the family's published one.
+                model._weight_conversions = None
         else:
             with processes.device, parked.building() if processes.sharded else contextlib.nullcontext():
                 model = new_model(model_config)
@@ -92,32 +109,8 @@ class Origin:
     def _check_parent(self) -> None:
         """Check the weights in `init_from`, if an earlier run wrote them and this one reads them."""
         parent, weights = Path(str(self.init_from)).expanduser(), "model.safetensors"
-        is_ours = not self.saved and (parent / "training.json").is_file() and (parent / weights).is_file()
+        is_ours = (
+            not (self.saved or self.forked) and (parent / "training.json").is_file() and (parent / weights).is_file()
+        )
         if is_ours and (damage := checkpoints.damage_of(parent, only=weights)):
-            raise ValueError(f"{damage}; copy it again; if you changed it on purpose, {_DISOWN}")
-
-
-def _lineage_of(name: str | None, later: tuple[Path, ...] = ()) -> Lineage:
-    """Nothing is known of a model that no run of ours wrote, so it counts as trained on nothing."""
-    if not name or not ((folder := Path(name).expanduser().resolve()) / "training.json").is_file():
-        is_lost = later and re.search(r"(final|step-\d+)/?$", name or "")
-        return Lineage.by_position({}) if is_lost else Lineage()
-    try:
-        progress = checkpoints.read_progress(folder)
-    except ValueError as error:
-        raise ValueError(f"{error}. To start from it with no check of the held-out text, {_DISOWN}") from None
-    if progress.data_rules > 2:
-        return Lineage.from_record(progress.sources[0]["lineage"])
-
-    config = recorded_config(folder.parent) or recorded_config(folder.parent.parent)
-    trained = [source for source in progress.sources if source["share"]]
-    if progress.data_rules == 2:
-        own = {source["digest"]: ByPosition(2, source["held_out_tokens"], 0) for source in trained}
-    else:
-        own = {x["digest"]: ByPosition(1, config.eval_tokens, config.seq_len) for x in trained} if config else {}
-    # That run may itself have been a second phase. Then only what both held out is unseen.
-    earlier = _lineage_of(config.init_from, (*later, folder)) if config and folder not in later else Lineage()
-    if not earlier.has_keys:
-        pairs = ((digest, own[digest], earlier.positions[digest]) for digest in own.keys() & earlier.positions.keys())
-        own = {digest: min(a, b) for digest, a, b in pairs if a == b or a.rules == b.rules == 2}
-    return Lineage.by_position(own)
+            raise ValueError(f"{damage}; copy it again; if you changed it on purpose, {DISOWN}")

@@ -4,8 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 from fla.reporting.history import read_history
+from fla.reporting.plot import save_plot
 from fla.train.compare import lay_out, main
 from tests.train.common import finish, read_metrics, run, small_config, start, write_documents
 
@@ -194,3 +196,14 @@ def test_bad_arguments_are_refused(line, message):
 @pytest.mark.slow
 def test_it_runs_as_a_command():
     assert "5.4045" in finish(start("-m", "fla.train.compare", RELEASED)) and Path("compare.png").exists()
+
+
+def test_a_legend_of_twenty_sources_is_whole_and_covers_no_curve(monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path: figures.append(figure))
+    save_plot(Path("loss.png"), {f"held out: corpora/common-crawl/part-{n}": {1: n, 2: n} for n in range(22)}, "x", "y")
+    (figure,) = figures
+    figure.draw_without_rendering()
+    legend, axes = (part.get_window_extent() for part in (*figure.legends, *figure.axes))
+    assert all(figure.bbox.contains(*corner) for corner in legend.corners())
+    assert not legend.overlaps(axes) and axes.width > 5.5 * figure.dpi
