@@ -16,17 +16,14 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import logging as transformers_logging
 
 from fla.cli.atomic import writing
 from fla.cli.flags import Parser, exit_on_error
-from fla.cli.imports import IMPORTS_FLAG, import_all
-from fla.cli.tokenizers import choose_tokenizer
 from fla.data.encoding import encode
 from fla.data.sources import FLAGS, Document, Source, TokenIds
-from fla.data.tokenizer import document_marks, vocabulary_size
+from fla.data.tokenizer import document_marks
+from fla.evals import models
 from fla.models.contract import Driver, drive
-from fla.models.contract.loading import load_model, saved_config, with_fused_mixers
 from fla.reporting.plot import save_plot
 from fla.reporting.table import format_table
 from fla.utils import check_sizes
@@ -106,16 +103,11 @@ def evaluate(
             count, size = count + (not piece.before), size + len(piece.text.encode())
             yield not piece.before, ids
 
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
+    with models.evaluating(model):
         for seen, losses in _losses(driver, parts(), document_marks(tokenizer)[0], piece_size, context):
             octaves = np.frexp(seen + 1 + np.arange(len(losses)))[1] - 1
             nats += np.bincount(octaves, losses, len(nats))
             tokens += np.bincount(octaves, minlength=len(tokens))
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
     if not tokens.any():
         raise ValueError("there is no text to score")
     loss = float(nats.sum() / tokens.sum())
@@ -133,17 +125,6 @@ def evaluate(
             for n in np.flatnonzero(tokens).tolist()
         ],
     }
-
-
-def _tokenizer_of(name: str, given: str | None) -> PreTrainedTokenizerBase:
-    size, tokenizer = saved_config(name).get_text_config(decoder=True).vocab_size, choose_tokenizer(given, name)
-    if vocabulary_size(tokenizer) > size:
-        raise ValueError(f"the tokenizer has {len(tokenizer)} tokens, and {name} only {size}")
-    return tokenizer
-
-
-def _load(name: str, dtype: str) -> PreTrainedModel:
-    return with_fused_mixers(load_model(name, dtype=dtype).to("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def _vocabularies_differ(tokenizers: dict[str, PreTrainedTokenizerBase]) -> bool:
@@ -172,7 +153,7 @@ def _score(args: argparse.Namespace, tokenizers: dict[str, PreTrainedTokenizerBa
     for name, tokenizer in tokenizers.items():
         documents = tqdm(read(), name, count, unit=" documents", disable=None)
         try:
-            result = evaluate(_load(name, args.dtype), tokenizer, documents, args.piece_size, args.context)
+            result = evaluate(models.load(name, args.dtype), tokenizer, documents, args.piece_size, args.context)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
         gc.collect()
@@ -219,7 +200,7 @@ def _report(results: list[dict[str, Any]], tokenizers: dict[str, PreTrainedToken
 @exit_on_error()
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("python -m fla.evals.perplexity", __doc__)
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="a folder, such as runs/kda-1/final, or a hub name")
+    models.add_flags(parser, "perplexity.json")
     for key, (metavar, meaning) in FLAGS.items():
         parser.add_argument(f"--{key}", required=key == "data", metavar=metavar, help=meaning)
     parser.add_argument("--max-documents", type=int, metavar="N", help="score only the first N")
@@ -227,22 +208,10 @@ def main(argv: list[str] | None = None) -> None:
         "start afresh after each N tokens of a document (default: the length that softmax layers were trained for)"
     )
     parser.add_argument("--context", type=int, metavar="N", help=meaning)
-    parser.add_argument("--tokenizer", metavar="NAME", help="for a model that has none: a folder, a hub name or bytes")
-    parser.add_argument("--imports", action="append", default=[], metavar=IMPORTS_FLAG[0], help=IMPORTS_FLAG[1])
-    parser.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(default: as saved)")
-    parser.add_argument("--piece-size", type=int, default=2048, metavar="N", help="most tokens a call (default: 2048)")
-    parser.add_output("perplexity.json", "the result as JSON, with its plot beside it as .png")
     args = parser.parse_intermixed_args(argv)
 
-    transformers_logging.disable_progress_bar()
-    if args.output.is_dir() or args.output.suffix == ".png":
-        raise ValueError(f"--output names the JSON file, and {args.output} cannot be that")
     check_sizes(**{key: size for key in _SIZES if (size := getattr(args, key)) is not None})
-    if twice := [name for index, name in enumerate(args.models) if name in args.models[:index]]:
-        raise ValueError(f"the model {twice[0]} is given twice")
-    import_all(args.imports)
-    tokenizers = {name: _tokenizer_of(name, args.tokenizer) for name in args.models}
-    args.output.parent.mkdir(parents=True, exist_ok=True)
+    tokenizers = models.prepare(args)
     results: list[dict[str, Any]] = []
     try:
         for result in _score(args, tokenizers):

@@ -1,4 +1,4 @@
-"""Line plots, as image files."""
+"""Line plots and heatmaps, as image files."""
 
 import itertools
 import textwrap
@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from fla.cli.atomic import writing
 
@@ -48,5 +50,25 @@ def save_panels(path: Path, rows: Sequence[Sequence[Panel]]) -> None:
             legend = figure.legend(lines.values(), lines, loc="outside right upper")
         inches = legend.get_window_extent().size / figure.dpi  # The panels keep their room.
         figure.set_size_inches(width + inches[0], max(height, inches[1] + 0.3))
+    with writing(path):
+        figure.savefig(path)
+
+
+def save_heatmaps(path: Path, maps: Mapping[str, Mapping[str, Mapping[str, float]]], x: str, y: str, of: str) -> None:
+    """One map below the other, each with shares from 0 to 1 by the label of their row and then of their column."""
+    grids = [np.array([list(row.values()) for row in rows.values()]) for rows in maps.values()]
+    height, width = np.max([grid.shape for grid in grids], axis=0)
+    figure = Figure(figsize=(3 + 0.8 * max(width, 4), (1.2 + 0.4 * max(height, 2)) * len(maps)), dpi=130)
+    figure.set_layout_engine("constrained")
+    for axes, grid, (title, rows) in zip(
+        figure.subplots(len(maps), squeeze=False).flat, grids, maps.items(), strict=True
+    ):
+        image = axes.imshow(grid, vmin=0, vmax=1, aspect="auto")
+        for (row, column), share in np.ndenumerate(grid):
+            axes.text(column, row, f"{share:.0%}", ha="center", va="center", color="white" if share < 0.6 else "black")
+        axes.set(xlabel=x, ylabel=y, xticks=range(grid.shape[1]), yticks=range(len(grid)))
+        axes.set(xticklabels=list(next(iter(rows.values()))), yticklabels=list(rows))
+        axes.set_title(textwrap.fill(title, 50), parse_math=False)
+    figure.colorbar(image, ax=figure.axes, label=of, format=PercentFormatter(1))
     with writing(path):
         figure.savefig(path)
