@@ -57,7 +57,8 @@ IN_THE_SOURCE_OF = {
     "bz2": "_buffer",
     "_compression": "_trailing_error",
     "accelerate.hooks": "_hf_hook _old_forward",
-    "transformers.modeling_utils": "_gradient_checkpointing_func _loss_function _weight_conversions",
+    "transformers.modeling_utils": "_gradient_checkpointing_func _loss_function",
+    "transformers.core_model_loading": "_weight_conversions",
     "transformers.generation.utils": "_get_static_cache_init_shape _mask_length",
 }
 

@@ -14,8 +14,6 @@ from tests.evals.test_perplexity import build
 from tests.train.common import foreign_config, model_config, write_documents
 
 PROMPT = r"(?s)(.*) The pass key is (\d{5})\. Note that the pass key is \2\.(.*) Now give the pass key\."
-    r"(?s)(.*) The pass key is (\d{5})\. Remember it\. \2 is the pass key\.(.*) What is the pass key\? The pass key is"
-)
 
 
 def reader(window):
@@ -89,7 +87,7 @@ def test_the_command_writes_a_table_and_a_plot_and_keeps_to_a_table_of_positions
     Path("ids.jsonl").write_text('{"input_ids": [1, 2]}\n')
     for line, message in {
         "kda --depths 50": "depths must be from 0",
-        "kda --lengths 64": "64 is too short: the needle and the question take 103",
+        "kda --lengths 64": "64 is too short: the needle and the question take 102",
         "kda --samples 0": "samples",
         "kda --column text": "--column belongs to --data",
         "kda --data ids.jsonl": "give text",
