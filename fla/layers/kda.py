@@ -24,7 +24,8 @@ class KimiDeltaAttention(DeltaLayer):
     """The KDA layer. Its decay and its sigmoid output gate come from projections of rank V.
 
     The log decay is `-exp(A_log) * softplus(f_proj(x) + dt_bias)` or, with `lower_bound`,
-    `lower_bound * sigmoid(exp(A_log) * (f_proj(x) + dt_bias))`. The keyword `impl` goes to the ops and modules.
+    `lower_bound * sigmoid(exp(A_log) * (f_proj(x) + dt_bias))`. `gate_bias=False` drops the bias of `g_proj.1`, as
+    transformers' Kimi Linear does. The keyword `impl` goes to the ops and modules.
     """
 
     rule, decay_projection = KDA, "f_proj"
@@ -45,9 +46,12 @@ class KimiDeltaAttention(DeltaLayer):
         conv_bias: bool = False,
         layer_idx: int | None = None,
         norm_eps: float = 1e-5,
+        *,
+        gate_bias: bool = True,
         **kwargs: Any,
     ) -> None:
         check_gate_bound(safe_gate, lower_bound)
+        check_flags(gate_bias=gate_bias)
         heads = (expand_v, head_dim, num_heads, num_v_heads)
         super().__init__(
             hidden_size, *heads, mode, use_short_conv, allow_neg_eigval, conv_size, conv_bias, layer_idx, **kwargs
@@ -57,7 +61,9 @@ class KimiDeltaAttention(DeltaLayer):
         self.f_proj = nn.Sequential(
             nn.Linear(hidden_size, rank, bias=False), nn.Linear(rank, self.num_v_heads * head_dim, bias=False)
         )
-        self.g_proj = nn.Sequential(nn.Linear(hidden_size, rank, bias=False), nn.Linear(rank, self.value_dim))
+        self.g_proj = nn.Sequential(
+            nn.Linear(hidden_size, rank, bias=False), nn.Linear(rank, self.value_dim, gate_bias)
+        )
         self.o_norm = FusedRMSNormGated(self.head_v_dim, eps=norm_eps, activation="sigmoid", impl=self.impl)
         self.reset_parameters()
 

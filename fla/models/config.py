@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from fla.layers.delta import MODES, DeltaLayer, value_heads
+from fla.layers.kda import KimiDeltaAttention
 from fla.models.helpers import save_with_helpers
 from fla.modules.backend import IMPLS
 from fla.modules.mlp import mlp_width
@@ -27,7 +28,13 @@ FLAG_TYPES = (bool, bool | None, "bool", "bool | None")  # transformers leaves i
 LOADER_MODULE = "modeling_fla"
 LOADER = '''"""Lets `trust_remote_code=True` find the model in the fla-delta package, which must be installed."""
 
-from fla.models import {name}Config, {name}ForCausalLM, {name}Model
+try:  # transformers would otherwise advise installing "fla", which is another project.
+    from fla.models import {name}Config, {name}ForCausalLM, {name}Model
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"This model needs the package fla-delta, which is imported as fla ({{error}}). "
+        "Run `pip install .` in a clone of fla-delta. The package named fla is another project."
+    ) from error
 '''
 
 
@@ -53,6 +60,7 @@ class DeltaConfig(PreTrainedConfig):
     use_short_conv: bool = True
     conv_size: int = 4
     allow_neg_eigval: bool = False
+    gate_bias: bool | None = None  # None leaves it to the layer, since a variant's may not take this argument.
     hidden_ratio: float | None = 4
     intermediate_size: int | None = None
     hidden_act: str = "swish"
@@ -97,6 +105,8 @@ class DeltaConfig(PreTrainedConfig):
         check_choice("attn_mode", self.attn_mode, MODES)
         check_choice("impl", self.impl, IMPLS)
         check_choice("attnres_block_size", self.attnres_block_size, [None])
+        if self.gate_bias is not None and not issubclass(self.layer_class, KimiDeltaAttention):
+            raise ValueError(f"gate_bias has no effect in {self.model_type}: only KDA's output gate has a bias")
         if self.pad_token_id is not None and not -self.vocab_size <= self.pad_token_id < self.vocab_size:
             raise ValueError(f"pad_token_id ({self.pad_token_id}) must be below vocab_size ({self.vocab_size})")
         self.softmax_layers()
@@ -116,7 +126,8 @@ class DeltaConfig(PreTrainedConfig):
 
     def layer_options(self) -> dict[str, Any]:
         """The arguments of the recurrent layers."""
-        return {key: getattr(self, key) for key in (*LAYER_KEYS, *self.own_layer_keys)} | {"mode": self.attn_mode}
+        keys = (*LAYER_KEYS, *self.own_layer_keys, *(() if self.gate_bias is None else ("gate_bias",)))
+        return {key: getattr(self, key) for key in keys} | {"mode": self.attn_mode}
 
     def impl_if(self, fuse: bool) -> str | None:
         """The `impl` of a part that one of the `fuse_` keys governs."""
@@ -182,9 +193,10 @@ class DeltaConfig(PreTrainedConfig):
         return super().from_dict(config_dict, **kwargs)
 
     def to_diff_dict(self) -> dict[str, Any]:
-        """flash-linear-attention refuses a config in which both of these keys are true."""
+        """flash-linear-attention has no `gate_bias`, and refuses a config in which both losses' keys are true."""
         are_both = self.fuse_cross_entropy and self.fuse_linear_cross_entropy
-        return super().to_diff_dict() | ({"fuse_cross_entropy": None} if are_both else {})
+        keys = {key: x for key, x in super().to_diff_dict().items() if key != "gate_bias" or x is not None}
+        return keys | ({"fuse_cross_entropy": None} if are_both else {})
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
