@@ -1,5 +1,6 @@
 """The byte tokenizer, and what the trainer needs to know of any other."""
 
+import copy
 import hashlib
 import json
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
 BYTES = "bytes"
 SEPARATOR = "<|endoftext|>"
@@ -63,6 +65,16 @@ def document_marks(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
     if not starts and not ends:
         raise ValueError("the tokenizer has no bos or eos token to mark a document with; save it with an eos_token")
     return (starts + ends)[0], (ends + starts)[0]
+
+
+def to_publish(tokenizer: PreTrainedTokenizerBase, max_length: int | None) -> PreTrainedTokenizerBase:
+    """A copy that can pad, and that truncates at this model's limit and not at that of the model it came from."""
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.model_max_length = max_length or VERY_LARGE_INTEGER
+    if tokenizer.pad_token_id is None:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(document_marks(tokenizer)[1])
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # As `generate` needs it
+    return tokenizer
 
 
 def chat_marks(tokenizer: PreTrainedTokenizerBase) -> tuple[set[int], set[int]]:

@@ -4,6 +4,7 @@ from fla.requirements import require
 
 require(__name__, "transformers")
 
+from fla.models.exporting import export
 from fla.models.gated_deltanet import (
     GatedDeltaNetConfig,
     GatedDeltaNetForCausalLM,
@@ -25,6 +26,7 @@ __all__ = [
     "KDAForSequenceClassification",
     "KDAForTokenClassification",
     "KDAModel",
+    "export",
     "register_model",
 ]
 

@@ -19,10 +19,11 @@ from transformers import PreTrainedTokenizerBase
 
 from fla.cli.atomic import atomic_folder
 from fla.data.order import Place
-from fla.data.tokenizer import document_marks
+from fla.data.tokenizer import document_marks, to_publish
 from fla.models.contract import saving
-from fla.models.contract.limits import record_length
+from fla.models.contract.limits import limits_of, record_length
 from fla.models.contract.loading import load_model
+from fla.train.card import write_card
 from fla.train.config import TrainConfig
 from fla.train.optim import Optimizers
 from fla.train.parallel import Processes
@@ -157,6 +158,7 @@ def save(
 ) -> None:
     """Every process must call this; the first one writes. With no optimizers the result is just a model folder."""
     model, tokenizer, run, untrained = contents
+    tokenizer = tokenizer if optimizers else to_publish(tokenizer, limits_of(model.config).max_length)
     # Gathered first: an error halfway through the writing must not leave the others in a collective call.
     files = {kind: _on_host(tensors, processes) for kind, tensors in _files(model, optimizers).items()}
 
@@ -192,6 +194,8 @@ def save(
                 advice = "if the disk is full, make room or lower keep_checkpoints, and the run resumes"
                 raise OSError(f"{folder} could not be written: {error}; {advice}") from error
             names = sorted(path.name for path in partial.iterdir())
+            if optimizers is None:  # The record does not list it, so its owner may edit or delete it.
+                write_card(partial, model, run, progress.sources, folder.parent / "metrics.jsonl")
             record = progress._replace(files=names, sha256=_checksums(partial, [f"{x}.safetensors" for x in files]))
             fields = {"format_version": FORMAT} | _as_json(record)
             (partial / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")

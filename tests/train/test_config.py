@@ -133,7 +133,7 @@ def test_the_distribution_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("fla/**/*.py")}
     assert set(listed) == found | {"fla.train.configs", "fla.train.configs.accelerate"}
-    assert len(shipped_configs()) == 11
+    assert len(shipped_configs()) == 15
 
 
 def test_every_key_is_documented():

@@ -11,6 +11,11 @@ class Limits(NamedTuple):
     has_table: bool  # Whether its positions end there. Rotary ones go on, and only predict worse.
     min_share: int | None  # The fewest tokens on a rank, under context parallelism. None if it has none.
 
+    @property
+    def max_length(self) -> int | None:
+        """The length past which the model cannot run at all."""
+        return self.context if self.has_table else None
+
 
 def limits_of(config: Any) -> Limits:
     text = config.get_text_config(decoder=True)

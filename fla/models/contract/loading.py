@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
+from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from fla.models.patching import patch
@@ -54,7 +55,10 @@ def load_model(name: str | Path, kind: Any = AutoModelForCausalLM, **options: An
     options = {"use_kernels": False, "trust_remote_code": False} | options
     # accelerate's launcher turns this on, and transformers then loads on only the first process of a node.
     with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-        model, report = kind.from_pretrained(str(Path(name).expanduser()), output_loading_info=True, **options)
+        try:
+            model, report = kind.from_pretrained(str(Path(name).expanduser()), output_loading_info=True, **options)
+        except SafetensorError as error:
+            raise ValueError(f"the weights in {name} are damaged: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the weights in {name} do not fit its config: {missing[0]} is missing, and would be random")
     if "config" in options and (extra := sorted(report["unexpected_keys"])):

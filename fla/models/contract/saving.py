@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from fla.models.config import DeltaConfig
+from fla.models.contract.engines import add_engine_keys, engine_name
 from fla.models.contract.loading import saved_config
 from fla.models.patching.families import is_stock
 
@@ -82,7 +83,8 @@ def published(model: Any, config: Any, tensors: dict[str, Tensor], rest: Untrain
             model = getattr(transformers, config.architectures[0])(copy.deepcopy(config))
         place = next(f"{name}." for name, module in model.named_modules() if module is model.get_decoder())
         tensors = {place + key.removeprefix(prefix) if key.startswith(prefix) else key: x for key, x in tensors.items()}
-    return config, rest.tensors | {key: x.contiguous() for key, x in revert_weight_conversion(model, tensors).items()}
+    tensors = {engine_name(config, key): x.contiguous() for key, x in revert_weight_conversion(model, tensors).items()}
+    return add_engine_keys(config), rest.tensors | tensors
 
 
 def save_config(folder: Path, model: Any, config: Any, pad_token_id: int) -> None:
@@ -94,3 +96,33 @@ def save_config(folder: Path, model: Any, config: Any, pad_token_id: int) -> Non
         generation.pad_token_id = pad_token_id
         # `save_pretrained` refuses settings that many published models have, such as a temperature without sampling.
         generation.to_json_file(folder / "generation_config.json")
+
+
+def how_to_load(model: Any) -> str:
+    """The last section of a model card."""
+    kind = class_of(model)
+    if is_stock(kind):
+        needs, trust = "only transformers", ""
+    elif isinstance(model.config, DeltaConfig):
+        needs = (
+            "the package fla-delta: run `pip install .` in a clone of it. The package named `fla` is another project"
+        )
+        trust = ", trust_remote_code=True"
+    else:
+        needs, trust = "transformers and the code that defines its class", ", trust_remote_code=True"
+    if not is_stock(kind) and not kind.__module__.startswith("fla.") and not model.is_remote_code():
+        needs += f". First import the file that registers `{kind.__name__}`"
+    return f"""## Use
+
+The model type is `{model.config.model_type}`. Loading it needs {needs}.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+name = "path/to/this/folder"  # or its name on the hub
+tokenizer = AutoTokenizer.from_pretrained(name{trust})
+model = AutoModelForCausalLM.from_pretrained(name{trust})
+ids = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=20)
+print(tokenizer.decode(ids[0]))
+```
+"""
