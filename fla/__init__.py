@@ -19,6 +19,7 @@ __all__ = [
     "KDAForTokenClassification",
     "KDAModel",
     "KimiDeltaAttention",
+    "free_graphs",
     "patch",
     "patch_on_load",
     "register_model",
@@ -40,6 +41,7 @@ with installation.explained():
             KDAModel,
             register_model,
         )
+        from fla.models.decoding import free_graphs
         from fla.models.patching import patch
         from fla.models.patching.on_load import patch_on_load
     else:

@@ -12,10 +12,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fla.layers.boundaries import allowed, find_documents
 from fla.layers.cache import for_this_pass
 from fla.layers.documents import Documents
+from fla.layers.slots import Slots
 from fla.layers.softmax import Layout, attend
+from fla.layers.steps import attention_step
+from fla.modules import steps
 from fla.modules.backend import runs_kernels
 from fla.modules.mlp import gate_and_project
-from fla.modules.norms import RMSNorm
+from fla.modules.norms import RMSNorm, snapshot_norm
 from fla.modules.projection import project, snapshot_linear
 from fla.modules.rotary import rotary_tables, rotate
 from fla.ops.cp.context import check_share
@@ -108,6 +111,18 @@ class Attention(nn.Module):
         output = snapshot_linear(self.o_proj) if runs_kernels(impl, x) else self.o_proj
         y = gate_and_project(self.g_proj(x), "sigmoid", o, output, impl) if self.use_gate else output(o)
         return y, weights if output_attentions else None, cache
+
+    def step(self, x: Tensor, cache: Slots, norm: Any) -> Tensor:
+        """`x + self(norm(x))` in a step of `generate`."""
+        layers = [self.q_proj, self.k_proj, self.v_proj, *([self.g_proj] if self.use_gate else [])]
+        projected = steps.read(x, list(map(snapshot_linear, layers)), norm)
+        q, k, v, *gate = (y.unflatten(2, (-1, self.head_dim)) for y in projected)
+        norms = tuple(snapshot_norm(y, RMSNorm) for y in (self.q_norm, self.k_norm)) if self.norm_qk else (None, None)
+        if (turn := (self.head_dim, self.rope_theta)) not in cache.rotary_tables and self.rope_theta is not None:
+            cache.rotary_tables[turn] = rotary_tables(cache.step.lengths[:, None], self.head_dim, self.rope_theta, q)
+        settings = norms, cache.rotary_tables.get(turn), self.head_dim**-0.5, self.window_size
+        o = attention_step((q, k, v), gate[0] if gate else None, *settings, cache, self.layer_idx)
+        return steps.write(o, snapshot_linear(self.o_proj), x)
 
     def _project(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each `[B, T, heads, d]`."""

@@ -1,5 +1,6 @@
 """What the two delta-rule layers share: everything but the shape of their gates."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -13,7 +14,9 @@ from fla.layers import mixer
 from fla.layers.boundaries import find_documents
 from fla.layers.cache import RecurrentCacheLayer, State, for_this_pass, position_of, recurrent_cache_layer
 from fla.layers.mixer import Config, Layout, OwnGate, Weights
-from fla.modules import FusedRMSNormGated, RMSNorm, ShortConvolution
+from fla.layers.slots import Slots
+from fla.layers.steps import mixer_step
+from fla.modules import FusedRMSNormGated, RMSNorm, ShortConvolution, steps
 from fla.modules.backend import IMPLS, runs_kernels
 from fla.modules.convolution import snapshot_filters
 from fla.modules.norms import snapshot_norm
@@ -191,6 +194,15 @@ class DeltaLayer(MarksParameters):
         gates = [OwnGate(name, self.gates[name], width) for name, width in self.gate_widths.items()]
         return Weights(tuple(present), filters, A_log, dt_bias, norm, output, tuple(gates))
 
+    def has_step(self) -> bool:
+        return are_snapshots(*self._weights(True).convolutions)
+
+    def step(self, x: Tensor, cache: Slots, norm: Any) -> Tensor:
+        """`x + self(norm(x))` in a step of `generate`."""
+        weights, (y, norm) = self._weights(True), (steps.normalized(x, norm), None) if self.gate_widths else (x, norm)
+        tokens, gate = mixer.read_in(y, weights, functools.partial(steps.read, norm=norm))
+        return mixer_step(tokens, gate, self._config(), weights, cache, self.layer_idx, x)  # type: ignore[arg-type]
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -219,8 +231,8 @@ class DeltaLayer(MarksParameters):
 
         fusing = runs_kernels(self.impl, x)
         config, weights = self._config(), self._weights(fusing)
-        steps = x.shape[1] == 1 and cu_seqlens is None and is_eager(x) and are_snapshots(*weights.convolutions)
-        inplace = steps and memory is not None and memory.may_overwrite(len(weights.convolutions))
+        is_step = x.shape[1] == 1 and cu_seqlens is None and is_eager(x) and are_snapshots(*weights.convolutions)
+        inplace = is_step and memory is not None and memory.may_overwrite(len(weights.convolutions))
         layout = Layout(documents.real, cu_seqlens, memory is not None, inplace, context, documents.tree)
         if memory is not None and memory.record_past and cu_seqlens is None:
             return forward_recorded(x, config, weights, layout, memory), None, cache

@@ -97,7 +97,7 @@ def delta_layer(x: Tensor, config: Config, weights: Weights, layout: Layout, ent
 replayed_delta_layer = replayed(delta_layer, autocast=True)
 
 
-def read_in(x: Tensor, weights: Weights) -> tuple[Tokens, Tensor | None]:
+def read_in(x: Tensor, weights: Weights, project: Callable = project) -> tuple[Tokens, Tensor | None]:
     found, w = list(project(x, weights.projections)), None
     for name, module, width in weights.gates:
         y = check_tensor(f"the result of the gate {name}", module(x), (*x.shape[:2], width))

@@ -1,6 +1,5 @@
 """The decoder with its language-modelling head and loss."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +11,6 @@ from fla.layers.documents import Documents
 from fla.models.config import DeltaConfig
 from fla.models.decoder import CACHE_KEY, DeltaModel, DeltaPreTrainedModel, documents_in, given_inputs
 from fla.models.generation import DeltaGenerationMixin
-from fla.models.graphs import graphed
 from fla.modules.loss import (
     across_ranks,
     cross_entropy,
@@ -20,6 +18,7 @@ from fla.modules.loss import (
     divisor,
     linear_cross_entropy,
 )
+from fla.runtime.modules import Forgets
 
 L2WARP = 1e-4
 
@@ -36,7 +35,7 @@ def kept_tokens(hidden: Tensor, logits_to_keep: int | Tensor, documents: Documen
     return hidden.take_along_dim(latest[..., None], dim=1)
 
 
-class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
+class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin, Forgets):
     decoder_class: ClassVar[type[DeltaModel]]
     _tied_weights_keys = {"lm_head.weight": "model.embeddings.weight"}  # noqa: RUF012
 
@@ -116,12 +115,6 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin):
         fields: dict[str, Any] = {"loss": loss, "logits": logits, CACHE_KEY: cache}
         output = CausalLMOutputWithPast(**fields, hidden_states=decoded.hidden_states, attentions=decoded.attentions)
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
-
-    def get_compiled_call(self, compile_config: Any) -> Callable:
-        """The step that `generate` uses with a static cache. A `compile_config` asks for `torch.compile`."""
-        if compile_config is None and self.device.type == "cuda":
-            return graphed(self)
-        return super().get_compiled_call(compile_config)
 
     def _loss(
         self, hidden: Tensor, logits: Tensor | None, targets: Tensor, count: int | Tensor | None, ranks: int

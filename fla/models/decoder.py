@@ -16,13 +16,16 @@ from fla.layers.boundaries import find_documents
 from fla.layers.cache import for_this_pass, position_of, recurrent_cache_layer
 from fla.layers.delta import DECAY_PARAMETERS, UNREAD, DeltaLayer
 from fla.layers.documents import Documents
+from fla.layers.slots import Slots
 from fla.models.adapters import give_peft_targets, introduce_to_peft
 from fla.models.config import DeltaConfig, is_ours
 from fla.models.utils import Cache
 from fla.modules import GatedMLP, RMSNorm
 from fla.modules.convolution_seam import check_width
 from fla.modules.embedding import embed
-from fla.modules.norms import add_and_normalize
+from fla.modules.norms import add_and_normalize, snapshot_norm
+from fla.modules.projection import snapshot_linear
+from fla.modules.steps import mlp_step
 from fla.ops.cp.context import check_share
 from fla.utils import check_keywords
 
@@ -39,6 +42,8 @@ def given_inputs(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tens
 
 def documents_in(config: DeltaConfig, call: dict[str, Any], inputs: Tensor, mask: Any, cache: Any) -> Documents:
     """It takes the marks out of `call`. A cache that the recurrent layers cannot use is refused."""
+    if call.get("documents") is not None:
+        return find_documents(inputs, mask, call)
     types, cache = config.layer_types, for_this_pass(call.get("cache") if cache is None else cache, 0)
     if cache is None or "linear_attention" in types:
         position = position_of(None if cache is None else recurrent_cache_layer(cache, types.index("linear_attention")))
@@ -78,10 +83,24 @@ class DeltaBlock(GradientCheckpointingLayer):
             self.gradient_checkpointing = True
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        if isinstance(cache := kwargs.get("past_key_values"), Slots):
+            return self.step(hidden_states, cache), None
         x, hidden_states = add_and_normalize(self.attn_norm, hidden_states)
         x, weights, _ = self.attn(x, **kwargs)
         x, hidden_states = add_and_normalize(self.mlp_norm, x, hidden_states)
         return hidden_states + self.mlp(x), weights
+
+    def step(self, x: Tensor, cache: Slots) -> Tensor:
+        """A step of `generate`, in which the matmuls take over the norms and the sums."""
+        x, norm = (
+            self.attn.step(x, cache, snapshot_norm(self.attn_norm, RMSNorm)),
+            snapshot_norm(self.mlp_norm, RMSNorm),
+        )
+        if type(self.mlp) is not GatedMLP:
+            return x + self.mlp(norm(x))
+        return mlp_step(
+            x, [snapshot_linear(y) for y in (self.mlp.gate_proj, self.mlp.up_proj, self.mlp.down_proj)], norm
+        )
 
 
 def are_renumbered(blocks: Any, before: nn.ModuleList) -> bool:

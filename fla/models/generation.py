@@ -1,6 +1,8 @@
 """Where `generate` has to know about the recurrent layers."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,7 +12,9 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 
 from fla.layers.boundaries import find_documents
 from fla.layers.cache import RecurrentCacheLayer, recurrent_cache_layer
+from fla.models import decoding
 from fla.models.decoder import CACHE_KEY
+from fla.models.decoding.stepper import has_tuned_prompt
 from fla.models.utils import Cache
 from fla.runtime.modules import has_peft_hooks
 from fla.utils import check_sizes
@@ -25,10 +29,6 @@ def tokens_in_all(prompt_length: int, generation_config: GenerationConfig, mask:
     `generate` may have dropped a mask of ones, noting its length.
     """
     return getattr(generation_config, "_mask_length", prompt_length) if mask is None else mask.shape[1]
-
-
-def has_tuned_prompt(model: Any) -> bool:
-    return "prepare_inputs_for_generation" in vars(model)  # Replaced by PEFT's prompt tuning
 
 
 def has_padding(model: Any, mask: Tensor) -> bool:
@@ -55,10 +55,24 @@ def stays_whole(model: Any, generation_config: GenerationConfig, model_kwargs: d
     )
 
 
-def last_documents(call: dict[str, Any]) -> dict[str, Any]:
-    """The arguments without marks of documents, and with all but each row's last document as padding."""
-    mask, cache = call.get("attention_mask"), call.get(CACHE_KEY)
-    tokens = call["input_ids"] if call.get("inputs_embeds") is None else call["inputs_embeds"]
+def checked(call: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `generate`, unless their prompt is empty."""
+    prompt = next((call[name] for name in ("inputs_embeds", "inputs", "input_ids") if call.get(name) is not None), None)
+    if prompt is None:
+        return call
+    if len(prompt) == 0:
+        raise ValueError(f"generate got an empty batch, of shape {tuple(prompt.shape)}")
+    if prompt.numel() == 0:
+        raise ValueError(f"the prompt is empty, of shape {tuple(prompt.shape)}: {NEEDS_A_TOKEN}")
+    return last_documents(prompt, call) if prompt.ndim > 1 else call
+
+
+def last_documents(tokens: Tensor, call: dict[str, Any]) -> dict[str, Any]:
+    """The arguments without marks of documents, and with all but each row's last document as padding.
+
+    Marks are read here, once: in pieces, or continued past padding, they would seem to start a document.
+    """
+    mask, cache = call.get("attention_mask"), call.get("past_key_values", call.get("cache"))
     if (positions := call.get("position_ids")) is not None:  # They may leave out the cached tokens.
         tokens = tokens[:, -positions.shape[-1] :]
     if mask is not None and mask.shape[-1] < tokens.shape[1]:
@@ -73,17 +87,13 @@ def last_documents(call: dict[str, Any]) -> dict[str, Any]:
 
 
 class DeltaGenerationMixin(GenerationMixin):
-    def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
-        prompt, *rest = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
-        if len(prompt) == 0:
-            raise ValueError(f"generate got an empty batch, of shape {tuple(prompt.shape)}")
-        if prompt.numel() == 0:
-            raise ValueError(f"the prompt is empty, of shape {tuple(prompt.shape)}: {NEEDS_A_TOKEN}")
-        return prompt, *rest
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return decoding.generate(decoding.Stepper(self), super().generate, checked(decoding.named(args, kwargs)))  # type: ignore[misc]
 
-    def _expand_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """Marks are read here, once: in pieces, or continued past padding, they would seem to start a document."""
-        return super()._expand_inputs_for_generation(*args, **last_documents(kwargs))  # type: ignore[misc]
+    def get_compiled_call(self: Any, compile_config: Any) -> Callable:
+        """A static cache alone does not ask for `torch.compile`, which would take minutes."""
+        return self if compile_config is None else super().get_compiled_call(compile_config)  # type: ignore[misc]
 
     def _prepare_cache_for_generation(
         self: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

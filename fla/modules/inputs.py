@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 FEW_TOKENS = 16  # A linear layer on so few is bound by its launch, so one kernel does several.
+PERIOD = 4  # Decoding writes a recurrent state once in so many steps.
 
 
 class NormOptions(NamedTuple):

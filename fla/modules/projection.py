@@ -5,6 +5,7 @@ module. Only snapshots are fused or replayed. A linear layer with one plain LoRA
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from fla.modules.backend import fused, kernels
 from fla.modules.inputs import FEW_TOKENS, Form, Matrices
 from fla.runtime.modules import children_of, is_unmodified, unmodified_weights
+from fla.utils import autocast_dtype
 
 
 class Linear(NamedTuple):
@@ -80,42 +82,61 @@ def snapshot_lora(module: Any) -> Linear | None:
     return Linear(*base, down[0], up[0], float(scale))
 
 
-def are_alike(x: Tensor, layers: Sequence[Any]) -> bool:
-    """Whether these are snapshots of linear layers that take x as it is, with weights of one dtype."""
+def are_alike(x: Tensor, layers: Sequence[Any], dtype: torch.dtype) -> bool:
+    """Whether these are snapshots of linear layers that take x in this dtype, with weights of one dtype."""
     if any(type(layer) is not Linear or layer.weight.shape[1] != x.shape[-1] for layer in layers):
         return False
     dtypes, device = {layer.weight.dtype for layer in layers}, x.device.type
     if torch.is_autocast_enabled(device):
-        return len(dtypes) == 1 and x.dtype == torch.get_autocast_dtype(device)
-    return dtypes == {x.dtype}
+        return len(dtypes) == 1 and dtype == torch.get_autocast_dtype(device)
+    return dtypes == {dtype}
 
 
 def are_bare(x: Tensor, *layers: Any) -> bool:
     """Whether matmuls are all that each layer would do to x."""
-    return are_alike(x, layers) and all(layer.bias is None for layer in layers)
+    return are_alike(x, layers, x.dtype) and all(layer.bias is None for layer in layers)
+
+
+def suit_one_launch(x: Tensor, layers: Sequence[Any]) -> bool:
+    """Whether `project_few` takes these layers."""
+    first = [layer.first if type(layer) is LowRank else layer for layer in layers]
+    is_even = x.numel() > 0 and are_alike(x, first, autocast_dtype(x))
+    return is_even and len({layer.down.dtype for layer in first if layer.down is not None}) < 2
+
+
+def project_few(x: Tensor, layers: Sequence[Any], norm: Any = None) -> list[Tensor]:
+    """`project` of x, or of a `Norm` of it, without gradients. Each launch serves all the layers."""
+    first, dtype = tuple(layer.first if type(layer) is LowRank else layer for layer in layers), autocast_dtype(x)
+    ys = list(kernels().project_few((x,) * len(first), first, norm, None, False, dtype))
+    second = second_halves(layers)
+    inputs, rest = tuple(ys[i] for i in second), tuple(second.values())
+    if rest and suit_one_launch(inputs[0], rest):
+        outputs = kernels().project_few(inputs, rest, None, None, False, dtype)
+    else:
+        outputs = [layer(y) for layer, y in zip(rest, inputs, strict=True)]
+    for i, y in zip(second, outputs, strict=True):
+        ys[i] = y
+    return ys
+
+
+def second_halves(layers: Sequence[Any]) -> dict[int, Linear]:
+    """Those of the `LowRank` layers, by their places among the results."""
+    places = accumulate((len(getattr(layer, "widths", ())) or 1 for layer in layers), initial=0)
+    return {place: layer.second for place, layer in zip(places, layers, strict=False) if type(layer) is LowRank}
 
 
 def project(x: Tensor, layers: Sequence[Any]) -> list[Tensor]:
     """`layer(x)` for each, or its parts."""
     first = [layer.first if type(layer) is LowRank else layer for layer in layers]
     training = torch.is_grad_enabled()
+    if not training and x.shape[:-1].numel() <= FEW_TOKENS and suit_one_launch(x, layers):
+        return project_few(x, layers)
     if not are_bare(x, *first) or (training and not any(layer.is_trained() for layer in first)):  # These keep no input.
         parts = (layer(x).split(layer.widths, -1) if getattr(layer, "widths", ()) else [layer(x)] for layer in layers)
         return [y.contiguous() for ys in parts for y in ys]
 
-    k = kernels()
-    few = not training and x.shape[:-1].numel() <= FEW_TOKENS and all(layer.down is None for layer in first)
-    options, matrices = (few, *(layer.form() for layer in first)), tuple(layer.matrices() for layer in first)
-    ys, second, place = list(fused(k.project_forward, k.project_backward, options, x, matrices)), {}, 0
-    for layer, start in zip(layers, first, strict=True):
-        if start is not layer:
-            second[place] = layer.second
-        place += len(start.widths) or 1
-    inputs, rest = tuple(ys[i] for i in second), list(second.values())
-    if few and rest and are_alike(inputs[0], rest) and all(layer.down is None for layer in rest):
-        outputs = k.project_few(inputs, tuple(layer.weight for layer in rest), tuple(layer.bias for layer in rest))
-    else:
-        outputs = [layer(y) for layer, y in zip(rest, inputs, strict=True)]
-    for i, y in zip(second, outputs, strict=True):
-        ys[i] = y
+    forms, matrices = tuple(layer.form() for layer in first), tuple(layer.matrices() for layer in first)
+    ys = list(fused(kernels().project_forward, kernels().project_backward, forms, x, matrices))
+    for place, layer in second_halves(layers).items():
+        ys[place] = layer(ys[place])
     return ys

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -10,16 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The streams and graphs of finished runners, for each GPU. Torch does not soon free a graph's pool of memory, nor
-# cuBLAS a stream's workspace, so a new runner takes over an old one's.
-RETIRED: dict[torch.device, list[tuple[Any, Any]]] = defaultdict(list)
+# cuBLAS keeps a workspace for each stream, in the pool of the graph that first used it. So no two living runners share
+# a stream, and a new one takes a finished one's, because torch hands out the same few streams in turn.
+FREE_STREAMS: dict[torch.device, list[Any]] = defaultdict(list)
+# Hold it to draw random numbers or to replay. Torch refuses both while another thread captures.
+CAPTURING = threading.RLock()
 
 
 class GraphRunner:
     """Captures a graph for each set of input shapes. They share memory, so a result is good only until the next call.
 
     A runner that `trains` runs its first call as it is, because cuBLAS sets itself up for the backward's thread, which
-    a graph cannot hold. Its memory is too large to hand on, and goes with it. `advice` is added to a capture's error.
+    a graph cannot hold. `advice` is added to a capture's error.
 
     Only captures run on a runner's stream. So cuBLAS's workspace for that stream, which torch may free at any time, is
     in the graphs' own pool.
@@ -44,8 +47,6 @@ class GraphRunner:
             if key not in self._graphs:
                 buffers = {name: torch.empty_like(x) for name, x in tensors.items()}
                 graph, result = self.capture(functools.partial(function, **inputs | buffers))
-                if not (self._trains or self._graphs):
-                    weakref.finalize(self, RETIRED[self._device].append, (self._stream, graph))
                 self._graphs[key] = graph, buffers, result
             graph, buffers, result = self._graphs[key]
             for name, buffer in buffers.items():
@@ -59,18 +60,22 @@ class GraphRunner:
             x, self._is_cold = torch.ones(8, 8, device=self._device, requires_grad=True), False
             torch.autograd.grad(torch.addmm(x[0], x, x).sum(), x)
         if self._stream is None:
-            retired = [] if self._trains else RETIRED[self._device]
-            self._stream, self._last = retired.pop() if retired else (torch.cuda.Stream(), None)
+            with CAPTURING:
+                free = FREE_STREAMS[self._device]
+                self._stream = free.pop() if free else torch.cuda.Stream(self._device)
+            weakref.finalize(self, free.append, self._stream)
         if self._trains:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()  # The pool cannot use what earlier passes left there.
         graph, pool = torch.cuda.CUDAGraph(), self._last.pool() if self._last else torch.cuda.graph_pool_handle()
         try:
-            with torch.cuda.stream(self._stream):
+            with CAPTURING, torch.cuda.stream(self._stream):
+                torch.clear_autocast_cache()  # A cast from outside would be freed under the graph.
                 graph.capture_begin(pool=pool, capture_error_mode="relaxed")  # A kernel's first launch loads it.
                 try:
                     result = function()
                 finally:
+                    torch.clear_autocast_cache()
                     end_capture(graph, pool)
         except RuntimeError as error:
             error.add_note(f"This step was being captured as a CUDA graph; {self._advice} runs it as it is.")

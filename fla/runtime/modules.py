@@ -4,8 +4,10 @@ Only the work of unmodified modules is fused with their neighbours' or replayed.
 """
 
 import weakref
+from collections.abc import Set
 from itertools import chain
 from operator import attrgetter, is_
+from types import FunctionType
 from typing import Any, Self
 
 import torch
@@ -26,10 +28,15 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(hooks) or "forward" in module.__dict__
 
 
+def is_idle(hook: Any) -> bool:
+    """transformers leaves hooks that only `output_hidden_states` uses, and one for checkpointing on the embedding."""
+    name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    return name[0] == "transformers.utils.output_capturing" or name[1] == "make_inputs_require_grads"
+
+
 def has_working_hooks(module: nn.Module) -> bool:
-    """After one call with `output_hidden_states`, transformers leaves hooks that do nothing in the other calls."""
-    twin, idle = shallow_copy(module), "transformers.utils.output_capturing"
-    twin._forward_hooks = {key: x for key, x in module._forward_hooks.items() if getattr(x, "__module__", "") != idle}
+    twin = shallow_copy(module)
+    twin._forward_hooks = {key: x for key, x in module._forward_hooks.items() if not is_idle(x)}
     return has_hooks(twin)
 
 
@@ -87,10 +94,11 @@ def are_snapshots(*parts: Any) -> bool:
 class Fingerprint:
     """Tells whether any attribute, hook, child or weight below some modules has been exchanged since it was made.
 
-    A model with adapters has thousands of modules, so `matches` runs no Python code for each.
+    A model with adapters has thousands of modules, so `matches` runs no Python code for each. Only if that finds
+    a change, and some attributes are `unread`, does it look again without those and the idle hooks.
     """
 
-    def __init__(self, roots: list[nn.Module]) -> None:
+    def __init__(self, roots: list[nn.Module], settings: dict | None = None, unread: Set[str] = frozenset()) -> None:
         modules = [module for root in roots for module in root.modules()]
         held = [x for module in modules for x in vars(module).values() if isinstance(x, dict | list)]
         self.roots, self.empty, self.lists = (
@@ -98,32 +106,48 @@ class Fingerprint:
             [x for x in held if not x],
             [x for x in held if x and isinstance(x, list)],
         )
-        self.dicts = [*map(vars, modules), *(x for x in held if x and isinstance(x, dict))]
+        self.dicts = [settings or {}, *map(vars, modules), *(x for x in held if x and isinstance(x, dict))]
         self.tensors = [x for root in roots for x in (*root.parameters(), *root.buffers())]
-        self.values, self.places = self.read()
+        (self.values, self.places), self.unread = self.read(), unread
+        self.read_values = self.without_unread() if unread else []
 
     def read(self) -> tuple[list, list]:
         values = list(chain(chain.from_iterable(self.lists), chain.from_iterable(map(dict.values, self.dicts))))
         return values, [*map(Tensor.data_ptr, self.tensors), *map(attrgetter("requires_grad", "dtype"), self.tensors)]
 
+    def without_unread(self) -> list:
+        items = (x.items() if isinstance(x, dict) else enumerate(x) for x in (*self.dicts, *self.lists, *self.empty))
+        pairs = chain.from_iterable(items)
+        return [x for name, x in pairs if name not in self.unread and not (type(x) is FunctionType and is_idle(x))]
+
     def matches(self, roots: list[nn.Module]) -> bool:
         values, places = self.read()
-        is_same = len(values) == len(self.values) and all(map(is_, values, self.values))
-        return is_same and roots == self.roots and places == self.places and not any(self.empty)
+        if roots != self.roots or places != self.places:
+            return False
+        if are_identical(values, self.values) and not any(self.empty):
+            return True
+        return bool(self.unread) and are_identical(self.without_unread(), self.read_values)
+
+
+def are_identical(these: list, those: list) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
 
 
 # What is kept for a module outside it, such as CUDA graphs, so that no copy or pickle of the module has it
 KEPT: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
-def forgetting(original: Any) -> dict[str, Any]:
-    """The members of a subclass that drops what is `KEPT` for a module when its weights are moved or cast."""
+class Forgets(nn.Module):
+    """Drops what is `KEPT` for it as soon as its weights are moved, cast or replaced, which frees the old ones."""
 
-    def move(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        KEPT.pop(module, None)
-        return original._apply(module, *args, **kwargs)
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        KEPT.pop(self, None)
+        return super()._apply(*args, **kwargs)
 
-    return {"_apply": move}
+    def _load_from_state_dict(self, weights: Any, prefix: str, metadata: dict, *args: Any, **kwargs: Any) -> None:
+        if metadata.get("assign_to_params_buffers"):
+            KEPT.pop(self, None)
+        super()._load_from_state_dict(weights, prefix, metadata, *args, **kwargs)
 
 
 class MarksParameters(nn.Module):

@@ -75,8 +75,9 @@ def read_binary(kernel, flag, pattern):
 
 
 def run_modules(dtype):
-    """A block with its loss, packed and cached, and then a step of decoding."""
+    """A block with its loss, packed and cached, and then steps of decoding."""
     from fla.models import KDAConfig, KDAForCausalLM
+    from fla.modules.kernels import truncate
 
     sizes = {"hidden_size": 1024, "num_heads": 8, "num_hidden_layers": 1, "use_l2warp": True}
     model, ids = KDAForCausalLM(KDAConfig(**sizes, impl="fused")).to(dtype), torch.ones(1, 20, dtype=torch.long)
@@ -84,6 +85,11 @@ def run_modules(dtype):
     output.loss.backward()
     with torch.no_grad():
         model(ids[:, :1], past_key_values=model(ids).past_key_values)
+    attn = {"layers": [1], "num_heads": 4, "num_kv_heads": 2, "norm_qk": True, "use_gate": True}
+    model = KDAForCausalLM(KDAConfig(**sizes | {"num_hidden_layers": 2}, attn=attn, impl="fused")).to(dtype).eval()
+    for rows in (1, 4, 64):
+        model.generate(ids[:, :1].expand(rows, 1), max_new_tokens=2, eos_token_id=None)
+    truncate(torch.ones(1, 248320), 20, 0.9)
 
 
 def problems(card, dtype, args, T=RELAY_TOKENS):

@@ -19,6 +19,7 @@ from fla.models.patching.decoder import MASKED, AttentionConfig, decoder_forward
 from fla.models.patching.families import FAMILIES, Settings, is_stock, stock_mixer
 from fla.models.patching.heads import causal_lm_forward, classifier_forward
 from fla.models.patching.layer import mixer_forward
+from fla.models.patching.norms import norm_forward
 from fla.models.patching.probe import probe, probe_part
 from fla.modules.backend import IMPLS
 from fla.ops import Impl
@@ -29,7 +30,7 @@ __all__ = ["patch"]
 Model = TypeVar("Model", bound=nn.Module)
 MIXER_NAME = re.compile("(DeltaNet|DeltaAttention|LinearAttention)$")
 PARTS: dict[str, Callable] = {  # By how their classes' names end
-    "RMSNorm": parts.norm_forward,
+    "RMSNorm": norm_forward,
     "MLP": parts.mlp_forward,
     "Attention": parts.attention_forward,
     "DecoderLayer": parts.block_forward,
@@ -141,7 +142,7 @@ def patch_mixer(module: Any, impl: Impl | str | None) -> None:
     settings = Settings(FAMILIES[stock_mixer(type(module)).__name__], impl)  # type: ignore[union-attr]
     patch_part(module, mixer_forward, settings)
     for norm in norms_of(module):
-        patch_part(norm, parts.norm_forward, settings)
+        patch_part(norm, norm_forward, settings)
 
 
 def patch_part(module: Any, forward: Callable, settings: Settings) -> None:

@@ -12,16 +12,20 @@ from fla.layers.cache import State
 from fla.layers.mixer import Config, Layout, Tokens, Weights
 
 
-def entry_of(cache: Cache, layer_idx: int, tokens: Tokens, width: int) -> State | None:
+def stored_state(memory: Any, widths: list[int], size: int) -> State:
     """It holds the states as [B, HV, K, V], and the last inputs of q, k and v together as [B, channels, any]."""
-    if not cache.has_previous_state(layer_idx, state_idx=0):
-        return None
-    memory: Any = cache.layers[layer_idx]
     recurrent, history = memory.recurrent_states[0], memory.conv_states[0]
-    history = F.pad(history, (width - history.shape[2], 0))
-    histories = history.split([y.shape[2] for y in (tokens.q, tokens.k, tokens.v)], 1)
+    histories = F.pad(history, (size - history.shape[2], 0)).split(widths, 1)
     # The cache overwrites its tensors, which a backward may still need.
     return State(recurrent.mT, histories).map(lambda state: state.clone(memory_format=torch.contiguous_format))
+
+
+def store_state(memory: Any, state: State, steps: int) -> None:
+    """The state after some more steps."""
+    memory.conv_states[0].copy_(torch.cat(state.convolutions, 1))
+    if hasattr(memory, "cumulative_length_linear"):  # Older releases count no tokens here.
+        memory.cumulative_length_linear += steps
+    memory.update_recurrent_state(state.recurrent.mT)
 
 
 def mix_cached(tokens: Tokens, config: Config, weights: Weights, cache: Cache, layer_idx: int) -> Tensor:
@@ -29,7 +33,9 @@ def mix_cached(tokens: Tokens, config: Config, weights: Weights, cache: Cache, l
     length, width = tokens.q.shape[1], weights.convolutions[0].weight.shape[-1]
     steps = cache.get_recurrent_states_to_keep(layer_idx) if hasattr(cache, "get_recurrent_states_to_keep") else 0
     steps = min(steps, length - 1)
-    state, outputs, states = entry_of(cache, layer_idx, tokens, width), [], []
+    state, outputs, states = None, [], []
+    if cache.has_previous_state(layer_idx, state_idx=0):
+        state = stored_state(cache.layers[layer_idx], [y.shape[2] for y in tokens[:3]], width)  # type: ignore[union-attr]
     for piece in zip(*(y.split([length - steps] + [1] * steps, 1) for y in tokens if y is not None), strict=True):
         o, state = mixer.mix(Tokens(*piece), config, weights, Layout(None, None, keep_state=True, inplace=False), state)
         outputs.append(o)

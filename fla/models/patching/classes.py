@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
-from fla.runtime.modules import forgetting
+from fla.models import decoding
+from fla.runtime.modules import Forgets
 
 
 @functools.cache
@@ -28,11 +29,22 @@ def subclass(original: Any, ours: Callable) -> type:
         "__module__": original.__module__,
         "__reduce_ex__": lambda self, protocol: (blank, (original, ours), self.__getstate__()),
     }
-    if issubclass(original, PreTrainedModel):
-        members |= {"__setattr__": set_on_model} | forgetting(original)
+    if is_model := issubclass(original, PreTrainedModel):
+        members["__setattr__"] = set_on_model
+    if issubclass(original, GenerationMixin):
+        members["generate"] = functools.wraps(original.generate)(lambda *args, **kwargs: generate(*args, **kwargs))
     if hasattr(original, "kernel_layer_name"):  # The Hub has no layer of this name, and newer releases do not look.
         members |= {"kernel_layer_name": "patched by fla", "kernel_condition": staticmethod(lambda module: False)}
-    return type(original.__name__, (original,), members)
+    return type(original.__name__, (original, Forgets) if is_model else (original,), members)
+
+
+def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from fla.models.patching.steps import PatchedStepper  # It needs the parts, which need this module.
+
+    stock = model.unpatched.generate.__get__(model)
+    if not decoding.is_original(model, "generate"):
+        return stock(*args, **kwargs)
+    return decoding.generate(PatchedStepper(model), stock, decoding.named(args, kwargs))
 
 
 def set_on_model(model: Any, name: str, value: Any) -> None:

@@ -7,9 +7,11 @@ import torch.nn.functional as F
 import transformers
 from packaging.version import Version
 from torch import Tensor
+from transformers import DynamicCache
 
 from fla.layers import softmax
 from fla.layers.boundaries import OFFSETS, find_documents
+from fla.layers.cache import is_empty
 from fla.layers.documents import Documents
 from fla.models.patching.classes import call_unpatched, named_arguments
 from fla.models.patching.short_steps import graphed_forward
@@ -107,7 +109,8 @@ def for_layers(decoder: Any, documents: Documents, call: dict[str, Any]) -> dict
     if documents.context is None and documents.offsets is not None and len(documents.offsets) == documents.shape[0] + 1:
         changes["documents"] = documents = Documents(inputs_of(call), documents.real)  # Each row is one document.
 
-    attends = name == "sdpa" and cache is None and kinds <= MASKED
+    is_fresh = isinstance(cache, DynamicCache) and documents.shape[1] > 1 and all(map(is_empty, cache.layers))
+    attends = name == "sdpa" and (cache is None or is_fresh) and kinds <= MASKED
     attends = attends and all(type(getattr(x, "config", None)) is AttentionConfig for x in softmax_layers(decoder))
     if documents.offsets is None:
         if attends and "sliding_attention" not in kinds and (mask is None or getattr(mask, "ndim", None) == 2):

@@ -1,5 +1,7 @@
 """The forward of a patched mixer: its modules, read by its `Family`, under `fla.layers.mixer`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +13,13 @@ from fla.layers import mixer
 from fla.layers.boundaries import find_documents
 from fla.layers.cache import for_this_pass
 from fla.layers.mixer import Config, Layout, Tokens, Weights
+from fla.layers.slots import Slots
+from fla.layers.steps import mixer_step
 from fla.models.patching.cache import mix_cached
 from fla.models.patching.decoder import NO_CACHE
 from fla.models.patching.families import Family, is_stock
-from fla.models.patching.parts import snapshot_patched_norm
+from fla.models.patching.norms import snapshot_patched_norm
+from fla.modules import steps
 from fla.modules.backend import runs_kernels
 from fla.modules.convolution import Filter
 from fla.modules.projection import Linear, LowRank, project, snapshot_linear
@@ -65,10 +70,15 @@ def filter_of(conv: Any) -> Any:
     return Filter((response - silence).flip(1)[:, None], None if base.bias is None else silence[:, 0])
 
 
-def weights_of(module: Any, decay: Any, config: Config, fusing: bool) -> Weights:
+def widths_of(module: Any) -> list[int]:
+    """Those of q, k and v."""
+    H, HV, K, V = (getattr(module, name) for name in module.fla_patch.family.heads)
+    return [H * K, H * K, HV * V]
+
+
+def weights_of(module: Any, decay: Any, fusing: bool) -> Weights:
     """All but the projections, which `read_in` applies. One convolution serves q, k and v."""
-    family, (H, HV, K, V), conv = module.fla_patch.family, config.heads, filter_of(module.conv1d)
-    widths = [H * K, H * K, HV * V]
+    family, widths, conv = module.fla_patch.family, widths_of(module), filter_of(module.conv1d)
     biases = [None] * 3 if conv.bias is None else conv.bias.split(widths)
     filters = tuple(Filter(*pair) for pair in zip(conv.weight.split(widths), biases, strict=True))
     norm, output = getattr(module, family.norm), getattr(module, family.output)
@@ -77,7 +87,9 @@ def weights_of(module: Any, decay: Any, config: Config, fusing: bool) -> Weights
     return Weights((), filters, getattr(decay, "A_log", None), getattr(decay, "dt_bias", None), norm, output)  # type: ignore[arg-type]
 
 
-def read_in(module: Any, decay: Any, x: Tensor, config: Config, fusing: bool) -> tuple[Tokens, Tensor]:
+def read_in(
+    module: Any, decay: Any, x: Tensor, config: Config, fusing: bool, project: Callable = project
+) -> tuple[Tokens, Tensor]:
     """A joint projection is cut by its weight's rows if it can be, which spares a copy of its result."""
     family, (H, HV, K, V) = module.fla_patch.family, config.heads
     widths = {"q": H * K, "k": H * K, "v": HV * V, "gate": HV * V, "beta": HV, "g": HV}
@@ -103,12 +115,22 @@ def read_in(module: Any, decay: Any, x: Tensor, config: Config, fusing: bool) ->
     return Tokens(*(found[name] for name in Tokens._fields if name in found)), found["gate"]
 
 
+def step(module: Any, x: Tensor, cache: Slots, norm: Any = None) -> Tensor:
+    """A step of `generate`. With its block's norm, it is `x + mixer(norm(x))`."""
+    config = config_of(module, decay := decay_of(module, module.fla_patch.family))
+    weights, read = weights_of(module, decay, True), functools.partial(steps.read, norm=norm)
+    tokens, gate = read_in(module, decay, x, config, True, read)
+    return mixer_step(tokens, gate, config, weights, cache, module.layer_idx, None if norm is None else x)
+
+
 @force_accelerate_hooks("conv1d")  # It is read and not called, so nothing else would fetch it when it is offloaded.
 def mixer_forward(
     module: Any, hidden_states: Tensor, cache: Cache | None = None, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> Tensor:
     """Unless the call is packed, a padded token is zeroed and not skipped, as in transformers: the state decays."""
     cache = kwargs.get("cache_params") if cache is None else cache  # Its name in older releases
+    if isinstance(cache, Slots):
+        return step(module, hidden_states, cache)
     cache = for_this_pass(cache, module.layer_idx)
     x, documents = autocast_once(hidden_states), find_documents(hidden_states, attention_mask, kwargs)
     is_packed, real = documents.offsets is not None or documents.tree is not None, documents.real
@@ -117,7 +139,7 @@ def mixer_forward(
 
     decay, fusing = decay_of(module, module.fla_patch.family), runs_kernels(module.fla_patch.impl, x)
     config = config_of(module, decay)
-    weights, (tokens, gate) = weights_of(module, decay, config, fusing), read_in(module, decay, x, config, fusing)
+    weights, (tokens, gate) = weights_of(module, decay, fusing), read_in(module, decay, x, config, fusing)
     if cache is None:
         layout = Layout(real if is_packed else None, documents.offsets, False, False, documents.context, documents.tree)
         o = mixer.mix(tokens, config, weights, layout, None)[0]

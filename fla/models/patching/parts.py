@@ -1,49 +1,34 @@
-"""The forwards of a patched decoder's other parts: its blocks, norms, MLPs and softmax layers."""
+"""The forwards of a patched decoder's other parts: its blocks, MLPs and softmax layers."""
 
+import functools
 import sys
 from typing import Any
 
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from fla.layers.slots import Slots
+from fla.layers.steps import attention_step
+from fla.models.patching import layer as mixers
 from fla.models.patching.classes import named_arguments
+from fla.models.patching.norms import snapshot_patched_norm
+from fla.modules import steps
 from fla.modules.backend import runs_kernels
 from fla.modules.mlp import gate_and_project, run_mlp
-from fla.modules.norms import Norm, add_and_normalize
+from fla.modules.norms import add_and_normalize
 from fla.modules.projection import project, snapshot_linear
 from fla.modules.rotary import rotate
-from fla.runtime.modules import ORDINARY, children_of, is_unmodified, parameter
+from fla.runtime.modules import children_of, is_unmodified
 from fla.utils import autocast_once
 
-
-def norm_of(norm: Any) -> Norm:
-    """A gated norm has an activation, and is never centred."""
-    (family, impl), weight, activation = norm.fla_patch, parameter(norm, "weight"), vars(norm).get("activation")
-    offset = 1.0 if family.centred_norms and activation is None else 0.0
-    eps = norm.eps if offset else norm.variance_epsilon
-    return Norm(weight, None, weight.shape[-1], float(eps), activation, impl, offset)
-
-
-def snapshot_patched_norm(norm: Any) -> Any:
-    """A `Norm` if the module is patched and otherwise unmodified, and else the module itself."""
-    is_ours = (
-        "fla_patch" in vars(norm) and is_unmodified(norm, type(norm)) and type(parameter(norm, "weight")) in ORDINARY
-    )
-    return norm_of(norm) if is_ours else norm
-
-
-def norm_forward(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Its arguments are the input and any gate."""
-    if type(norm.weight) not in ORDINARY:
-        return norm.unpatched.forward(norm, *args, **kwargs)
-    return norm_of(norm)(*(named_arguments(norm, args, kwargs).values() if kwargs else args))
+MLP = "gate_proj", "up_proj", "down_proj"
 
 
 def mlp_forward(mlp: Any, x: Tensor) -> Tensor:
     parts = children_of(mlp)
     if not is_unmodified(mlp.act_fn, type(mlp.act_fn)):
         return mlp.unpatched.forward(mlp, x)
-    return run_mlp(x, [parts["gate_proj"], parts["up_proj"], parts["down_proj"]], mlp.fla_patch.impl)
+    return run_mlp(x, [parts[name] for name in MLP], mlp.fla_patch.impl)
 
 
 def block_forward(block: Any, hidden_states: Tensor, *args: Any, **call: Any) -> Tensor:
@@ -51,20 +36,45 @@ def block_forward(block: Any, hidden_states: Tensor, *args: Any, **call: Any) ->
     if args:
         call = named_arguments(block, (hidden_states, *args), call)
         del call["hidden_states"]
-    parts, fusing = children_of(block), runs_kernels(block.fla_patch.impl, hidden_states)
-    first, second = parts["input_layernorm"], parts["post_attention_layernorm"]
-    if fusing:
-        first, second = snapshot_patched_norm(first), snapshot_patched_norm(second)
-    x, hidden_states = add_and_normalize(first, hidden_states)
+    parts, key = children_of(block), "past_key_values" if "past_key_values" in call else "cache"
     layer, mlp = parts["linear_attn" if "linear_attn" in parts else "self_attn"], parts["mlp"]
-    if getattr(block, "block_type", "linear_attention") == "linear_attention":
-        cache = call.pop("past_key_values" if "past_key_values" in call else "cache", None)
-        x = layer(x, cache, **{name: y for name, y in call.items() if not name.startswith("position_")})
+    is_linear = getattr(block, "block_type", "linear_attention") == "linear_attention"
+    is_step = isinstance(call.get(key), Slots) and "fla_patch" in vars(layer)
+    first, second = parts["input_layernorm"], parts["post_attention_layernorm"]
+    if is_step or runs_kernels(block.fla_patch.impl, hidden_states):
+        first, second = snapshot_patched_norm(first), snapshot_patched_norm(second)
+    if is_step:
+        step = mixers.step if is_linear else functools.partial(softmax_step, tables=call.get("position_embeddings"))
+        x, residual = step(layer, hidden_states, call[key], first), None
+        if "fla_patch" in vars(mlp):
+            return steps.mlp_step(x, [snapshot_linear(getattr(mlp, name)) for name in MLP], second)
     else:
-        x = layer(x, **{"attention_mask": None} | call)[0]
-    x, hidden_states = add_and_normalize(second, x, hidden_states, casts="fla_patch" in vars(mlp))  # A router is exact.
+        x, residual = add_and_normalize(first, hidden_states)
+        if is_linear:
+            x = layer(
+                x, call.pop(key, None), **{name: y for name, y in call.items() if not name.startswith("position_")}
+            )
+        else:
+            x = layer(x, **{"attention_mask": None} | call)[0]
+    x, residual = add_and_normalize(second, x, residual, casts="fla_patch" in vars(mlp))  # A router is exact.
     x = mlp(x)
-    return hidden_states + (x[0] if isinstance(x, tuple) else x)
+    return residual + (x[0] if isinstance(x, tuple) else x)
+
+
+def softmax_step(layer: Any, x: Tensor, cache: Slots, norm: Any, tables: Any) -> Tensor:
+    """A step of `generate`. With its block's norm, it is `x + layer(norm(x))`."""
+    kind, heads, gate = layer.fla_patch.family.attention, (-1, layer.head_dim), None
+    *projections, output = (snapshot_linear(getattr(layer, name)) for name in ("q_proj", "k_proj", "v_proj", "o_proj"))
+    (q, k, v), norms = steps.read(x, projections, norm), tuple(map(snapshot_patched_norm, (layer.q_norm, layer.k_norm)))
+    if kind == "normed whole":
+        q, k, norms = layer.q_norm(q), layer.k_norm(k), (None, None)
+    q, k, v = (y.unflatten(2, heads) for y in (q, k, v))
+    if kind == "gated":
+        q, gate = q.unflatten(2, (-1, 2)).unbind(3)
+    o = attention_step(
+        (q, k, v), gate, norms, tables, layer.scaling, getattr(layer, "sliding_window", None), cache, layer.layer_idx
+    )
+    return steps.write(o, output, None if norm is None else x)
 
 
 def attention_forward(
@@ -77,6 +87,8 @@ def attention_forward(
 ) -> tuple[Tensor, Any]:
     (family, impl), parts, x = layer.fla_patch, children_of(layer), autocast_once(hidden_states)
     cache, gate, heads = kwargs.pop("past_key_values", cache), None, (-1, layer.head_dim)
+    if isinstance(cache, Slots):
+        return softmax_step(layer, x, cache, None, position_embeddings), None
     *projections, output = (parts[name] for name in ("q_proj", "k_proj", "v_proj", "o_proj"))
     if runs_kernels(impl, x):
         *projections, output = map(snapshot_linear, (*projections, output))

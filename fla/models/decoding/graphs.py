@@ -1,0 +1,127 @@
+"""A model's steps as CUDA graphs, one for each of a few numbers of rows. They are kept from call to call."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fla.layers.slots import ENTRIES, Keys, Slots, Step
+from fla.models.decoder import CACHE_KEY
+from fla.models.decoding.stepper import Stepper
+from fla.runtime.graphs import CAPTURING, GraphRunner
+from fla.runtime.modules import KEPT, Fingerprint
+
+# Attributes that no step reads. TRL sets the first three anew around each rollout, and Qwen the last in each call.
+UNREAD = frozenset(["_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks", "rope_deltas"])
+
+
+class Captured(NamedTuple):
+    key: Hashable
+    inputs: Tensor  # The fields of a `Step`, and then any position ids
+    graph: Any
+    logits: Tensor
+
+
+class Graphs:
+    """For one call at a time. A graph reads the weights where they lie, and so sees an optimizer's updates."""
+
+    def __init__(self, model: Any, fingerprint: Fingerprint) -> None:
+        self.fingerprint = fingerprint
+        self.runner: GraphRunner | None = None
+        self.captured: dict[int, Captured] = {}
+        if model.device.type == "cuda":
+            self.runner = GraphRunner(model.device, "disable_compile=True")
+        with torch.inference_mode(False):  # A later call may be outside that mode.
+            shape = len(model.get_decoder().layers), ENTRIES
+            self.table = torch.zeros(shape, dtype=torch.long, device=model.device)
+
+    def point_at(self, layers: list[Any]) -> None:
+        entries = [[*layer.entries(), *[0] * ENTRIES][:ENTRIES] for layer in layers]
+        self.table[: len(layers)].copy_(torch.tensor(entries), non_blocking=True)
+
+    def step(self, stepper: Stepper, layers: list[Any], key: Hashable, inputs: Tensor, rows: Tensor) -> Tensor:
+        """The logits of these columns of `inputs`, good until the next step. `key` has all else that they depend on."""
+        if (found := self.captured.get(len(rows))) is None or found.key != key:
+            with torch.inference_mode(False), torch.no_grad():
+                given = inputs.new_empty(len(inputs), len(rows))
+                run = functools.partial(run_step, stepper, Slots(layers, self.table, Step(*given[:4])), given[4:])
+                captured = self.capture(stepper.model, run)
+            if captured is None:
+                torch.index_select(inputs, 1, rows, out=given)
+                return run()
+            found = self.captured[len(rows)] = Captured(key, given, *captured)
+        torch.index_select(inputs, 1, rows, out=found.inputs)
+        with CAPTURING:
+            found.graph.replay()
+        return found.logits
+
+    def capture(self, model: Any, run: Callable[[], Tensor]) -> tuple[Any, Tensor] | None:
+        if self.runner is None:
+            return None
+        try:
+            captured = self.runner.capture(run)
+            if self.fingerprint.matches(list(model.children())):
+                return captured
+            cause = "a module changes its own attributes in each step"
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            cause = f"a capture failed: {error}"
+        warnings.warn(f"this model generates without CUDA graphs, since {cause}", stacklevel=2)
+        self.runner, self.captured = None, {}
+        return None
+
+
+def run_step(stepper: Stepper, cache: Slots, positions: Tensor) -> Tensor:
+    cache.rotary_tables.clear()
+    call = stepper.arguments(cache, positions) | {CACHE_KEY: cache, "use_cache": True, "return_dict": True}
+    return stepper.model(input_ids=cache.step.tokens[:, None], **call).logits[:, 0]
+
+
+def key_of(stepper: Stepper, layers: list[Any], inputs: Tensor) -> Hashable:
+    """What else a graph depends on. With attention that is not ours, it holds the addresses of the keys."""
+    held = tuple(
+        tuple(x.entries()) for i, x in enumerate(layers) if type(x) is Keys and not stepper.has_fused_attention(i)
+    )
+    device, wrapper = inputs.device.type, id(vars(stepper.model).get("forward"))
+    casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    return len(inputs), casts, wrapper, torch.backends.cuda.matmul.fp32_precision, *(x.dtype for x in layers), held
+
+
+class Kept:
+    """What is known of a model, until any of its modules, weights or settings is exchanged."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.fingerprint = Fingerprint(list(stepper.model.children()), vars(stepper.decoder.config), UNREAD)
+        self.has_steps = stepper.has_steps()
+        self.idle: list[Graphs] = []
+
+
+@contextlib.contextmanager
+def checked_out(stepper: Stepper) -> Iterator[Graphs | None]:
+    """Graphs that no other thread has, or None if the model has no steps. After an error they are dropped."""
+    model = stepper.model
+    if (kept := KEPT.get(model)) is None or not kept.fingerprint.matches(list(model.children())):
+        kept = KEPT[model] = Kept(stepper)
+    if not kept.has_steps:
+        yield None
+        return
+    try:
+        graphs = kept.idle.pop()
+    except IndexError:
+        graphs = Graphs(model, kept.fingerprint)
+    yield graphs
+    kept.idle.append(graphs)
+
+
+def free_graphs(model: nn.Module | None = None) -> None:
+    """Free the CUDA graphs that a model, or every model, keeps for `generate` and for short training steps.
+
+    They are captured again when they are next needed. `torch.cuda.empty_cache()` then returns their memory to the GPU.
+    """
+    for module in list(KEPT) if model is None else model.modules():
+        KEPT.pop(module, None)

@@ -1,0 +1,54 @@
+"""Quicker forms of the logits processors that most calls have. They give the scores that transformers' own would."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    LogitsProcessorList,
+    MinLengthLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from fla.modules.backend import kernels
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+
+def hold_back(ends: Tensor, length: int, input_ids: Tensor, scores: Tensor) -> Tensor:
+    """No end before this length. `ends` is True at those tokens."""
+    return scores.masked_fill(ends, -math.inf) if input_ids.shape[1] < length else scores
+
+
+def truncate(k: int, p: float, input_ids: Tensor, scores: Tensor) -> Tensor:
+    return kernels().truncate(scores.float(), k, p).to(scores.dtype)
+
+
+def quickened(processors: list[Any], logits: Tensor) -> LogitsProcessorList:
+    found: list[Processor] = []
+    vocabulary = logits.shape[1]
+    for processor, before in zip(processors, [None, *processors], strict=False):
+        kind = type(processor)
+        if kind in (MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor):
+            is_whole = kind is MinLengthLogitsProcessor
+            length = processor.min_length if is_whole else processor.prompt_length_to_skip + processor.min_new_tokens
+            ends = torch.isin(torch.arange(vocabulary, device=logits.device), processor.eos_token_id.to(logits.device))
+            found.append(functools.partial(hold_back, ends, length))
+        elif is_top_k(processor):
+            found.append(functools.partial(truncate, processor.top_k, 1.0))
+        elif kind is TopPLogitsWarper and processor.filter_value == -math.inf and processor.min_tokens_to_keep == 1:
+            if is_top_k(before):
+                found.pop()
+            found.append(functools.partial(truncate, before.top_k if is_top_k(before) else vocabulary, processor.top_p))
+        else:
+            found.append(processor)
+    return LogitsProcessorList(found)
+
+
+def is_top_k(processor: Any) -> bool:
+    return type(processor) is TopKLogitsWarper and processor.filter_value == -math.inf

@@ -1,0 +1,182 @@
+"""One token through a delta-rule layer's convolutions, gates, recurrence and gated norm. A program takes one head.
+
+The states are found through a table of their addresses, so one CUDA graph serves any of them. Reading and writing
+them is most of a large batch's work, so only every PERIOD-th step writes one. The steps between note their decay, key
+and error, and each step repeats the noted updates on the state that it reads.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla.modules.inputs import PERIOD
+from fla.modules.kernels.common import activate, gather
+from fla.modules.kernels.overlap import address, overlap_config, prefetch, wait
+from fla.ops.kernels.activations import Gate, activate_beta, activate_gate, bias_index, inverse_root, load_parameters
+from fla.ops.kernels.configs import OPERANDS, make_spec
+from fla.ops.kernels.tiles import like
+from fla.ops.rules import Rule
+from fla.runtime.card import KIB
+from fla.runtime.compiler import kernel
+from fla.runtime.replay import launch
+
+NOTES = tl.constexpr(PERIOD - 1)
+
+
+@triton.jit
+def open_window(
+    history: tl.tensor, weight: tl.tensor, bias: tl.tensor, channels: tl.tensor, step: tl.tensor, W: tl.constexpr
+) -> tuple:
+    """Where a convolution's new input goes, that input's weight, and the sum of the bias and the other terms.
+
+    The last W inputs lie in a ring. Step s writes column s % W, which no program of that step reads.
+    """
+    total = tl.zeros(channels.shape, tl.float32) if bias is None else tl.load(bias + channels).to(tl.float32)
+    for tap in tl.static_range(W - 1):
+        earlier = tl.load(history + channels * W + (step + 1 + tap) % W)
+        total += earlier.to(tl.float32) * tl.load(weight + channels * W + tap).to(tl.float32)
+    return history + channels * W + step % W, tl.load(weight + channels * W + W - 1).to(tl.float32), total
+
+
+@triton.jit
+def convolve(x: tl.tensor, windows: "tuple", INDEX: tl.constexpr, inside: tl.tensor) -> tl.tensor:
+    y = x.to(tl.float32)
+    if len(windows) > 0:
+        newest, weight, total = windows[INDEX]
+        tl.store(newest, x, inside)
+        y = total + y * weight
+    return tl.where(inside, activate(y, "silu")[0], 0.0)
+
+
+@kernel()
+def mixer_step_kernel(
+    tokens: "tuple",
+    filters: "tuple",
+    biases: "tuple",
+    decay: Gate,
+    norm: tl.tensor,
+    o: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    steps: tl.tensor,
+    eps: float,
+    spec: tl.constexpr,
+    H: tl.constexpr,
+    W: tl.constexpr,
+    HISTORY: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """`tokens` are q, k, v, g, beta, w and the output's gate. `table` is that of a `fla.layers.slots.States`."""
+    HV: tl.constexpr = spec.heads
+    K: tl.constexpr = spec.K
+    V: tl.constexpr = spec.V
+    lane = tl.program_id(0)
+    row, head, d, e = lane // HV, lane % HV, tl.arange(0, BK), tl.arange(0, BLOCKS * BV)
+    slot, step = tl.load(slots + row), tl.load(steps).to(tl.int32)
+    state = address(table, 0, tl.float32) + (slot * HV + head) * (V * K)
+    notes = address(table, 1, tl.float32) + (slot * HV + head) * (NOTES * (2 * K + V))
+    if slot < 0:
+        wait(OVERLAPS)
+        tl.store(o + lane * V + e, 0.0, e < V)
+        return
+    if OVERLAPS and K % 4 == 0:
+        prefetch(state, 1, 0, 4 * V * K)
+    if OVERLAPS and (2 * K + V) % 4 == 0:
+        prefetch(notes, step % (NOTES + 1), 4 * (2 * K + V), 4 * (2 * K + V))
+
+    keys = head // (HV // H) * K + (d if BK == K else tl.minimum(d, K - 1))
+    values = head * V + (e if BLOCKS * BV == V else tl.minimum(e, V - 1))
+    windows = ()
+    if W > 0:
+        for i in tl.static_range(3):
+            history = address(table, 2 + i, HISTORY) + slot * (W * (HV * V if i == 2 else H * K))
+            windows += (open_window(history, filters[i], biases[i], values if i == 2 else keys, step, W),)
+    parameters = load_parameters(decay, head, bias_index(head, d, spec) if spec.per_channel else head)
+    scales = 1.0 if norm is None else tl.load(norm + e, e < V, 0.0).to(tl.float32)
+    wait(OVERLAPS)
+
+    q, k = tl.load(tokens[0] + row * (H * K) + keys), tl.load(tokens[1] + row * (H * K) + keys)
+    v = tl.load(tokens[2] + row * (HV * V) + values)
+    g = tl.load(tokens[3] + lane * K + d, d < K, 0.0) if spec.per_channel else tl.load(tokens[3] + lane)
+    beta = tl.load(tokens[4] + lane * K + d, d < K, 0.0) if spec.erase == "channel" else tl.load(tokens[4] + lane)
+    w = 1.0 if tokens[5] is None else tl.load(tokens[5] + row * (HV * V) + values).to(tl.float32)
+    gate = 0.0 if tokens[6] is None else tl.load(tokens[6] + row * (HV * V) + values).to(tl.float32)
+    q, k, v = convolve(q, windows, 0, d < K), convolve(k, windows, 1, d < K), convolve(v, windows, 2, e < V) * w
+    q_norm, k_norm = tl.split(inverse_root(tl.sum(tl.join(q * q, k * k), 0)))
+    q, k = q * q_norm * K**-0.5, k * k_norm
+    kept = tl.exp(activate_gate(g, parameters, spec)[0]) + tl.zeros([BK], tl.float32)
+    if spec.erase == "channel":
+        erases = k * beta.to(tl.float32)
+    else:
+        beta = activate_beta(beta.to(tl.float32), spec)[0]
+        erases, v = k * beta, v * beta
+
+    noted, blocks = step % (NOTES + 1), tl.arange(0, BLOCKS)[:, None]
+    v, output = tl.reshape(v, [BLOCKS, BV]), tl.zeros([BLOCKS, BV], tl.float32)
+    if noted < NOTES:
+        tl.store(notes + noted * (2 * K + V) + d, kept, d < K)
+        tl.store(notes + noted * (2 * K + V) + K + d, k, d < K)
+    for block in range((V + BV - 1) // BV):
+        rows = block * BV + tl.arange(0, BV)
+        at, mask = state + rows[:, None] * K + d[None, :], (rows < V)[:, None] & (d < K)[None, :]
+        S = tl.load(at, mask, 0.0)
+        for i in tl.static_range(NOTES):
+            note, across = notes + i * (2 * K + V), (d < K)[None, :] & (i < noted)
+            earlier = tl.load(note + 2 * K + rows[:, None], (rows < V)[:, None] & (i < noted), 0.0)
+            S = S * tl.load(note + d[None, :], across, 1.0) + earlier * tl.load(note + K + d[None, :], across, 0.0)
+        S *= kept[None, :]
+        error = tl.sum(tl.where(blocks == block, v, 0.0), 0) - tl.sum(S * erases[None, :], 1)
+        S += error[:, None] * k[None, :]
+        output = tl.where(blocks == block, tl.sum(S * q[None, :], 1)[None, :], output)
+        tl.store(at, S, mask & (noted == NOTES))
+        tl.store(notes + noted * (2 * K + V) + 2 * K + rows, error, (rows < V) & (noted < NOTES))
+
+    y = tl.reshape(output, [BLOCKS * BV])
+    if norm is not None:
+        y *= tl.rsqrt(tl.sum(y * y) / V + eps) * scales
+    if tokens[6] is not None:
+        y *= activate(gate, ACTIVATION)[0]
+    tl.store(o + lane * V + e, y, e < V)
+
+
+def config_of(programs: int, K: int, V: int) -> dict[str, int]:
+    BK, whole = triton.next_power_of_2(K), triton.next_power_of_2(V)
+    numbers, warps = (16 * KIB, 8) if programs <= 256 else (4 * KIB, 4)
+    BV = max(1, min(whole, numbers // BK))
+    return {"BK": BK, "BV": BV, "BLOCKS": whole // BV, "num_warps": warps, "num_stages": 1}
+
+
+def mixer_step(
+    tokens: tuple, rule: Rule, heads: tuple, weights: Any, gate: Any, norm: Any, dtype: Any, *where: Tensor
+) -> Tensor:
+    """o `[B, 1, HV * V]`, through any `norm` and `gate`. The rest is from `Slots.place_of`."""
+    (H, HV, K, V), rows, filters = heads, len(tokens[0]), weights.convolutions
+    parts = tuple(x.weight for x in filters), tuple(x.bias for x in filters)
+    decays = (weights.A_log, weights.dt_bias) if rule.gate != "none" else (None, None)
+    tokens, parts, decays, scales = gather((*tokens, gate), parts, decays, None if norm is None else norm.weight)
+    spec = make_spec(1, HV, K, V, rule.per_channel(K), rule.erase, True, rule.gate, rule.beta_range)
+    o, W = like(tokens[2], rows, 1, HV * V), filters[0].weight.shape[-1] if filters else 0
+    eps, activation = (0.0, None) if norm is None else (norm.eps, norm.activation)
+    config = config_of(rows * HV, K, V) | overlap_config(o)
+    arguments = (
+        tokens,
+        *parts,
+        Gate(*decays, rule.lower_bound),
+        scales,
+        o,
+        *where,
+        eps,
+        spec,
+        H,
+        W,
+        OPERANDS[dtype],
+        activation,
+    )
+    launch(mixer_step_kernel, rows * HV, *arguments, **config)
+    return o
