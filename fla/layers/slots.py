@@ -37,7 +37,7 @@ class States:
         state = state._replace(recurrent=state.recurrent.float())
         self.state = state.map(lambda x: x.contiguous() if x.data_ptr() % 16 == 0 else x.clone())
         slots, heads, V, K = state.recurrent.shape
-        self.notes = self.state.recurrent.new_empty(slots, heads, PERIOD - 1, 2 * K + V)
+        self.notes = self.state.recurrent.new_empty(slots, heads, PERIOD, 2 * K + V)
         self.dtype = self.state.tensors()[-1].dtype
 
     def entries(self) -> list[int]:
@@ -47,9 +47,9 @@ class States:
         """The plain state, after each slot has taken its count of steps. No step may follow."""
         (recurrent, histories), (V, K) = self.state, self.state.recurrent.shape[2:]
         for index, note in enumerate(self.notes.unbind(2)):
-            is_noted = (index < counts % PERIOD)[:, None, None]
-            decay, key, error = note.where(is_noted, 0).split([K, K, V], 2)
-            recurrent.mul_(decay.where(is_noted, 1)[:, :, None]).addcmul_(error[..., None], key[:, :, None])
+            is_noted = ((index <= (counts - 1) % PERIOD) & (counts > 0))[:, None, None]
+            g, key, error = note.where(is_noted, 0).split([K, K, V], 2)
+            recurrent.mul_(g.exp()[:, :, None]).addcmul_(error[..., None], key[:, :, None])
         for history in histories:
             columns = torch.arange(history.shape[2], device=counts.device) + counts[:, None, None]
             history.copy_(history.take_along_dim(columns % history.shape[2], 2))

@@ -7,7 +7,8 @@ never waits for the device. All else goes to SDPA, in memory that is linear in t
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,26 @@ BACKENDS = {
     SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
 }
+CHOOSING = threading.RLock()
+
+
+@contextlib.contextmanager
+def choosing(backends: list[SDPBackend]) -> Iterator[None]:
+    """The choice is the whole process's, and two threads at once would restore each other's."""
+    with CHOOSING, sdpa_kernel(backends):
+        yield
+
+
+def without_cudnn() -> list[SDPBackend]:
+    """The enabled backends. cuDNN builds a plan for each new length, in up to 0.2 s on an H100."""
+    with CHOOSING:
+        return [backend for backend, is_enabled in BACKENDS.items() if is_enabled()]
+
+
+def only(backends: list[SDPBackend] | None) -> Any:
+    if not backends:
+        return contextlib.nullcontext()
+    return sdpa_kernel(backends) if torch.compiler.is_compiling() else choosing(backends)
 
 
 class Layout(NamedTuple):
@@ -135,7 +156,7 @@ def flash(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | N
     key_spans = F.pad(spans[1:] + seen, (1, 0)) if seen else spans
     longest = max(documents.longest, 2)  # At 1, the kernel takes each span for one query.
     options: Any = {"scale": scale, "window_size": (-1 if window is None else window - 1, 0), **GROUPED}
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # From torch 2.16 on it would prefer cuDNN, which we have not tested.
+    with only([SDPBackend.FLASH_ATTENTION]):  # From torch 2.16 on it would prefer cuDNN, which we have not tested.
         o: Any = varlen_attn(q, k, v, spans, key_spans, longest, longest + seen, **options)
     return documents.line.unpack(o[None, ..., :size], documents.shape)
 
@@ -150,18 +171,18 @@ def attend_in_blocks(
     named: Callable | None,
     varies: bool = False,
 ) -> Tensor:
-    """cuDNN builds a plan for each length, in 0.2 s on an H100. It gets only plain training, unless that `varies`."""
+    """cuDNN gets only plain training, unless that `varies`."""
     length, seen, window = q.shape[2], layout.seen, layout.window
     is_plain = named is None and layout.mask is None and layout.numbers is None and isinstance(seen, int)
     is_plain = bool(is_plain and (seen == 0 or length == 1) and (window is None or seen + length <= window))
     # A block that the backward runs again needs the same backends, although the caller's context has ended.
     backends = None
     if not torch.compiler.is_compiling() and (varies or not is_plain or seen or not q.requires_grad):
-        backends = [backend for backend, is_enabled in BACKENDS.items() if is_enabled()]
+        backends = without_cudnn()
 
     def sdpa(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
         is_causal = bool(visible is None and length > 1)
-        with sdpa_kernel(backends) if backends else contextlib.nullcontext():
+        with only(backends):
             return F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal, scale=scale).transpose(1, 2)
 
     def block(q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
@@ -192,7 +213,8 @@ def attention_forward(
     is_whole = documents is None or documents.offsets is None
     is_plain = is_whole and getattr(documents, "real", None) is None and kwargs.get("sliding_window") is None
     if documents is None or is_plain or (is_whole and (mask is not None or k.shape[2] != q.shape[2])):
-        return AttentionInterface()["sdpa"](module, q, k, v, mask, **kwargs)
+        with only(None if q.requires_grad or torch.compiler.is_compiling() else without_cudnn()):
+            return AttentionInterface()["sdpa"](module, q, k, v, mask, **kwargs)
     extras = {name: kwargs.get(name) for name in ("softcap", "s_aux", "position_bias", "indices")} | {"mask": mask}
     if given := [name for name, x in extras.items() if x is not None]:
         raise NotImplementedError(f"{type(module).__name__} gives its attention a {given[0]}, which fla's lacks")

@@ -1,5 +1,6 @@
 """The decoder with its language-modelling head and loss."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -115,6 +116,10 @@ class DeltaForCausalLM(DeltaPreTrainedModel, DeltaGenerationMixin, Forgets):
         fields: dict[str, Any] = {"loss": loss, "logits": logits, CACHE_KEY: cache}
         output = CausalLMOutputWithPast(**fields, hidden_states=decoded.hidden_states, attentions=decoded.attentions)
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+    def get_compiled_call(self, compile_config: Any) -> Callable:
+        """A static cache alone does not ask for `torch.compile`, which would take minutes."""
+        return self if compile_config is None else super().get_compiled_call(compile_config)
 
     def _loss(
         self, hidden: Tensor, logits: Tensor | None, targets: Tensor, count: int | Tensor | None, ranks: int

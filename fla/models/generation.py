@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -90,10 +89,6 @@ class DeltaGenerationMixin(GenerationMixin):
     @functools.wraps(GenerationMixin.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         return decoding.generate(decoding.Stepper(self), super().generate, checked(decoding.named(args, kwargs)))  # type: ignore[misc]
-
-    def get_compiled_call(self: Any, compile_config: Any) -> Callable:
-        """A static cache alone does not ask for `torch.compile`, which would take minutes."""
-        return self if compile_config is None else super().get_compiled_call(compile_config)  # type: ignore[misc]
 
     def _prepare_cache_for_generation(
         self: Any, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 FEW_TOKENS = 16  # A linear layer on so few is bound by its launch, so one kernel does several.
-PERIOD = 4  # Decoding writes a recurrent state once in so many steps.
+MOST_ROWS = 128  # Up to so many, a step of decoding uses that kernel too. With more, cuBLAS is faster.
+PERIOD = 8  # Decoding writes a recurrent state once in so many steps.
 
 
 class NormOptions(NamedTuple):

@@ -9,12 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from fla.modules.backend import kernels
-from fla.modules.inputs import FEW_TOKENS
+from fla.modules.inputs import FEW_TOKENS, MOST_ROWS
 from fla.modules.norms import Norm, add_and_normalize
 from fla.modules.projection import Linear, project, project_few, suit_one_launch
 from fla.utils import autocast_dtype, autocast_once
-
-MOST_ROWS = 128  # With more, cuBLAS is faster.
 
 
 def normalized(x: Tensor, norm: Any) -> Tensor:
@@ -26,8 +24,8 @@ def is_simple(norm: Any) -> bool:
 
 
 def split_norm(x: Tensor, norm: Any) -> tuple[Tensor, Any]:
-    """Each program of the matmul would repeat the norm, which pays only for a few rows."""
-    return (x, norm) if len(x) <= FEW_TOKENS and is_simple(norm) else (normalized(x, norm), None)
+    """Each program of the matmul would repeat the norm, which pays only for one row."""
+    return (x, norm) if len(x) == 1 and is_simple(norm) else (normalized(x, norm), None)
 
 
 def read(x: Tensor, layers: Sequence[Any], norm: Any = None) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ RELEASE = triton.__version__
 OLD_RELEASE = Version(RELEASE).release < (3, 9)
 CHECKED_RELEASES = ("3.6.0", "3.7.1", "3.8.0", "3.9.0")  # On a GPU
 FAULTY_ASSEMBLER = "12.8"
+COMPILING = threading.RLock()  # The choice of assembler is the whole process's.
 
 if INTERPRETED:
     from fla.runtime.interpreter import mend_interpreter
@@ -74,7 +76,7 @@ def assembling_with(assembler: Any) -> Iterator[None]:
 def switch_assembler(compile_variant: Callable) -> Callable:
     def compile_soundly(*args: Any, **kwargs: Any) -> Any:
         on_hopper = triton.runtime.driver.active.get_current_target().arch == 90
-        with assembling_with(hopper_assembler()) if on_hopper else contextlib.nullcontext():
+        with COMPILING, assembling_with(hopper_assembler()) if on_hopper else contextlib.nullcontext():
             return compile_variant(*args, **kwargs)
 
     return compile_soundly

@@ -85,7 +85,7 @@ def assert_as_stock(model, steps, **call):
 @pytest.mark.parametrize("kind", KINDS)
 def test_tokens_scores_and_cache_are_the_stock_loops(kind, device, steps, monkeypatch):
     monkeypatch.setattr(slots, "SPARE_KEYS", 3)
-    assert_as_stock(build(kind, device), steps, **prompts(device), max_new_tokens=7)
+    assert_as_stock(build(kind, device), steps, **prompts(device), max_new_tokens=7 if device.type == "cpu" else 30)
 
 
 @TWO

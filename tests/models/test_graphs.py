@@ -120,7 +120,8 @@ def memory():
 @pytest.mark.gpu
 @TWO
 def test_a_call_keeps_no_state_and_a_deleted_model_nothing(kind, device):
-    build(kind, device).generate(tokens(device, 64, 5), max_new_tokens=3)  # cuBLAS makes its workspaces.
+    memory()
+    build(kind, device).generate(tokens(device, 64, 5), max_new_tokens=3)  # cuBLAS keeps a workspace for each stream.
     before, model = memory(), build(kind, device)
     model.generate(tokens(device, 64, 5), max_new_tokens=3)
     kept = memory()

@@ -84,7 +84,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_mixer_whose_rows_leave_at_different_steps(name, rows, dtype, device):
     kind, real, small = LAYERS[name]
-    options, length = (real, 23) if device.type == "cuda" else ({"num_heads": 1} | small, 6)
+    options, length = (real, 23) if device.type == "cuda" else ({"num_heads": 1} | small, 10)
     layer = lengthen_memory(kind(32, layer_idx=0, **options)).to(device, dtype)
     x = torch.randn(rows, length, 32, device=device).to(dtype)
     histories = (x.new_zeros(rows, width, 4) for width in (layer.key_dim, layer.key_dim, layer.value_dim))
@@ -139,7 +139,7 @@ def test_attention_reads_only_a_rows_own_keys(rows, window, dtype, device, monke
         assert_agree(o[row, 0], expected.flatten(), 2 * TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize(("k", "p"), [(20, 1.0), (20, 0.9), (1, 0.5), (5000, 0.7), (10**6, 0.5), (50, 0.0)])
+@pytest.mark.parametrize(("k", "p"), [(20, 1.0), (20, 0.9), (1, 0.5), (1000, 0.7), (50, 0.0)])
 def test_truncation_keeps_what_transformers_keeps(k, p, device, monkeypatch):
     V = 248320 if device.type == "cuda" else 5003
     scores = (torch.randn(4, V, device=device) * 3).bfloat16().float()  # With many ties

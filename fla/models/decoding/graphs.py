@@ -15,8 +15,14 @@ from fla.models.decoding.stepper import Stepper
 from fla.runtime.graphs import CAPTURING, GraphRunner
 from fla.runtime.modules import KEPT, Fingerprint
 
-# Attributes that no step reads. TRL sets the first three anew around each rollout, and Qwen the last in each call.
-UNREAD = frozenset(["_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks", "rope_deltas"])
+# Attributes that no step reads. TRL sets those of checkpointing around each rollout, and Qwen the last in each call.
+UNREAD = {
+    "gradient_checkpointing",
+    "_gradient_checkpointing_func",
+    "_require_grads_hook",
+    "_require_grads_hooks",
+    "rope_deltas",
+}
 
 
 class Captured(NamedTuple):

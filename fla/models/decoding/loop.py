@@ -10,9 +10,8 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from fla.models.decoder import CACHE_KEY
 from fla.models.decoding.batch import Batch, read_prompts
 from fla.models.decoding.graphs import Graphs
-from fla.models.decoding.sampling import quickened
+from fla.models.decoding.sampling import choose, quickened
 from fla.models.decoding.stepper import Stepper
-from fla.runtime.graphs import CAPTURING
 
 
 class Reading:
@@ -26,13 +25,6 @@ class Reading:
         if self.event is not None:
             self.event.synchronize()
         return self.copy
-
-
-def choose(scores: Tensor, samples: bool) -> Tensor:
-    if not samples:
-        return scores.argmax(1)
-    with CAPTURING:
-        return torch.multinomial(scores.softmax(1), 1)[:, 0]
 
 
 def decode(

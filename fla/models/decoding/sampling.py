@@ -1,4 +1,4 @@
-"""Quicker forms of the logits processors that most calls have. They give the scores that transformers' own would."""
+"""Choose the next tokens. The commonest logits processors have quicker forms here, which give the same scores."""
 
 import functools
 import math
@@ -16,7 +16,10 @@ from transformers import (
 )
 
 from fla.modules.backend import kernels
+from fla.runtime.graphs import CAPTURING
+from fla.runtime.tracing import assert_on_device
 
+LARGEST_K = 1024  # The kernel is for a short list of tokens.
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -41,14 +44,28 @@ def quickened(processors: list[Any], logits: Tensor) -> LogitsProcessorList:
             found.append(functools.partial(hold_back, ends, length))
         elif is_top_k(processor):
             found.append(functools.partial(truncate, processor.top_k, 1.0))
-        elif kind is TopPLogitsWarper and processor.filter_value == -math.inf and processor.min_tokens_to_keep == 1:
-            if is_top_k(before):
-                found.pop()
-            found.append(functools.partial(truncate, before.top_k if is_top_k(before) else vocabulary, processor.top_p))
+        elif is_top_k(before) and is_top_p(processor):
+            found[-1] = functools.partial(truncate, before.top_k, processor.top_p)
         else:
             found.append(processor)
     return LogitsProcessorList(found)
 
 
 def is_top_k(processor: Any) -> bool:
-    return type(processor) is TopKLogitsWarper and processor.filter_value == -math.inf
+    return type(processor) is TopKLogitsWarper and processor.filter_value == -math.inf and processor.top_k <= LARGEST_K
+
+
+def is_top_p(processor: Any) -> bool:
+    is_plain = type(processor) is TopPLogitsWarper and processor.filter_value == -math.inf
+    return is_plain and processor.min_tokens_to_keep == 1
+
+
+def choose(scores: Tensor, samples: bool) -> Tensor:
+    """`torch.multinomial` divides the probabilities by the same noise, so a seed gives transformers' tokens."""
+    if not samples:
+        return scores.argmax(1)
+    with CAPTURING:
+        noise = torch.empty_like(scores).exponential_()
+    best, tokens = torch.sub(scores, noise.log_(), out=noise).max(1)
+    assert_on_device(best.isfinite().all(), "no token can be sampled: the scores hold a NaN or inf, or are all -inf")
+    return tokens

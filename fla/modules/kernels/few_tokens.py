@@ -2,7 +2,7 @@
 
     y = norm(x) Wᵀ + scale (norm(x) Aᵀ) Bᵀ + bias + residual,   or for a pair of layers,   y = silu(y₀) * y₁
 
-The norm's divisor is one number for each token, so it is found beside the matmul and applied after it.
+The norm is for one token only. Its divisor is one number, so it is found beside the matmul and applied after it.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from fla.runtime.card import KIB, Card, card_of
 from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch, replayed
 
-AHEAD = 16 * KIB * KIB  # The bytes that one launch may prefetch. More would push each other out of the L2 cache.
+AHEAD = 8 * KIB * KIB  # The bytes that one launch may prefetch. More would push each other out of the L2 cache.
 
 
 class Extra(NamedTuple):
@@ -36,7 +36,7 @@ class Extra(NamedTuple):
 def multiply(total: tl.tensor, x: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """total + x rowsᵀ. For one token, `total` has the shape of `rows`, and is summed up by `finish`."""
     if x.shape[0] == 1:
-        return total + x.to(tl.float32) * rows.to(x.dtype).to(tl.float32)
+        return total + x.to(tl.float32) * rows.to(tl.float32)
     else:
         return tl.dot(x, tl.trans(rows.to(x.dtype)), total, input_precision="ieee")
 
@@ -52,11 +52,18 @@ def finish(total: tl.tensor, BT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(x: tl.tensor, rows: tl.tensor, count: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def load_rows(
+    x: tl.tensor,
+    rows: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    EVICT: tl.constexpr = False,
+) -> tl.tensor:
     mask = (rows < count)[:, None]
     if WIDTH % columns.numel != 0:
         mask &= (columns < WIDTH)[None, :]
-    return tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns[None, :], mask, 0.0)
+    return tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns[None, :], mask, 0.0, eviction_policy=EVICT)
 
 
 @triton.jit
@@ -73,7 +80,7 @@ def add_extra(y: tl.tensor, extra: Extra, t: tl.tensor, tokens: int, n: tl.tenso
     return y
 
 
-@kernel("tokens")
+@kernel("tokens", "ahead", "early")
 def few_tokens_kernel(
     xs: "tuple",
     weights: "tuple",
@@ -82,12 +89,14 @@ def few_tokens_kernel(
     residual: tl.tensor,
     ys: "tuple",
     tokens: int,
+    ahead: int,
+    early: int,
     eps: float,
     WIDTHS: tl.constexpr,
     K: tl.constexpr,
     OFFSET: tl.constexpr,
     OPERAND: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    EVICT: tl.constexpr,
     BT: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -99,10 +108,11 @@ def few_tokens_kernel(
     tiles = tl.cdiv(tokens, BT)
     branch, width, n = locate_block(tl.program_id(0) // tiles, WIDTHS, BN)
     t, x, weight = tl.program_id(0) % tiles * BT + tl.arange(0, BT), pick(xs, branch), pick(weights, branch)
-    first = tl.min(n).to(tl.int64)
-    prefetch(weight + first * K, tl.minimum(width - first, BN), BYTES, PREFETCH)
-    if GATED:
-        prefetch(weights[1] + first * K, tl.minimum(width - first, BN), BYTES, PREFETCH)
+    if OVERLAPS and tl.program_id(0) < early:
+        first = tl.min(n).to(tl.int64)
+        prefetch(weight + first * K, tl.minimum(width - first, BN), BYTES, ahead)
+        if GATED:
+            prefetch(weights[1] + first * K, tl.minimum(width - first, BN), BYTES, ahead)
     wait(OVERLAPS)
 
     total, second, squares = start(BT, BN, BK), start(BT, BN, BK), tl.zeros([BT, BK], tl.float32)
@@ -110,20 +120,15 @@ def few_tokens_kernel(
         before = load_rows(residual, t, tokens, n, WIDTHS[0])
     for column in tl.range(0, K, BK, loop_unroll_factor=4 if BT == 1 else 1):
         k = column + tl.arange(0, BK)
-        inputs = load_rows(x, t, tokens, k, K)
+        inputs = load_rows(x, t, tokens, k, K).to(tl.float32 if BT == 1 else OPERAND)
         if norm is not None:
-            inputs = inputs.to(tl.float32)
             squares += inputs * inputs
             inputs *= (tl.load(norm + k, k < K, 0.0).to(tl.float32) + OFFSET)[None, :]
-            if tl.float16 == OPERAND:  # Before its divisor, the norm's result may be out of range.
-                inputs *= 2.0**-6
-        total = multiply(total, inputs.to(OPERAND), load_rows(weight, n, width, k, K))
+        total = multiply(total, inputs, load_rows(weight, n, width, k, K, EVICT))
         if GATED:
-            second = multiply(second, inputs.to(OPERAND), load_rows(weights[1], n, width, k, K))
+            second = multiply(second, inputs, load_rows(weights[1], n, width, k, K, EVICT))
 
-    scale = 1.0
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(squares, 1) / K + eps)[:, None] * (2.0**6 if tl.float16 == OPERAND else 1.0)
+    scale = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / K + eps)
     y = finish(total, BT) * scale
     for index in tl.static_range(len(ys)):
         if branch == index:
@@ -149,6 +154,14 @@ def config_of(tokens: int, width: int, K: int, itemsize: int, gated: bool, card:
     return {"BT": BT, "BN": BN, "BK": BK, "num_warps": 4, "num_stages": 4}
 
 
+EVICT = ""
+
+
+def prefetched(programs: int, rows: int, size: int) -> tuple[int, int]:
+    """How many bytes of each row, and in how many of the programs."""
+    return min(size, AHEAD // rows // 128 * 128), programs
+
+
 def run(xs: tuple, weights: tuple, extras: tuple, norm: Any, residual: Any, gated: bool, dtype: torch.dtype) -> tuple:
     widths, (*shape, K), itemsize = tuple(map(len, weights[gated:])), xs[0].shape, weights[0].itemsize
     tokens, scales = xs[0].numel() // K, None if norm is None else norm.weight
@@ -160,11 +173,11 @@ def run(xs: tuple, weights: tuple, extras: tuple, norm: Any, residual: Any, gate
     config = config_of(tokens, sum(widths), K, max(itemsize, xs[0].itemsize), gated, card_of(xs[0].device))
     config |= overlap_config(xs[0])
     is_aligned = K * itemsize % 16 == 0 and not any(weight.data_ptr() % 16 for weight in weights)
-    ahead = K * itemsize if tokens == 1 else min(K * itemsize, AHEAD // sum(map(len, weights)) // 128 * 128)
-    eps, offset = (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
-    constants = widths, K, offset, OPERANDS[dtype], ahead * (is_aligned and config["OVERLAPS"])
     programs = cdiv(tokens, config["BT"]) * sum(cdiv(width, config["BN"]) for width in widths)
-    launch(few_tokens_kernel, programs, xs, weights, extras, scales, residual, ys, tokens, eps, *constants, **config)
+    ahead, early = prefetched(programs, sum(map(len, weights)), K * itemsize)
+    eps, offset = (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
+    numbers = tokens, ahead, early * (is_aligned and ahead > 0), eps, widths, K, offset, OPERANDS[dtype], EVICT
+    launch(few_tokens_kernel, programs, xs, weights, extras, scales, residual, ys, *numbers, **config)
     return ys
 
 

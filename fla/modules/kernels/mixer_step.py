@@ -1,12 +1,17 @@
 """One token through a delta-rule layer's convolutions, gates, recurrence and gated norm. A program takes one head.
 
 The states are found through a table of their addresses, so one CUDA graph serves any of them. Reading and writing
-them is most of a large batch's work, so only every PERIOD-th step writes one. The steps between note their decay, key
-and error, and each step repeats the noted updates on the state that it reads.
+them is most of a large batch's work, so a step only reads its state S, and writes a note of its log decay g, its key k
+and its error e. With G the sum of all the notes' g, and Gᵢ that of the notes after the i-th, the true state is
+
+    S exp(G) + Σᵢ eᵢ (kᵢ exp(Gᵢ))ᵀ
+
+A step that finds PERIOD notes first adds them to S. This is exact, and saves about a third of the traffic.
 """
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,7 +27,7 @@ from fla.runtime.card import KIB
 from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch
 
-NOTES = tl.constexpr(PERIOD - 1)
+NOTES = tl.constexpr(PERIOD)
 
 
 @triton.jit
@@ -50,6 +55,40 @@ def convolve(x: tl.tensor, windows: "tuple", INDEX: tl.constexpr, inside: tl.ten
     return tl.where(inside, activate(y, "silu")[0], 0.0)
 
 
+@triton.jit
+def state_block(state: tl.tensor, rows: tl.tensor, d: tl.tensor, spec: tl.constexpr) -> tuple:
+    return state + rows[:, None] * spec.K + d[None, :], (rows < spec.V)[:, None] & (d < spec.K)[None, :]
+
+
+@triton.jit
+def add_notes(state: tl.tensor, notes: tl.tensor, d: tl.tensor, spec: tl.constexpr, BV: tl.constexpr) -> None:
+    for first in range(0, spec.V, BV):
+        rows = first + tl.arange(0, BV)
+        at, mask = state_block(state, rows, d, spec)
+        S = tl.load(at, mask)
+        for i in tl.range(NOTES, loop_unroll_factor=2):
+            note = notes + i * (2 * spec.K + spec.V)
+            g = tl.load(note + d, d < spec.K)[None, :] if spec.per_channel else tl.load(note)
+            key, error = tl.load(note + spec.K + d, d < spec.K), tl.load(note + 2 * spec.K + rows, rows < spec.V)
+            S = S * tl.exp(g) + error[:, None] * key[None, :]
+        tl.store(at, S, mask)
+    tl.debug_barrier()
+
+
+@triton.jit
+def load_notes(notes: tl.tensor, count: tl.tensor, d: tl.tensor, e: tl.tensor, spec: tl.constexpr) -> tuple:
+    """G, and each note's key times exp(Gᵢ), and its error."""
+    SIZE: tl.constexpr = 2 * spec.K + spec.V
+    i, total, later = tl.arange(0, NOTES)[:, None], 0.0, 0.0
+    for j in tl.static_range(NOTES - 1):
+        note = notes + j * SIZE
+        g = tl.load(note + d, (d < spec.K) & (j < count), 0.0) if spec.per_channel else tl.load(note, j < count, 0.0)
+        total, later = total + g, later + tl.where(i < j, g, 0.0)
+    keys = tl.load(notes + i * SIZE + spec.K + d[None, :], (i < count) & (d < spec.K)[None, :], 0.0)
+    errors = tl.load(notes + i * SIZE + 2 * spec.K + e[None, :], (i < count) & (e < spec.V)[None, :], 0.0)
+    return total, keys * tl.exp(later), errors
+
+
 @kernel()
 def mixer_step_kernel(
     tokens: "tuple",
@@ -58,6 +97,7 @@ def mixer_step_kernel(
     decay: Gate,
     norm: tl.tensor,
     o: tl.tensor,
+    scratch: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
     steps: tl.tensor,
@@ -70,6 +110,7 @@ def mixer_step_kernel(
     BK: tl.constexpr,
     BV: tl.constexpr,
     BLOCKS: tl.constexpr,
+    PREFETCHES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """`tokens` are q, k, v, g, beta, w and the output's gate. `table` is that of a `fla.layers.slots.States`."""
@@ -85,10 +126,14 @@ def mixer_step_kernel(
         wait(OVERLAPS)
         tl.store(o + lane * V + e, 0.0, e < V)
         return
-    if OVERLAPS and K % 4 == 0:
+    if OVERLAPS and PREFETCHES and BLOCKS > 1:
         prefetch(state, 1, 0, 4 * V * K)
-    if OVERLAPS and (2 * K + V) % 4 == 0:
-        prefetch(notes, step % (NOTES + 1), 4 * (2 * K + V), 4 * (2 * K + V))
+    if step > 0 and step % NOTES == 0:
+        add_notes(state, notes, d, spec, BV)
+    if BLOCKS == 1:
+        at, mask = state_block(state, e, d, spec)
+        S = tl.load(at, mask, 0.0)
+    decayed, noted_keys, noted_errors = load_notes(notes, step % NOTES, d, e, spec)
 
     keys = head // (HV // H) * K + (d if BK == K else tl.minimum(d, K - 1))
     values = head * V + (e if BLOCKS * BV == V else tl.minimum(e, V - 1))
@@ -110,34 +155,37 @@ def mixer_step_kernel(
     q, k, v = convolve(q, windows, 0, d < K), convolve(k, windows, 1, d < K), convolve(v, windows, 2, e < V) * w
     q_norm, k_norm = tl.split(inverse_root(tl.sum(tl.join(q * q, k * k), 0)))
     q, k = q * q_norm * K**-0.5, k * k_norm
-    kept = tl.exp(activate_gate(g, parameters, spec)[0]) + tl.zeros([BK], tl.float32)
+    g = activate_gate(g, parameters, spec)[0] + tl.zeros([BK], tl.float32)
     if spec.erase == "channel":
         erases = k * beta.to(tl.float32)
     else:
         beta = activate_beta(beta.to(tl.float32), spec)[0]
         erases, v = k * beta, v * beta
 
-    noted, blocks = step % (NOTES + 1), tl.arange(0, BLOCKS)[:, None]
-    v, output = tl.reshape(v, [BLOCKS, BV]), tl.zeros([BLOCKS, BV], tl.float32)
-    if noted < NOTES:
-        tl.store(notes + noted * (2 * K + V) + d, kept, d < K)
-        tl.store(notes + noted * (2 * K + V) + K + d, k, d < K)
-    for block in range((V + BV - 1) // BV):
-        rows = block * BV + tl.arange(0, BV)
-        at, mask = state + rows[:, None] * K + d[None, :], (rows < V)[:, None] & (d < K)[None, :]
-        S = tl.load(at, mask, 0.0)
-        for i in tl.static_range(NOTES):
-            note, across = notes + i * (2 * K + V), (d < K)[None, :] & (i < noted)
-            earlier = tl.load(note + 2 * K + rows[:, None], (rows < V)[:, None] & (i < noted), 0.0)
-            S = S * tl.load(note + d[None, :], across, 1.0) + earlier * tl.load(note + K + d[None, :], across, 0.0)
-        S *= kept[None, :]
-        error = tl.sum(tl.where(blocks == block, v, 0.0), 0) - tl.sum(S * erases[None, :], 1)
-        S += error[:, None] * k[None, :]
-        output = tl.where(blocks == block, tl.sum(S * q[None, :], 1)[None, :], output)
-        tl.store(at, S, mask & (noted == NOTES))
-        tl.store(notes + noted * (2 * K + V) + 2 * K + rows, error, (rows < V) & (noted < NOTES))
+    # What the true state, after this token's decay, gives for the erasing key and for the query
+    erases, reads, kept = erases * tl.exp(g), q * tl.exp(g), tl.exp(decayed)
+    if BLOCKS == 1 and not PREFETCHES:
+        erased, y = tl.sum(S * (erases * kept)[None, :], 1), tl.sum(S * (reads * kept)[None, :], 1)
+    else:
+        scratch += lane.to(tl.int64) * 2 * V
+        for first in range(0, V, BV):
+            rows = first + tl.arange(0, BV)
+            if BLOCKS == 1:
+                block = S
+            else:
+                at, mask = state_block(state, rows, d, spec)
+                block = tl.load(at, mask, 0.0)
+            tl.store(scratch + rows, tl.sum(block * (erases * kept)[None, :], 1), rows < V)
+            tl.store(scratch + V + rows, tl.sum(block * (reads * kept)[None, :], 1), rows < V)
+        tl.debug_barrier()
+        erased, y = tl.load(scratch + e, e < V, 0.0), tl.load(scratch + V + e, e < V, 0.0)
+    error = v - erased - tl.sum(noted_errors * tl.sum(noted_keys * erases[None, :], 1)[:, None], 0)
+    y += tl.sum(noted_errors * tl.sum(noted_keys * reads[None, :], 1)[:, None], 0) + error * tl.sum(k * q)
 
-    y = tl.reshape(output, [BLOCKS * BV])
+    note = notes + step % NOTES * (2 * K + V)
+    tl.store(note + d, g, d < K)
+    tl.store(note + K + d, k, d < K)
+    tl.store(note + 2 * K + e, error, e < V)
     if norm is not None:
         y *= tl.rsqrt(tl.sum(y * y) / V + eps) * scales
     if tokens[6] is not None:
@@ -147,9 +195,16 @@ def mixer_step_kernel(
 
 def config_of(programs: int, K: int, V: int) -> dict[str, int]:
     BK, whole = triton.next_power_of_2(K), triton.next_power_of_2(V)
-    numbers, warps = (16 * KIB, 8) if programs <= 256 else (4 * KIB, 4)
+    numbers, warps = (16 * KIB, 8) if programs <= 256 else (8 * KIB, 4)
     BV = max(1, min(whole, numbers // BK))
-    return {"BK": BK, "BV": BV, "BLOCKS": whole // BV, "num_warps": warps, "num_stages": 1}
+    return {
+        "BK": BK,
+        "BV": BV,
+        "BLOCKS": whole // BV,
+        "PREFETCHES": programs <= 256 and whole > BV and K % 4 == 0,
+        "num_warps": warps,
+        "num_stages": 1,
+    }
 
 
 def mixer_step(
@@ -164,19 +219,7 @@ def mixer_step(
     o, W = like(tokens[2], rows, 1, HV * V), filters[0].weight.shape[-1] if filters else 0
     eps, activation = (0.0, None) if norm is None else (norm.eps, norm.activation)
     config = config_of(rows * HV, K, V) | overlap_config(o)
-    arguments = (
-        tokens,
-        *parts,
-        Gate(*decays, rule.lower_bound),
-        scales,
-        o,
-        *where,
-        eps,
-        spec,
-        H,
-        W,
-        OPERANDS[dtype],
-        activation,
-    )
-    launch(mixer_step_kernel, rows * HV, *arguments, **config)
+    inputs = tokens, *parts, Gate(*decays, rule.lower_bound), scales
+    scratch, constants = like(o, rows * HV, 2, V, dtype=torch.float32), (spec, H, W, OPERANDS[dtype], activation)
+    launch(mixer_step_kernel, rows * HV, *inputs, o, scratch, *where, eps, *constants, **config)
     return o

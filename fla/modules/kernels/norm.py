@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla.modules.inputs import NormOptions
+from fla.modules.inputs import MOST_ROWS, NormOptions
 from fla.modules.kernels.common import activate, gather
+from fla.modules.kernels.overlap import overlap_config, wait
 from fla.ops.kernels.tiles import cdiv, like
 from fla.runtime.card import card_of
 from fla.runtime.compiler import kernel
@@ -46,8 +47,10 @@ def norm_kernel(
     D: tl.constexpr,
     R: tl.constexpr,
     BD: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """`inputs` are x, residual, gate, weight and bias."""
+    wait(OVERLAPS)
     at, mask = locate_rows(tl.program_id(0), rows, D, R, BD)
     d = tl.arange(0, BD)[None, :]
     s = load_wide(inputs[0], at, mask, 0.0) + load_wide(inputs[1], at, mask, 0.0)
@@ -127,6 +130,7 @@ def norm_forward(options: NormOptions, x: Tensor, residual: Any, gate: Any, weig
     unchanged = options.shares_x and residual is None and options.total_dtype == x.dtype
     y = like(x, dtype=options.dtype)
     total = None if unchanged or options.total_dtype is None else like(x, dtype=options.total_dtype)
+    config |= overlap_config(x, rows <= MOST_ROWS)
     launch(norm_kernel, cdiv(rows, config["R"]), inputs, y, total, rows, options.eps, **config)
     return y, x if unchanged else total
 

@@ -14,8 +14,8 @@ from fla.runtime.card import card_of
 from fla.runtime.compiler import INTERPRETED
 
 
-def overlap_config(x: Tensor) -> dict[str, bool]:
-    overlaps = not INTERPRETED and card_of(x.device).capability >= 90
+def overlap_config(x: Tensor, is_short: bool = True) -> dict[str, bool]:
+    overlaps = is_short and not INTERPRETED and card_of(x.device).capability >= 90
     return {"OVERLAPS": overlaps, "launch_pdl": overlaps}
 
 
@@ -28,21 +28,20 @@ def wait(OVERLAPS: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(first: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr, BYTES: tl.constexpr) -> None:
+def prefetch(first: tl.tensor, rows: tl.tensor, stride: tl.tensor, size: tl.tensor) -> None:
     """Bring the first bytes of some rows into the L2 cache, a row for each thread. All are multiples of 16 bytes."""
-    if BYTES > 0:
-        tl.inline_asm_elementwise(
-            """{
-            .reg .pred inside; .reg .b64 row;
-            mov.u32 $0, %tid.x; setp.lt.s32 inside, $0, $2; mad.wide.s32 row, $0, $3, $1;
-            @inside cp.async.bulk.prefetch.L2.global [row], $4;
-            }""",
-            "=&r,l,r,r,r",
-            [first.to(tl.int64), tl.cast(rows, tl.int32), tl.full([], STRIDE, tl.int32), tl.full([], BYTES, tl.int32)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred inside; .reg .b64 row;
+        mov.u32 $0, %tid.x; setp.lt.s32 inside, $0, $2; mad.wide.s32 row, $0, $3, $1;
+        @inside cp.async.bulk.prefetch.L2.global [row], $4;
+        }""",
+        "=&r,l,r,r,r",
+        [first.to(tl.int64), tl.cast(rows, tl.int32), tl.cast(stride, tl.int32), tl.cast(size, tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit

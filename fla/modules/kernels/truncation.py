@@ -1,7 +1,7 @@
 """Top-k and then top-p without a sort. A program takes one row of scores, and each of its lanes every LANES-th score.
 
-The k-th largest of the lanes' maxima is a lower bound for the k-th largest score, so a second pass lists the few that
-reach it. The two cuts are then found on that list by bisection. As in transformers, top-k keeps all that tie with the
+The k-th largest of the lanes' maxima is a lower bound for the k-th largest score. The few tokens that reach it are
+listed, and the two cuts are found on that list by bisection. As in transformers, top-k keeps all that tie with the
 k-th score, and top-p drops the earlier of two tokens that tie.
 """
 
@@ -14,85 +14,98 @@ from fla.ops.kernels.tiles import cdiv, like
 from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch, replayed
 
+LANES = 4096
+NEVER = tl.constexpr(float("-inf"))
+
 
 @triton.jit
 def rank_of(score: tl.tensor) -> tl.tensor:
-    """Unsigned integers in the scores' order. A NaN comes last, so it is kept and the sampler refuses it."""
-    bits = tl.where(score == 0, 0.0, score).to(tl.uint32, bitcast=True)
-    return tl.where((score < 0), bits ^ 0xFFFFFFFF, bits | 0x80000000)
+    """Integers below 2³² in the scores' order. A NaN is the highest, so it is kept and the sampler refuses it."""
+    bits = tl.abs(score).to(tl.int32, bitcast=True).to(tl.int64)
+    return tl.where(score < 0, -bits, bits) + 2**31
 
 
 @triton.jit
-def score_of(rank: tl.tensor) -> tl.tensor:
-    return tl.where(rank >= 0x80000000, rank ^ 0x80000000, rank ^ 0xFFFFFFFF).to(tl.float32, bitcast=True)
+def append(listed: tl.tensor, count: tl.tensor, items: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    tl.store(listed + count + tl.cumsum(chosen.to(tl.int32), 0) - 1, items, chosen)
+    return count + tl.sum(chosen.to(tl.int32))
 
 
 @triton.jit
-def load_listed(listed: tl.tensor, depth: tl.tensor, counts: tl.tensor) -> tuple:
-    """One entry of each lane, or zero, and its rank. An entry is a rank and then a token."""
-    entry = tl.load(listed + depth * counts.numel, depth < counts, 0).to(tl.uint64, bitcast=True)
-    return entry, (entry >> 32).to(tl.uint32)
+def load_listed(scores: tl.tensor, tokens: tl.tensor, at: tl.tensor, count: tl.tensor, BITS: tl.constexpr) -> tuple:
+    """Some tokens, their scores, and their places in the order of rank and then token. Past the list's end, -1."""
+    token = tl.load(tokens + at, at < count, 0)
+    score = tl.load(scores + token, at < count, NEVER)
+    return token, score, tl.where(at < count, rank_of(score) << BITS | token, -1)
+
+
+@triton.jit
+def total_from(cut: tl.tensor, listed: "tuple", largest: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """The number of listed tokens from a place on or, given the `largest` score, their mass."""
+    scores, tokens, count, score, place = listed  # The first tile of the list stays in registers.
+    total = tl.where(place >= cut, 1.0 if largest is None else tl.exp(score - largest), 0.0)
+    for first in range(place.numel, count, place.numel):
+        _, later, behind = load_listed(scores, tokens, first + tl.arange(0, place.numel), count, BITS)
+        total += tl.where(behind >= cut, 1.0 if largest is None else tl.exp(later - largest), 0.0)
+    return tl.sum(total)
 
 
 @kernel("k")
 def truncate_kernel(
-    scores: tl.tensor, kept: tl.tensor, listed: tl.tensor, k: int, p: float, V: tl.constexpr, LANES: tl.constexpr
+    scores: tl.tensor,
+    kept: tl.tensor,
+    lanes: tl.tensor,
+    tokens: tl.tensor,
+    k: int,
+    p: float,
+    V: tl.constexpr,
+    BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, lane, one = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.full([], 1, tl.uint32)
-    scores, kept, listed = scores + row * V, kept + row * V, listed + row * tl.cdiv(V, LANES) * LANES + lane
-    maxima = tl.zeros([LANES], tl.uint32)
-    for first in tl.range(0, V, LANES, loop_unroll_factor=4):
-        maxima = tl.maximum(maxima, rank_of(tl.load(scores + first + lane, first + lane < V, float("-inf"))))
-    bound = one - one
-    for bit in range(31, 11, -1):
-        trial = bound | one << bit
-        bound = tl.where(tl.sum((maxima >= trial).to(tl.int32)) >= k, trial, bound)
-
-    counts = tl.zeros([LANES], tl.int32)
-    ahead = tl.load(scores + lane, lane < V, float("-inf"))
-    for first in range(0, V, LANES):
-        token, score = first + lane, ahead
-        ahead = tl.load(scores + token + LANES, token + LANES < V, float("-inf"))
-        reaches = (rank_of(score) >= bound) & (score != float("-inf"))
-        tl.store(listed + counts * LANES, rank_of(score).to(tl.int64) << 32 | token, reaches)
-        tl.store(kept + token, float("-inf"), token < V)
-        counts += reaches.to(tl.int32)
+    """A token has BITS bits. There are WIDTH lanes, of at most DEPTH scores."""
+    row, lane, one = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), tl.full([], 1, tl.int64)
+    scores, kept, lanes, tokens = scores + row * V, kept + row * V, lanes + row * WIDTH, tokens + row * V
+    maxima = tl.full([WIDTH], NEVER, tl.float32)
+    for first in tl.range(0, V, WIDTH, loop_unroll_factor=8):
+        maxima = tl.maximum(maxima, tl.load(scores + first + lane, first + lane < V, NEVER), tl.PropagateNan.ALL)
+    ranks, bound = rank_of(maxima), one - 1
+    for bit in range(31, 13, -1):
+        bound += (tl.sum((ranks >= bound + (one << bit)).to(tl.int32)) >= k).to(tl.int64) << bit
+    reaching = append(lanes, tl.full([], 0, tl.int32), lane, (ranks >= bound) & (maxima != NEVER))
     tl.debug_barrier()
 
-    depths, least, largest = tl.max(counts), one - one, score_of(tl.max(maxima))
-    for bit in range(31, -1, -1):
-        trial, reaching = least | one << bit, tl.zeros([LANES], tl.int32)
-        for depth in range(depths if k < V else 0):
-            reaching += (load_listed(listed, depth, counts)[1] >= trial).to(tl.int32)
-        least = tl.where(tl.sum(reaching) >= k, trial, least)
-    cut = tl.maximum(least.to(tl.uint64) << 32, 1)
+    count, at = reaching * 0, tl.arange(0, TILE)
+    for first in range(0, reaching * DEPTH, WIDTH):
+        index = (first + lane) // DEPTH
+        candidate = tl.load(lanes + index, index < reaching, V) + (first + lane) % DEPTH * WIDTH
+        found = tl.load(scores + candidate, candidate < V, NEVER)
+        count = append(tokens, count, candidate, (rank_of(found) >= bound) & (found != NEVER))
+    tl.debug_barrier()
+
+    _, score, place = load_listed(scores, tokens, at, count, BITS)
+    listed, cut = (scores, tokens, count, score, place), one - 1
+    for bit in range(31 + BITS, BITS - 1, -1):
+        cut += (total_from(cut + (one << bit), listed, None, BITS) >= k).to(tl.int64) << bit
     if p < 1:  # The highest cut that keeps at least p of the mass, and some
-        lowest, cut, whole = cut, cut - cut, mass_from(cut, listed, depths, counts, largest)
-        for bit in range(63, -1, -1):
-            if bit >= 32 or one << bit < V:
-                higher = cut | one.to(tl.uint64) << bit
-                mass = mass_from(tl.maximum(higher, lowest), listed, depths, counts, largest)
-                cut = tl.where((mass >= p * whole) & (mass > 0), higher, cut)
-        cut = tl.maximum(cut, lowest)
-    for depth in range(depths):
-        entry, rank = load_listed(listed, depth, counts)
-        tl.store(kept + entry.to(tl.uint32), score_of(rank), entry >= cut)
-
-
-@triton.jit
-def mass_from(cut: tl.tensor, listed: tl.tensor, depths: tl.tensor, counts: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    mass = tl.zeros(counts.shape, tl.float32)
-    for depth in range(depths):
-        entry, rank = load_listed(listed, depth, counts)
-        mass += tl.where(entry >= cut, tl.exp(score_of(rank) - largest), 0.0)
-    return tl.sum(mass)
+        largest, higher = tl.max(maxima), one - 1
+        whole = total_from(cut, listed, largest, BITS)
+        for bit in range(31 + BITS, -1, -1):
+            mass = total_from(tl.maximum(higher + (one << bit), cut), listed, largest, BITS)
+            higher += ((mass >= p * whole) & (mass > 0)).to(tl.int64) << bit
+        cut = tl.maximum(cut, higher)
+    for first in range(0, count, TILE):
+        token, value, order = load_listed(scores, tokens, first + at, count, BITS)
+        tl.store(kept + token, value, order >= cut)
 
 
 @replayed
 def truncate(scores: Tensor, k: int, p: float) -> Tensor:
     """Float32 scores `[B, V]`, with -inf for all but the k largest and, of those, the fewest with a mass of p."""
     (rows, V), scores = scores.shape, scores.contiguous()
-    lanes = min(4096, triton.next_power_of_2(V))
-    kept, listed = like(scores), like(scores, rows, cdiv(V, lanes) * lanes, dtype=torch.int64)
-    launch(truncate_kernel, rows, scores, kept, listed, min(k, V), p, V, lanes, num_warps=max(1, lanes // 256))
+    width, kept = min(LANES, triton.next_power_of_2(V)), torch.full_like(scores, -torch.inf)
+    lanes, tokens = like(scores, rows, width, dtype=torch.int32), like(scores, dtype=torch.int32)
+    sizes = V, V.bit_length(), width, cdiv(V, width), 512
+    launch(truncate_kernel, rows, scores, kept, lanes, tokens, min(k, V), p, *sizes, num_warps=16)
     return kept
