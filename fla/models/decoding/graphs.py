@@ -38,6 +38,7 @@ class Graphs:
     def __init__(self, model: Any, fingerprint: Fingerprint) -> None:
         self.fingerprint = fingerprint
         self.runner: GraphRunner | None = None
+        self.side_stream = torch.cuda.Stream(model.device, priority=-1) if model.device.type == "cuda" else None
         self.captured: dict[int, Captured] = {}
         if model.device.type == "cuda":
             self.runner = GraphRunner(model.device, "disable_compile=True")

@@ -23,25 +23,29 @@ LARGEST_K = 1024  # The kernel is for a short list of tokens.
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
-def hold_back(ends: Tensor, length: int, input_ids: Tensor, scores: Tensor) -> Tensor:
-    """No end before this length. `ends` is True at those tokens."""
-    return scores.masked_fill(ends, -math.inf) if input_ids.shape[1] < length else scores
+def hold_back(ceilings: Tensor, length: int, input_ids: Tensor, scores: Tensor) -> Tensor:
+    """No end before this length. The `ceilings` are -inf at those tokens."""
+    return torch.minimum(scores, ceilings) if input_ids.shape[1] < length else scores
 
 
 def truncate(k: int, p: float, input_ids: Tensor, scores: Tensor) -> Tensor:
     return kernels().truncate(scores.float(), k, p).to(scores.dtype)
 
 
+def marked(tokens: Tensor, logits: Tensor) -> Tensor:
+    """Whether each word of the vocabulary is one of the tokens."""
+    return torch.isin(torch.arange(logits.shape[1], device=logits.device), tokens.to(logits.device))
+
+
 def quickened(processors: list[Any], logits: Tensor) -> LogitsProcessorList:
     found: list[Processor] = []
-    vocabulary = logits.shape[1]
     for processor, before in zip(processors, [None, *processors], strict=False):
         kind = type(processor)
         if kind in (MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor):
             is_whole = kind is MinLengthLogitsProcessor
             length = processor.min_length if is_whole else processor.prompt_length_to_skip + processor.min_new_tokens
-            ends = torch.isin(torch.arange(vocabulary, device=logits.device), processor.eos_token_id.to(logits.device))
-            found.append(functools.partial(hold_back, ends, length))
+            ceilings = torch.where(marked(processor.eos_token_id, logits), -math.inf, math.inf)
+            found.append(functools.partial(hold_back, ceilings, length))
         elif is_top_k(processor):
             found.append(functools.partial(truncate, processor.top_k, 1.0))
         elif is_top_k(before) and is_top_p(processor):

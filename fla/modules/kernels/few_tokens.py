@@ -19,7 +19,7 @@ from fla.runtime.card import KIB, Card, card_of
 from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch, replayed
 
-AHEAD = 8 * KIB * KIB  # The bytes that one launch may prefetch. More would push each other out of the L2 cache.
+AHEAD = 4 * KIB * KIB  # The bytes that one launch may prefetch. More would push each other out of the L2 cache.
 
 
 class Extra(NamedTuple):
@@ -34,16 +34,17 @@ class Extra(NamedTuple):
 
 @triton.jit
 def multiply(total: tl.tensor, x: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """total + x rowsᵀ. For one token, `total` has the shape of `rows`, and is summed up by `finish`."""
+    """total + x rowsᵀ. For one token, `total` has a column for each thread's eight numbers, until `finish`."""
     if x.shape[0] == 1:
-        return total + x.to(tl.float32) * rows.to(tl.float32)
+        products = x.to(tl.float32) * rows.to(tl.float32)
+        return total + tl.sum(tl.reshape(products, [rows.shape[0], rows.shape[1] // 8, 8]), 2)
     else:
         return tl.dot(x, tl.trans(rows.to(x.dtype)), total, input_precision="ieee")
 
 
 @triton.jit
 def start(BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
-    return tl.zeros([BN, BK], tl.float32) if BT == 1 else tl.zeros([BT, BN], tl.float32)
+    return tl.zeros([BN, BK // 8], tl.float32) if BT == 1 else tl.zeros([BT, BN], tl.float32)
 
 
 @triton.jit
@@ -52,18 +53,19 @@ def finish(total: tl.tensor, BT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(
-    x: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    columns: tl.tensor,
-    WIDTH: tl.constexpr,
-    EVICT: tl.constexpr = False,
-) -> tl.tensor:
+def load_rows(x: tl.tensor, rows: tl.tensor, count: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     mask = (rows < count)[:, None]
     if WIDTH % columns.numel != 0:
         mask &= (columns < WIDTH)[None, :]
-    return tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns[None, :], mask, 0.0, eviction_policy=EVICT)
+    return tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns[None, :], mask, 0.0)
+
+
+@triton.jit
+def load_whole(weight: tl.tensor, n: tl.tensor, width: tl.tensor, K: tl.constexpr, BK: tl.constexpr) -> tuple:
+    tiles = ()
+    for column in tl.static_range(0, K, BK):
+        tiles += (load_rows(weight, n, width, column + tl.arange(0, BK), K),)
+    return tiles
 
 
 @triton.jit
@@ -80,7 +82,7 @@ def add_extra(y: tl.tensor, extra: Extra, t: tl.tensor, tokens: int, n: tl.tenso
     return y
 
 
-@kernel("tokens", "ahead", "early")
+@kernel("tokens", "ahead")
 def few_tokens_kernel(
     xs: "tuple",
     weights: "tuple",
@@ -90,13 +92,12 @@ def few_tokens_kernel(
     ys: "tuple",
     tokens: int,
     ahead: int,
-    early: int,
     eps: float,
     WIDTHS: tl.constexpr,
     K: tl.constexpr,
     OFFSET: tl.constexpr,
     OPERAND: tl.constexpr,
-    EVICT: tl.constexpr,
+    EARLY: tl.constexpr,
     BT: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -108,27 +109,41 @@ def few_tokens_kernel(
     tiles = tl.cdiv(tokens, BT)
     branch, width, n = locate_block(tl.program_id(0) // tiles, WIDTHS, BN)
     t, x, weight = tl.program_id(0) % tiles * BT + tl.arange(0, BT), pick(xs, branch), pick(weights, branch)
-    if OVERLAPS and tl.program_id(0) < early:
+    if BT == 1:
+        held = load_whole(weight, n, width, K, BK)
+        if GATED:
+            partners = load_whole(weights[1], n, width, K, BK)
+    elif OVERLAPS and ahead > 0:
         first = tl.min(n).to(tl.int64)
         prefetch(weight + first * K, tl.minimum(width - first, BN), BYTES, ahead)
         if GATED:
             prefetch(weights[1] + first * K, tl.minimum(width - first, BN), BYTES, ahead)
-    wait(OVERLAPS)
+    wait(OVERLAPS, EARLY)
 
-    total, second, squares = start(BT, BN, BK), start(BT, BN, BK), tl.zeros([BT, BK], tl.float32)
+    total, second, scale = start(BT, BN, BK), start(BT, BN, BK), 1.0
     if residual is not None:
         before = load_rows(residual, t, tokens, n, WIDTHS[0])
-    for column in tl.range(0, K, BK, loop_unroll_factor=4 if BT == 1 else 1):
-        k = column + tl.arange(0, BK)
-        inputs = load_rows(x, t, tokens, k, K).to(tl.float32 if BT == 1 else OPERAND)
+    if BT == 1:
+        squares = start(1, 1, BK)
+        for index in tl.static_range(len(held)):
+            k = index * BK + tl.arange(0, BK)
+            inputs = load_rows(x, t, tokens, k, K).to(tl.float32)
+            if norm is not None:
+                squares = multiply(squares, inputs, inputs)
+                inputs *= load_rows(norm, t, 1, k, K).to(tl.float32) + OFFSET
+            total = multiply(total, inputs, held[index])
+            if GATED:
+                second = multiply(second, inputs, partners[index])
         if norm is not None:
-            squares += inputs * inputs
-            inputs *= (tl.load(norm + k, k < K, 0.0).to(tl.float32) + OFFSET)[None, :]
-        total = multiply(total, inputs, load_rows(weight, n, width, k, K, EVICT))
-        if GATED:
-            second = multiply(second, inputs, load_rows(weights[1], n, width, k, K, EVICT))
+            scale = tl.rsqrt(tl.sum(squares) / K + eps)
+    else:
+        for column in range(0, K, BK):
+            k = column + tl.arange(0, BK)
+            inputs = load_rows(x, t, tokens, k, K).to(OPERAND)
+            total = multiply(total, inputs, load_rows(weight, n, width, k, K))
+            if GATED:
+                second = multiply(second, inputs, load_rows(weights[1], n, width, k, K))
 
-    scale = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / K + eps)
     y = finish(total, BT) * scale
     for index in tl.static_range(len(ys)):
         if branch == index:
@@ -144,22 +159,18 @@ def config_of(tokens: int, width: int, K: int, itemsize: int, gated: bool, card:
     """`width` is that of all the results. Every multiprocessor needs work, and some 50 KiB of it on their way."""
     if tokens == 1:
         BK = min(1024, max(16, triton.next_power_of_2(K)))
-        return {"BT": 1, "BN": (2 if gated else 4) * KIB // BK, "BK": BK, "num_warps": 4}
+        return {"BT": 1, "BN": max(1, triton.next_power_of_2(8 * KIB // K) // (1 + gated)), "BK": BK, "num_warps": 4}
     BT = min(64, max(16, triton.next_power_of_2(tokens)))
     BN = min(
-        64, max(16, 4 * KIB // triton.next_power_of_2(K), triton.next_power_of_2(cdiv(width, card.multiprocessors)))
+        64 if BT == 64 else 32,
+        max(16, 4 * KIB // triton.next_power_of_2(K), triton.next_power_of_2(cdiv(width, card.multiprocessors))),
     )
     row = (BT + BN * (1 + gated)) * itemsize  # Of one stage's tiles
-    BK = min(max(16, triton.next_power_of_2(K)), triton.next_power_of_2(12 * KIB // row + 1))
+    BK = min(max(16, triton.next_power_of_2(K)), triton.next_power_of_2(24 * KIB // row + 1) // 2)
     return {"BT": BT, "BN": BN, "BK": BK, "num_warps": 4, "num_stages": 4}
 
 
-EVICT = ""
-
-
-def prefetched(programs: int, rows: int, size: int) -> tuple[int, int]:
-    """How many bytes of each row, and in how many of the programs."""
-    return min(size, AHEAD // rows // 128 * 128), programs
+EARLY = lambda size: False
 
 
 def run(xs: tuple, weights: tuple, extras: tuple, norm: Any, residual: Any, gated: bool, dtype: torch.dtype) -> tuple:
@@ -174,9 +185,9 @@ def run(xs: tuple, weights: tuple, extras: tuple, norm: Any, residual: Any, gate
     config |= overlap_config(xs[0])
     is_aligned = K * itemsize % 16 == 0 and not any(weight.data_ptr() % 16 for weight in weights)
     programs = cdiv(tokens, config["BT"]) * sum(cdiv(width, config["BN"]) for width in widths)
-    ahead, early = prefetched(programs, sum(map(len, weights)), K * itemsize)
+    ahead = min(K * itemsize, AHEAD // sum(map(len, weights)) // 128 * 128) * is_aligned
     eps, offset = (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
-    numbers = tokens, ahead, early * (is_aligned and ahead > 0), eps, widths, K, offset, OPERANDS[dtype], EVICT
+    numbers = tokens, ahead, eps, widths, K, offset, OPERANDS[dtype], EARLY(sum(widths) * K * (1 + gated))
     launch(few_tokens_kernel, programs, xs, weights, extras, scales, residual, ys, *numbers, **config)
     return ys
 

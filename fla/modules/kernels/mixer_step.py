@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fla.modules.inputs import PERIOD
 from fla.modules.kernels.common import activate, gather
-from fla.modules.kernels.overlap import address, overlap_config, prefetch, wait
+from fla.modules.kernels.overlap import address, overlap_config, wait
 from fla.ops.kernels.activations import Gate, activate_beta, activate_gate, bias_index, inverse_root, load_parameters
 from fla.ops.kernels.configs import OPERANDS, make_spec
 from fla.ops.kernels.tiles import like
@@ -110,7 +110,7 @@ def mixer_step_kernel(
     BK: tl.constexpr,
     BV: tl.constexpr,
     BLOCKS: tl.constexpr,
-    PREFETCHES: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """`tokens` are q, k, v, g, beta, w and the output's gate. `table` is that of a `fla.layers.slots.States`."""
@@ -126,8 +126,6 @@ def mixer_step_kernel(
         wait(OVERLAPS)
         tl.store(o + lane * V + e, 0.0, e < V)
         return
-    if OVERLAPS and PREFETCHES and BLOCKS > 1:
-        prefetch(state, 1, 0, 4 * V * K)
     if step > 0 and step % NOTES == 0:
         add_notes(state, notes, d, spec, BV)
     if BLOCKS == 1:
@@ -144,7 +142,7 @@ def mixer_step_kernel(
             windows += (open_window(history, filters[i], biases[i], values if i == 2 else keys, step, W),)
     parameters = load_parameters(decay, head, bias_index(head, d, spec) if spec.per_channel else head)
     scales = 1.0 if norm is None else tl.load(norm + e, e < V, 0.0).to(tl.float32)
-    wait(OVERLAPS)
+    wait(OVERLAPS, EARLY)
 
     q, k = tl.load(tokens[0] + row * (H * K) + keys), tl.load(tokens[1] + row * (H * K) + keys)
     v = tl.load(tokens[2] + row * (HV * V) + values)
@@ -164,17 +162,14 @@ def mixer_step_kernel(
 
     # What the true state, after this token's decay, gives for the erasing key and for the query
     erases, reads, kept = erases * tl.exp(g), q * tl.exp(g), tl.exp(decayed)
-    if BLOCKS == 1 and not PREFETCHES:
+    if BLOCKS == 1:
         erased, y = tl.sum(S * (erases * kept)[None, :], 1), tl.sum(S * (reads * kept)[None, :], 1)
     else:
         scratch += lane.to(tl.int64) * 2 * V
         for first in range(0, V, BV):
             rows = first + tl.arange(0, BV)
-            if BLOCKS == 1:
-                block = S
-            else:
-                at, mask = state_block(state, rows, d, spec)
-                block = tl.load(at, mask, 0.0)
+            at, mask = state_block(state, rows, d, spec)
+            block = tl.load(at, mask, 0.0)
             tl.store(scratch + rows, tl.sum(block * (erases * kept)[None, :], 1), rows < V)
             tl.store(scratch + V + rows, tl.sum(block * (reads * kept)[None, :], 1), rows < V)
         tl.debug_barrier()
@@ -194,17 +189,11 @@ def mixer_step_kernel(
 
 
 def config_of(programs: int, K: int, V: int) -> dict[str, int]:
+    """A few heads hold their states in registers while they wait. Of many, each is one warp, which needs no barrier."""
     BK, whole = triton.next_power_of_2(K), triton.next_power_of_2(V)
-    numbers, warps = (16 * KIB, 8) if programs <= 256 else (8 * KIB, 4)
+    numbers, warps = (16 * KIB, 4) if programs <= 512 else (2 * KIB, 1)
     BV = max(1, min(whole, numbers // BK))
-    return {
-        "BK": BK,
-        "BV": BV,
-        "BLOCKS": whole // BV,
-        "PREFETCHES": programs <= 256 and whole > BV and K % 4 == 0,
-        "num_warps": warps,
-        "num_stages": 1,
-    }
+    return {"BK": BK, "BV": BV, "BLOCKS": whole // BV, "EARLY": False, "num_warps": warps, "num_stages": 1}
 
 
 def mixer_step(

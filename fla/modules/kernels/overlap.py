@@ -20,11 +20,14 @@ def overlap_config(x: Tensor, is_short: bool = True) -> dict[str, bool]:
 
 
 @triton.jit
-def wait(OVERLAPS: tl.constexpr) -> None:
+def wait(OVERLAPS: tl.constexpr, EARLY: tl.constexpr = False) -> None:
     """Wait for the kernel before, and then let the next one start. So only one runs ahead."""
     if OVERLAPS:
+        if EARLY:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not EARLY:
+            gdc_launch_dependents()
 
 
 @triton.jit
