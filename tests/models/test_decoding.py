@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
-from transformers import LogitsProcessorList, StaticCache, StoppingCriteriaList
+from transformers import GenerationMixin, LogitsProcessorList, StaticCache, StoppingCriteriaList
 
 import fla
 from fla.data.tokenizer import byte_tokenizer
@@ -20,7 +20,7 @@ from tests.models.common import VARIANTS, pad, tiny_model, tokens
 from tests.models.patching.common import MODELS, pair
 
 WHOLE = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-STOCK = {"disable_compile": True}
+STOCK = {"custom_generate": GenerationMixin._sample}
 SPARSE = "glm5_next_text", "qwen4_text", "qwen4_exp_text", "qwen4_moe_text"
 QUICK = *VARIANTS, "qwen3_5_text", "kimi_linear"
 KINDS = [

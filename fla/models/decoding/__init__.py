@@ -35,7 +35,7 @@ def generate(stepper: Stepper, stock: Callable, call: dict[str, Any]) -> Any:
         GenerationMode.GREEDY_SEARCH,
         GenerationMode.SAMPLE,
     )
-    asks_stock = config.disable_compile or config.compile_config or config.token_healing or config.is_assistant
+    asks_stock = config.token_healing or config.is_assistant
     if not is_plain or asks_stock or (config.stop_strings is not None and call.get("tokenizer") is None):
         return stock(**call)
     with checked_out(stepper) as graphs:

@@ -41,7 +41,7 @@ class Graphs:
         self.side_stream = torch.cuda.Stream(model.device, priority=-1) if model.device.type == "cuda" else None
         self.captured: dict[int, Captured] = {}
         if model.device.type == "cuda":
-            self.runner = GraphRunner(model.device, "disable_compile=True")
+            self.runner = GraphRunner(model.device, "FLA_REPLAY=0")
         with torch.inference_mode(False):  # A later call may be outside that mode.
             shape = len(model.get_decoder().layers), ENTRIES
             self.table = torch.zeros(shape, dtype=torch.long, device=model.device)

@@ -17,7 +17,7 @@ from fla.models.decoder import CACHE_KEY
 from fla.modules.backend import runs_kernels
 from fla.runtime.modules import has_global_hooks, has_working_hooks, shallow_copy
 from fla.runtime.tracing import can_wait
-from fla.utils import MARKS
+from fla.utils import MARKS, setting_of
 
 KEY_LAYERS = (
     cache_utils.DynamicLayer,
@@ -49,8 +49,10 @@ class Stepper:
     def may_step(self) -> bool:
         """What must be asked at each call: about the model's outermost module, and the process."""
         weight, root = next(self.model.parameters(), None), shallow_copy(self.model)
-        if "_original_forward" in vars(root):  # accelerate's autocast, which a graph records
-            vars(root).pop("forward", None)
+        if not all(is_harmless(vars(root).pop(name, None)) for name in ("forward", "_original_forward", "own_forward")):
+            return False
+        if setting_of("FLA_REPLAY") != "1":
+            return False
         if weight is None or not (runs_kernels(self.impl(), weight) and can_wait(weight)):
             return False
         return not (
@@ -75,6 +77,8 @@ class Stepper:
         cache: Any = call.get(CACHE_KEY)
         if not (isinstance(cache, DynamicCache | StaticCache) and call.get("use_cache")) or cache.offloading:
             return False
+        if isinstance(cache, StaticCache) and (config.disable_compile or config.compile_config):
+            return False  # They ask for transformers' loop, as it is or compiled. With another cache they mean nothing.
         if any(type(x) not in KEY_LAYERS + STATE_LAYERS or getattr(x, "record_past", False) for x in cache.layers):
             return False
         asks = {name for name, x in call.items() if x is not None and x is not False}
@@ -112,6 +116,13 @@ class Stepper:
     def store(self, memory: Any, state: State, steps: int) -> None:
         torch.autograd.graph.increment_version(state.tensors())
         memory.advance(state, steps, None)
+
+
+def is_harmless(forward: Any) -> bool:
+    """Whether a forward that was set on the model only adds autocast or a loss. `functools.wraps` hides its module."""
+    function = getattr(forward, "__func__", forward)
+    home = getattr(function, "__globals__", {"__name__": type(function).__module__}).get("__name__", "")
+    return forward is None or home.split(".")[0] in ("fla", "transformers", "accelerate", "trl", "liger_kernel")
 
 
 def is_original(module: nn.Module, method: str) -> bool:
