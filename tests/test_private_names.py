@@ -33,11 +33,12 @@ OTHERS = {
     "torch._dynamo": "mark_static_address maybe_mark_dynamic",
     "torch.autograd": "forward_ad._current_level function.BackwardCFunction.maybe_clear_saved_tensors",
     "torch.cuda": "_DeviceGuard",
-    "torch.nn.modules.module": """Module._apply _global_backward_hooks _global_backward_pre_hooks _global_forward_hooks
-        _global_forward_pre_hooks""",
+    "torch.nn.modules.module": """Module._apply Module._load_from_state_dict
+       XX 
+        _global_forward_hooks _global_forward_pre_hooks""",
     "torch.utils._python_dispatch": "TorchDispatchMode",
     "transformers:GenerationMixin": """_assisted_decoding _prefill _prepare_cache_for_generation
-        _expand_inputs_for_generation _prepare_model_inputs _prepare_position_ids_for_generation""",
+        _prepare_generation_config _sample _prepare_position_ids_for_generation""",
     "transformers:PreTrainedConfig": "_attn_implementation _auto_class",
     "transformers:PreTrainedModel": """_can_compile_fullgraph _init_weights _input_embed_layer _no_split_modules
         _keep_in_fp32_modules_strict _keys_to_ignore_on_load_unexpected _skip_keys_device_placement _supports_sdpa
@@ -52,14 +53,16 @@ WITH_CUDA = {
 }
 # Those that a module sets on its objects, or has in some releases only
 IN_THE_SOURCE_OF = {
-    "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules
+    "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules _compiled_call_impl
         _parameters""",
     "bz2": "_buffer",
     "_compression": "_trailing_error",
     "accelerate.hooks": "_hf_hook _old_forward",
     "transformers.modeling_utils": "_gradient_checkpointing_func _loss_function",
     "transformers.core_model_loading": "_weight_conversions",
-    "transformers.generation.utils": "_get_static_cache_init_shape _mask_length",
+    "transformers.generation.utils": "_get_static_cache_init_shape _is_user_defined _mask_length _pad_token_tensor",
+    "transformers.integrations.moe": "_apply_gate",
+    "accelerate.accelerator": "_original_forward",
 }
 
 

@@ -73,7 +73,8 @@ class Keys:
         if (capacity := self.keys.shape[2]) > self.start + step + 1:
             return False
         padding = 0, 0, 0, max(SPARE_KEYS, capacity // 4)
-        self.keys, self.values = (F.pad(x, padding).contiguous() for x in (self.keys, self.values))
+        with torch.inference_mode(False), torch.no_grad():  # A capture writes them outside that mode.
+            self.keys, self.values = (F.pad(x, padding).contiguous() for x in (self.keys, self.values))
         return True
 
     def entries(self) -> list[int]:

@@ -4,6 +4,7 @@ The snapshot of an unmodified module is its weights and settings as an immutable
 module. Only snapshots are fused or replayed. A linear layer with one plain LoRA adapter has a snapshot too.
 """
 
+import operator
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -105,17 +106,21 @@ def suit_one_launch(x: Tensor, layers: Sequence[Any]) -> bool:
 
 
 def project_few(x: Tensor, layers: Sequence[Any], norm: Any = None) -> list[Tensor]:
-    """`project` of x, or of a `Norm` of it, without gradients. Each launch serves all the layers."""
-    first, dtype = tuple(layer.first if type(layer) is LowRank else layer for layer in layers), autocast_dtype(x)
-    ys = list(kernels().project_few((x,) * len(first), first, norm, None, False, dtype))
-    second = second_halves(layers)
-    inputs, rest = tuple(ys[i] for i in second), tuple(second.values())
-    if rest and suit_one_launch(inputs[0], rest):
-        outputs = kernels().project_few(inputs, rest, None, None, False, dtype)
-    else:
-        outputs = [layer(y) for layer, y in zip(rest, inputs, strict=True)]
-    for i, y in zip(second, outputs, strict=True):
-        ys[i] = y
+    """`project` of x, or of a `Norm` of it, without gradients. The layers share their launches."""
+    pairs, dtype = [layer for layer in layers if type(layer) is LowRank], autocast_dtype(x)
+    plain, narrow = [layer for layer in layers if type(layer) is not LowRank], []
+
+    def run(inputs: Sequence[Tensor], linears: Sequence[Linear], norm: Any) -> list[Tensor]:
+        return list(kernels().project_few(tuple(inputs), tuple(linears), norm, None, False, dtype)) if linears else []
+
+    # The low-rank layers go first: they take no time but their latency, in which the others' weights can arrive.
+    if pairs:
+        inputs, seconds = run([x] * len(pairs), [pair.first for pair in pairs], norm), [pair.second for pair in pairs]
+        is_even = suit_one_launch(inputs[0], seconds)
+        narrow = run(inputs, seconds, None) if is_even else list(map(operator.call, seconds, inputs))
+    ys = run([x] * len(plain), plain, norm)
+    for place, y in zip(second_halves(layers), narrow, strict=True):
+        ys.insert(place, y)
     return ys
 
 

@@ -35,9 +35,10 @@ def is_idle(hook: Any) -> bool:
 
 
 def has_working_hooks(module: nn.Module) -> bool:
+    """`module.compile()` counts as one."""
     twin = shallow_copy(module)
     twin._forward_hooks = {key: x for key, x in module._forward_hooks.items() if not is_idle(x)}
-    return has_hooks(twin)
+    return has_hooks(twin) or module._compiled_call_impl is not None
 
 
 def has_peft_hooks(module: nn.Module) -> bool:

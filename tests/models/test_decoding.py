@@ -14,9 +14,10 @@ from fla.data.tokenizer import byte_tokenizer
 from fla.layers import slots
 from fla.layers.cache import RecurrentCacheLayer
 from fla.models.decoding import batch, graphs, stepper
+from fla.models.patching.experts import with_quick_experts
 from fla.modules.backend import kernels
 from tests.layers.common import assert_agree
-from tests.models.common import VARIANTS, pad, tiny_model, tokens
+from tests.models.common import VARIANTS, greedy_by_full_passes, pad, tiny_model, tokens
 from tests.models.patching.common import MODELS, pair
 
 WHOLE = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -86,6 +87,34 @@ def assert_as_stock(model, steps, **call):
 def test_tokens_scores_and_cache_are_the_stock_loops(kind, device, steps, monkeypatch):
     monkeypatch.setattr(slots, "SPARE_KEYS", 3)
     assert_as_stock(build(kind, device), steps, **prompts(device), max_new_tokens=7 if device.type == "cpu" else 30)
+
+
+def test_what_trl_sets_leaves_our_loop(device, steps):
+    add_fused_lm_head = pytest.importorskip("trl.trainer.utils").add_fused_lm_head
+    add_fused_lm_head(model := build("qwen3_5_text", device))
+    assert_as_stock(model, steps, input_ids=tokens(device, 1, 3), disable_compile=True, max_new_tokens=2)
+
+
+@TWO
+def test_a_model_whose_last_layers_are_cut_off(kind, device, steps):
+    types = {} if kind in VARIANTS else {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    model, ids = build(kind, device, num_hidden_layers=3, **types), tokens(device, 1, 3)
+    model.model.layers = model.model.layers[:2]
+    assert torch.equal(model.generate(ids, max_new_tokens=3), greedy_by_full_passes(model, ids, 3)) and steps == [1, 1]
+
+
+def test_a_mask_that_does_not_fit_the_cache_gets_the_stock_loop(device, steps):
+    model = build("qwen3_5_text", device)
+    cache = cache_of(model.generate(**prompts(device), max_new_tokens=1, **WHOLE))
+    mask = torch.nn.functional.pad(prompts(device)["attention_mask"], (0, 3), value=1)
+    model.generate(tokens(device, 2, 2), attention_mask=mask, past_key_values=cache, max_new_tokens=2)
+    assert cache.get_seq_length() == 12 and not steps
+
+
+def test_routed_experts(device, steps):
+    model = build("qwen3_5_moe_text", device, num_experts=16, num_experts_per_tok=2, output_router_logits=True)
+    assert_as_stock(model, steps, input_ids=tokens(device, 2, 3), max_new_tokens=3)
+    assert with_quick_experts(mlp := model.model.layers[0].mlp) is not mlp
 
 
 @TWO
@@ -251,4 +280,6 @@ def test_the_stock_loop_takes_what_a_step_would_skip(kind, device, steps):
     assert torch.equal(model.generate(ids, max_new_tokens=2), expected)
     assert len(calls) == 2 and not steps
     hook.remove()
+    assert torch.equal(model.generate(ids, max_new_tokens=2), expected) and steps == [1]
+    model.model.layers[0].mlp.compile(backend="eager")
     assert torch.equal(model.generate(ids, max_new_tokens=2), expected) and steps == [1]

@@ -58,10 +58,28 @@ def test_what_is_known_of_a_model_lasts_until_it_changes(kind, device, monkeypat
     assert not is_kept_over(lambda: setattr(model.lm_head.weight, "data", model.lm_head.weight.data.clone()))
     assert not is_kept_over(lambda: setattr(model.config, "num_hidden_layers", 1))
     assert not is_kept_over(lambda: get_peft_model(model, LoraConfig(target_modules=["up_proj"])))
-    assert not is_kept_over(lambda: model.lm_head.register_forward_hook(lambda *_: None))
     assert not is_kept_over(lambda: fla.free_graphs(model))
     assert not is_kept_over(fla.free_graphs)
     assert model.bfloat16() not in KEPT
+
+
+def test_a_hook_that_holds_its_model_does_not_keep_it_alive(device, monkeypatch):
+    monkeypatch.setattr(Stepper, "may_step", lambda _: True)
+    model = build("kda", device)
+    model.lm_head.register_forward_hook(lambda *_, owner=model: None)
+    model.generate(tokens(device, 1, 3), max_new_tokens=1)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.gpu
+def test_attention_that_is_not_ours_is_captured_for_one_call(device, captures):
+    model = build("kimi_linear", device)
+    with torch.inference_mode():
+        assert_right(model, device, new=300)
+    assert len(captures) == 2 and not KEPT[model].idle
 
 
 @pytest.mark.gpu

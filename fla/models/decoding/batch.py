@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from fla.layers.slots import Keys, States
 from fla.models.decoder import CACHE_KEY
-from fla.models.decoding.graphs import Graphs, key_of
+from fla.models.decoding.graphs import Graphs
 from fla.models.decoding.stepper import BY_TOKEN, KEY_LAYERS, SETTINGS, Stepper, has_gaps
 
 WORTH_SHRINKING = 32  # With fewer steps to go, a smaller graph would not pay for its capture.
@@ -19,9 +19,13 @@ def rounded_rows(count: int) -> int:
     return next((size for size in (1, 4, 16, 32) if size >= count), -(-count // 64) * 64)
 
 
+def is_given(x: Any) -> bool:
+    return any(map(is_given, x.values())) if isinstance(x, dict) else x is not None
+
+
 def read_prompts(model: Any, ids: Tensor, config: GenerationConfig, call: dict[str, Any]) -> tuple[Tensor, Any]:
     """Fill the cache, and return the last logits. Equal neighbours run once: then also each row's row in the cache."""
-    cache, given = call[CACHE_KEY], {name: x for name, x in call.items() if x is not None and name not in SETTINGS}
+    cache, given = call[CACHE_KEY], {name: x for name, x in call.items() if is_given(x) and name not in SETTINGS}
     if len(ids) > 1 and given.keys() <= BY_TOKEN and not cache.is_compileable and not cache.get_seq_length():
         axes = {name: int(name == "position_ids" and x.ndim == 3) for name, x in given.items()}
         axes = {name: axis for name, axis in axes.items() if given[name].shape[axis] == len(ids)}
@@ -44,7 +48,7 @@ class Batch:
         mask, positions, device = call.get("attention_mask"), call.get("position_ids"), stepper.model.device
         seen, real = int(self.cache.get_seq_length()), mask.bool() if has_gaps(mask) else None  # type: ignore[union-attr]
         self.layers: list[Any] = []
-        for index, layer in enumerate(self.cache.layers[: stepper.decoder.config.num_hidden_layers]):
+        for index, layer in enumerate(self.cache.layers[: stepper.depth()]):
             if type(layer) in KEY_LAYERS:
                 self.layers.append(Keys(layer.keys[:, :, :seen], layer.values[:, :, :seen], real))
             else:
@@ -63,11 +67,7 @@ class Batch:
         self.counts = torch.zeros_like(self.numbers) if is_wanted else None  # The steps that each has taken
         self.keys = [layer for layer in self.layers if type(layer) is Keys]
         self.keep(list(range(size)))
-        self.point()
-
-    def point(self) -> None:
-        self.graphs.point_at(self.layers)
-        self.key = key_of(self.stepper, self.layers, self.inputs)
+        graphs.point_at(stepper, self.layers, self.inputs)
 
     def keep(self, sequences: list[int]) -> None:
         """Only these have a row from now on. The others get the logits of the first."""
@@ -85,10 +85,10 @@ class Batch:
     def step(self, tokens: Tensor, live: Tensor) -> Tensor:
         """Each sequence's next logits. One that is not `live` keeps its state, and its logits mean nothing."""
         if sum(layer.make_room(self.steps) for layer in self.keys):
-            self.point()
+            self.graphs.point_at(self.stepper, self.layers, self.inputs)
         self.tokens.copy_(tokens)
         torch.where(live, self.numbers, self.nowhere, out=self.slots)
-        logits = self.graphs.step(self.stepper, self.layers, self.key, self.inputs, self.rows)
+        logits = self.graphs.step(self.stepper, self.layers, self.inputs, self.rows)
         self.counters += 1
         self.steps += 1
         if self.counts is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ UNREAD = {
     "_require_grads_hooks",
     "rope_deltas",
 }
+say_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 class Captured(NamedTuple):
@@ -37,8 +39,10 @@ class Graphs:
 
     def __init__(self, model: Any, fingerprint: Fingerprint) -> None:
         self.fingerprint = fingerprint
+        self.holds_keys = False  # Attention that is not ours does, and so its graphs serve only one call.
         self.runner: GraphRunner | None = None
         self.side_stream = torch.cuda.Stream(model.device, priority=-1) if model.device.type == "cuda" else None
+        self.key: Hashable = None
         self.captured: dict[int, Captured] = {}
         if model.device.type == "cuda":
             self.runner = GraphRunner(model.device, "FLA_REPLAY=0")
@@ -46,13 +50,19 @@ class Graphs:
             shape = len(model.get_decoder().layers), ENTRIES
             self.table = torch.zeros(shape, dtype=torch.long, device=model.device)
 
-    def point_at(self, layers: list[Any]) -> None:
-        entries = [[*layer.entries(), *[0] * ENTRIES][:ENTRIES] for layer in layers]
+    def point_at(self, stepper: Stepper, layers: list[Any], inputs: Tensor) -> None:
+        """Take these slots from now on, and note what else a graph must have been captured with."""
+        entries = [(*layer.entries(), *[0] * ENTRIES)[:ENTRIES] for layer in layers]
         self.table[: len(layers)].copy_(torch.tensor(entries), non_blocking=True)
+        held = [entries[i] for i, x in enumerate(layers) if type(x) is Keys and not stepper.has_fused_attention(i)]
+        device, wrapper = inputs.device.type, id(vars(stepper.model).get("forward"))
+        casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        dtypes = casts, torch.backends.cuda.matmul.fp32_precision, *(layer.dtype for layer in layers)
+        self.key, self.holds_keys = (len(inputs), wrapper, *dtypes, *held), bool(held)
 
-    def step(self, stepper: Stepper, layers: list[Any], key: Hashable, inputs: Tensor, rows: Tensor) -> Tensor:
-        """The logits of these columns of `inputs`, good until the next step. `key` has all else that they depend on."""
-        if (found := self.captured.get(len(rows))) is None or found.key != key:
+    def step(self, stepper: Stepper, layers: list[Any], inputs: Tensor, rows: Tensor) -> Tensor:
+        """The logits of these columns of `inputs`, good until the next step."""
+        if (found := self.captured.get(len(rows))) is None or found.key != self.key:
             with torch.inference_mode(False), torch.no_grad():
                 given = inputs.new_empty(len(inputs), len(rows))
                 run = functools.partial(run_step, stepper, Slots(layers, self.table, Step(*given[:4])), given[4:])
@@ -60,7 +70,7 @@ class Graphs:
             if captured is None:
                 torch.index_select(inputs, 1, rows, out=given)
                 return run()
-            found = self.captured[len(rows)] = Captured(key, given, *captured)
+            found = self.captured[len(rows)] = Captured(self.key, given, *captured)
         torch.index_select(inputs, 1, rows, out=found.inputs)
         with CAPTURING:
             found.graph.replay()
@@ -89,40 +99,42 @@ def run_step(stepper: Stepper, cache: Slots, positions: Tensor) -> Tensor:
     return stepper.model(input_ids=cache.step.tokens[:, None], **call).logits[:, 0]
 
 
-def key_of(stepper: Stepper, layers: list[Any], inputs: Tensor) -> Hashable:
-    """What else a graph depends on. With attention that is not ours, it holds the addresses of the keys."""
-    held = tuple(
-        tuple(x.entries()) for i, x in enumerate(layers) if type(x) is Keys and not stepper.has_fused_attention(i)
-    )
-    device, wrapper = inputs.device.type, id(vars(stepper.model).get("forward"))
-    casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    return len(inputs), casts, wrapper, torch.backends.cuda.matmul.fp32_precision, *(x.dtype for x in layers), held
-
-
-class Kept:
+class Kept(NamedTuple):
     """What is known of a model, until any of its modules, weights or settings is exchanged."""
 
-    def __init__(self, stepper: Stepper) -> None:
-        self.fingerprint = Fingerprint(list(stepper.model.children()), vars(stepper.decoder.config), UNREAD)
-        self.has_steps = stepper.has_steps()
-        self.idle: list[Graphs] = []
+    fingerprint: Fingerprint
+    idle: list[Graphs]
+
+
+def kept_for(stepper: Stepper) -> Kept | None:
+    model, parts = stepper.model, list(stepper.model.children())
+    if (kept := KEPT.get(model)) is not None and kept.fingerprint.matches(parts):
+        return kept
+    KEPT.pop(model, None)
+    if cause := stepper.obstacle():  # Nothing is kept then: a hook could hold the model, and would keep it alive.
+        say_once(f"{type(model).__name__} generates on transformers' loop, without CUDA graphs, because {cause}")
+        return None
+    kept = KEPT[model] = Kept(Fingerprint(parts, vars(stepper.decoder.config), UNREAD), [])
+    return kept
 
 
 @contextlib.contextmanager
 def checked_out(stepper: Stepper) -> Iterator[Graphs | None]:
-    """Graphs that no other thread has, or None if the model has no steps. After an error they are dropped."""
-    model = stepper.model
-    if (kept := KEPT.get(model)) is None or not kept.fingerprint.matches(list(model.children())):
-        kept = KEPT[model] = Kept(stepper)
-    if not kept.has_steps:
+    """Graphs that no other thread has, or None if the model has no steps."""
+    if (kept := kept_for(stepper)) is None:
         yield None
         return
     try:
         graphs = kept.idle.pop()
     except IndexError:
-        graphs = Graphs(model, kept.fingerprint)
-    yield graphs
-    kept.idle.append(graphs)
+        graphs = Graphs(stepper.model, kept.fingerprint)
+    try:
+        yield graphs
+    finally:
+        if graphs.side_stream is not None:  # The last step must have ended before another stream takes the graphs.
+            torch.cuda.current_stream(graphs.table.device).synchronize()
+        if not graphs.holds_keys:
+            kept.idle.append(graphs)
 
 
 def free_graphs(model: nn.Module | None = None) -> None:

@@ -59,19 +59,24 @@ class Stepper:
             has_tuned_prompt(root) or has_global_hooks() or has_working_hooks(root) or is_deepspeed_zero3_enabled()
         )
 
-    def has_steps(self) -> bool:
-        """Whether a step's path, which calls few of the modules, computes all that the model does."""
-        (root, *inner), device = self.model.modules(), self.model.device
-        if any(map(has_working_hooks, inner)) or any(map(is_fsdp_managed_module, (root, *inner))):
-            return False
-        if any(isinstance(x, DTensor) or x.device != device for x in root.parameters()):
-            return False
-        name = self.decoder.config._attn_implementation
-        is_softmax = name in ("sdpa", "eager", "flex_attention") or "flash" in name
+    def obstacle(self) -> str | None:
+        """Why a step's path, which calls few of the modules, would not compute all that the model does."""
+        (root, *inner), device, name = self.model.modules(), self.model.device, self.decoder.config._attn_implementation
+        if any(map(is_fsdp_managed_module, (root, *inner))) or any(isinstance(x, DTensor) for x in root.parameters()):
+            return "its weights are sharded"
+        if any(x.device != device for x in root.parameters()):
+            return "its weights are on several devices"
+        if any(map(has_working_hooks, inner)):
+            return "some of its modules have hooks, or are compiled"
+        if name not in ("sdpa", "eager", "flex_attention") and "flash" not in name:
+            return f"its attn_implementation is {name!r}"
         is_plain = all(is_original(x, "forward") for x in (root, self.decoder, *self.decoder.layers))
-        return (
-            is_softmax and is_plain and is_original(root, "prepare_inputs_for_generation") and self.has_known_layers()
-        )
+        if not (is_plain and is_original(root, "prepare_inputs_for_generation")):
+            return "a subclass has replaced a forward or prepare_inputs_for_generation"
+        return None if self.has_known_layers() else "some of its layers have no fused step"
+
+    def depth(self) -> int:
+        return min(len(self.decoder.layers), self.decoder.config.num_hidden_layers)
 
     def takes(self, input_ids: Tensor, config: GenerationConfig, call: dict[str, Any]) -> bool:
         cache: Any = call.get(CACHE_KEY)
@@ -81,6 +86,10 @@ class Stepper:
             return False  # They ask for transformers' loop, as it is or compiled. With another cache they mean nothing.
         if any(type(x) not in KEY_LAYERS + STATE_LAYERS or getattr(x, "record_past", False) for x in cache.layers):
             return False
+        if (mask := call.get("attention_mask")) is not None:
+            length = (input_ids if call.get("inputs_embeds") is None else call["inputs_embeds"]).shape[1]
+            if mask.shape[1] != length and mask.shape[1] != length + int(cache.get_seq_length()):
+                return False
         asks = {name for name, x in call.items() if x is not None and x is not False}
         asks |= {name for name in ("output_hidden_states", "output_attentions") if getattr(config, name)}
         return (

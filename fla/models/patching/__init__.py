@@ -21,6 +21,7 @@ from fla.models.patching.heads import causal_lm_forward, classifier_forward
 from fla.models.patching.layer import mixer_forward
 from fla.models.patching.norms import norm_forward
 from fla.models.patching.probe import probe, probe_part
+from fla.models.patching.steps import PatchedStepper
 from fla.modules.backend import IMPLS
 from fla.ops import Impl
 from fla.utils import check_choice
@@ -68,6 +69,7 @@ def patch(model: Model, *, impl: Impl | str | None = None) -> Model:
                 patch_part(outer, classifier_forward, settings)  # type: ignore[arg-type]
             elif hasattr(outer, "lm_head"):
                 patch_part(outer, causal_lm_forward, settings)  # type: ignore[arg-type]
+                outer.fla_stepper = PatchedStepper
             elif outer is not decoder and is_stock(type(outer)) and hasattr(outer.config, "vision_config"):
                 patch_part(outer, multimodal_forward, settings)  # type: ignore[arg-type]
     introduce_to_peft(DeltaModel)

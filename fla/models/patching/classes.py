@@ -39,12 +39,11 @@ def subclass(original: Any, ours: Callable) -> type:
 
 
 def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    from fla.models.patching.steps import PatchedStepper  # It needs the parts, which need this module.
-
+    """`fla.patch` gives a causal LM its `fla_stepper`."""
     stock = model.unpatched.generate.__get__(model)
-    if not decoding.is_original(model, "generate"):
+    if "fla_stepper" not in vars(model) or not decoding.is_original(model, "generate"):
         return stock(*args, **kwargs)
-    return decoding.generate(PatchedStepper(model), stock, decoding.named(args, kwargs))
+    return decoding.generate(model.fla_stepper(model), stock, decoding.named(args, kwargs))
 
 
 def set_on_model(model: Any, name: str, value: Any) -> None:

@@ -11,6 +11,7 @@ from fla.layers.slots import Slots
 from fla.layers.steps import attention_step
 from fla.models.patching import layer as mixers
 from fla.models.patching.classes import named_arguments
+from fla.models.patching.experts import with_quick_experts
 from fla.models.patching.norms import snapshot_patched_norm
 from fla.modules import steps
 from fla.modules.backend import runs_kernels
@@ -57,7 +58,7 @@ def block_forward(block: Any, hidden_states: Tensor, *args: Any, **call: Any) ->
         else:
             x = layer(x, **{"attention_mask": None} | call)[0]
     x, residual = add_and_normalize(second, x, residual, casts="fla_patch" in vars(mlp))  # A router is exact.
-    x = mlp(x)
+    x = (with_quick_experts(mlp) if isinstance(call.get(key), Slots) else mlp)(x)
     return residual + (x[0] if isinstance(x, tuple) else x)
 
 

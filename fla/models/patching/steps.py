@@ -60,7 +60,8 @@ class PatchedStepper(Stepper):
                     ~visible, -torch.inf
                 )
                 break
-        return {"attention_mask": masks, "position_ids": positions[..., None].squeeze(0)}
+        routers = {"output_router_logits": False} if hasattr(self.decoder.config, "output_router_logits") else {}
+        return {"attention_mask": masks, "position_ids": positions[..., None].squeeze(0)} | routers
 
     def state_in(self, memory: Any, index: int) -> State:
         layer = self.layer_at(index)

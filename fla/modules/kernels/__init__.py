@@ -7,7 +7,7 @@ the inputs wants a gradient, the inputs, and the results' gradients. It returns 
 from fla.modules.kernels.attention_step import attention_step
 from fla.modules.kernels.convolution import convolve_backward, convolve_forward
 from fla.modules.kernels.embedding import embed_backward
-from fla.modules.kernels.few_tokens import project_few
+from fla.modules.kernels.few_tokens import project_few, run_experts
 from fla.modules.kernels.linear import (
     norm_linear_backward,
     norm_linear_forward,
@@ -40,6 +40,7 @@ __all__ = [
     "project_forward",
     "rescale",
     "rotate",
+    "run_experts",
     "swiglu_backward",
     "swiglu_forward",
     "swiglu_linear_backward",

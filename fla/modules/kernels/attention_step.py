@@ -81,7 +81,7 @@ def attention_step_kernel(
     lane, share = tl.program_id(0) // shares, tl.program_id(0) % shares
     row, head, group, d = lane // HK, lane % HK, tl.arange(0, BG), tl.arange(0, BD)[None, :]
     slot, end = tl.load(slots + row), (tl.load(table + 3) + tl.load(steps) + 1).to(tl.int32)
-    count = tl.where(slot < 0, 0, tl.load(lengths + row) + 1).to(tl.int32)
+    count = tl.where(slot < 0, 0, tl.minimum(tl.load(lengths + row) + 1, end)).to(tl.int32)
     if WINDOW is not None:
         count = tl.minimum(count, WINDOW)
     size = tl.cdiv(tl.cdiv(count, shares), BL) * BL

@@ -5,11 +5,13 @@
 The norm is for one token only. Its divisor is one number, so it is found beside the matmul and applied after it.
 """
 
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fla.modules.kernels.common import activate, gather, locate_block, pick
 from fla.modules.kernels.overlap import overlap_config, prefetch, wait
@@ -20,6 +22,7 @@ from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch, replayed
 
 AHEAD = 4 * KIB * KIB  # The bytes that one launch may prefetch. More would push each other out of the L2 cache.
+SHORT = 9 * KIB * KIB  # A launch with no more bytes than this lets the next one start at once.
 
 
 class Extra(NamedTuple):
@@ -32,40 +35,44 @@ class Extra(NamedTuple):
     rank: Any
 
 
+NO_EXTRA = Extra(None, None, None, 0.0, None)
+
+
+@triton.jit
+def start(BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr) -> tl.tensor:
+    """A sum of products. One token's has a column for each thread, and a split one a tile for each warp."""
+    if BT == 1:
+        return tl.zeros([BN, BK // 8], tl.float32)
+    else:
+        return tl.zeros([BT, BN], tl.float32) if SPLIT == 1 else tl.zeros([SPLIT, BT, BN], tl.float32)
+
+
 @triton.jit
 def multiply(total: tl.tensor, x: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """total + x rowsᵀ. For one token, `total` has a column for each thread's eight numbers, until `finish`."""
-    if x.shape[0] == 1:
+    """total + x rowsᵀ"""
+    if len(x.shape) == 3:
+        return tl.dot(x, tl.permute(rows.to(x.dtype), 0, 2, 1), total, input_precision="ieee")
+    elif x.shape[0] > 1:
+        return tl.dot(x, tl.trans(rows.to(x.dtype)), total, input_precision="ieee")
+    else:
         products = x.to(tl.float32) * rows.to(tl.float32)
         return total + tl.sum(tl.reshape(products, [rows.shape[0], rows.shape[1] // 8, 8]), 2)
-    else:
-        return tl.dot(x, tl.trans(rows.to(x.dtype)), total, input_precision="ieee")
-
-
-@triton.jit
-def start(BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
-    return tl.zeros([BN, BK // 8], tl.float32) if BT == 1 else tl.zeros([BT, BN], tl.float32)
 
 
 @triton.jit
 def finish(total: tl.tensor, BT: tl.constexpr) -> tl.tensor:
-    return tl.sum(total, 1)[None, :] if BT == 1 else total
+    if BT == 1:
+        return tl.sum(total, 1)[None, :]
+    else:
+        return tl.sum(total, 0) if len(total.shape) == 3 else total
 
 
 @triton.jit
 def load_rows(x: tl.tensor, rows: tl.tensor, count: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     mask = (rows < count)[:, None]
     if WIDTH % columns.numel != 0:
-        mask &= (columns < WIDTH)[None, :]
-    return tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns[None, :], mask, 0.0)
-
-
-@triton.jit
-def load_whole(weight: tl.tensor, n: tl.tensor, width: tl.tensor, K: tl.constexpr, BK: tl.constexpr) -> tuple:
-    tiles = ()
-    for column in tl.static_range(0, K, BK):
-        tiles += (load_rows(weight, n, width, column + tl.arange(0, BK), K),)
-    return tiles
+        mask &= columns < WIDTH
+    return tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns, mask, 0.0)
 
 
 @triton.jit
@@ -73,7 +80,7 @@ def add_extra(y: tl.tensor, extra: Extra, t: tl.tensor, tokens: int, n: tl.tenso
     if extra.bias is not None:
         y += tl.load(extra.bias + n, n < width, 0.0).to(tl.float32)[None, :]
     if extra.up is not None:
-        total = start(t.numel, n.numel, 16)
+        total = start(t.numel, n.numel, 16, 1)
         for first in range(0, extra.rank, 16):
             r = first + tl.arange(0, 16)
             reduced = load_rows(extra.reduced, t, tokens, r, extra.rank)
@@ -89,6 +96,7 @@ def few_tokens_kernel(
     extras: "tuple",
     norm: tl.tensor,
     residual: tl.tensor,
+    experts: tl.tensor,
     ys: "tuple",
     tokens: int,
     ahead: int,
@@ -101,49 +109,46 @@ def few_tokens_kernel(
     BT: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    SPLIT: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Two weights for one result are the gate and the up projection of SwiGLU."""
+    """Two weights for one result are SwiGLU's gate and up. With `experts`, the weights are the first expert's."""
     GATED: tl.constexpr = len(weights) > len(ys)
     BYTES: tl.constexpr = K * weights[0].dtype.element_ty.primitive_bitwidth // 8
-    tiles = tl.cdiv(tokens, BT)
-    branch, width, n = locate_block(tl.program_id(0) // tiles, WIDTHS, BN)
-    t, x, weight = tl.program_id(0) % tiles * BT + tl.arange(0, BT), pick(xs, branch), pick(weights, branch)
-    if BT == 1:
-        held = load_whole(weight, n, width, K, BK)
-        if GATED:
-            partners = load_whole(weights[1], n, width, K, BK)
-    elif OVERLAPS and ahead > 0:
+    tile = tl.program_id(0) % tl.cdiv(tokens, BT)
+    branch, width, n = locate_block(tl.program_id(0) // tl.cdiv(tokens, BT), WIDTHS, BN)
+    t, x, weight, partner = (
+        tile * BT + tl.arange(0, BT),
+        pick(xs, branch),
+        pick(weights, branch),
+        weights[len(weights) - 1],
+    )
+    if OVERLAPS and ahead > 0:
         first = tl.min(n).to(tl.int64)
         prefetch(weight + first * K, tl.minimum(width - first, BN), BYTES, ahead)
         if GATED:
-            prefetch(weights[1] + first * K, tl.minimum(width - first, BN), BYTES, ahead)
+            prefetch(partner + first * K, tl.minimum(width - first, BN), BYTES, ahead)
     wait(OVERLAPS, EARLY)
 
-    total, second, scale = start(BT, BN, BK), start(BT, BN, BK), 1.0
+    if experts is not None:
+        place = tl.load(experts + tile).to(tl.int64) * (len(weights) * WIDTHS[0] * K)
+        weight, partner = weight + place, partner + place
     if residual is not None:
         before = load_rows(residual, t, tokens, n, WIDTHS[0])
-    if BT == 1:
-        squares = start(1, 1, BK)
-        for index in tl.static_range(len(held)):
-            k = index * BK + tl.arange(0, BK)
-            inputs = load_rows(x, t, tokens, k, K).to(tl.float32)
-            if norm is not None:
-                squares = multiply(squares, inputs, inputs)
-                inputs *= load_rows(norm, t, 1, k, K).to(tl.float32) + OFFSET
-            total = multiply(total, inputs, held[index])
-            if GATED:
-                second = multiply(second, inputs, partners[index])
+    total, second, squares = start(BT, BN, BK, SPLIT), start(BT, BN, BK, SPLIT), start(1, 1, BK, 1)
+    for column in tl.range(0, K, SPLIT * BK, loop_unroll_factor=4 if BT == 1 else 1):
+        k = column + tl.arange(0, BK)
+        if SPLIT > 1:
+            k += tl.arange(0, SPLIT)[:, None, None] * BK
+        inputs = load_rows(x, t, tokens, k, K).to(tl.float32 if BT == 1 else OPERAND)
         if norm is not None:
-            scale = tl.rsqrt(tl.sum(squares) / K + eps)
-    else:
-        for column in range(0, K, BK):
-            k = column + tl.arange(0, BK)
-            inputs = load_rows(x, t, tokens, k, K).to(OPERAND)
-            total = multiply(total, inputs, load_rows(weight, n, width, k, K))
-            if GATED:
-                second = multiply(second, inputs, load_rows(weights[1], n, width, k, K))
+            squares = multiply(squares, inputs, inputs)
+            inputs *= load_rows(norm, t, 1, k, K).to(tl.float32) + OFFSET
+        total = multiply(total, inputs, load_rows(weight, n, width, k, K))
+        if GATED:
+            second = multiply(second, inputs, load_rows(partner, n, width, k, K))
 
+    scale = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / K + eps)
     y = finish(total, BT) * scale
     for index in tl.static_range(len(ys)):
         if branch == index:
@@ -157,55 +162,64 @@ def few_tokens_kernel(
 
 def config_of(tokens: int, width: int, K: int, itemsize: int, gated: bool, card: Card) -> dict[str, int]:
     """`width` is that of all the results. Every multiprocessor needs work, and some 50 KiB of it on their way."""
+    whole, share = max(16, triton.next_power_of_2(K)), triton.next_power_of_2(cdiv(width, card.multiprocessors))
     if tokens == 1:
-        BK = min(1024, max(16, triton.next_power_of_2(K)))
-        return {"BT": 1, "BN": max(1, triton.next_power_of_2(8 * KIB // K) // (1 + gated)), "BK": BK, "num_warps": 4}
+        BK, BN, warps = (min(512, whole), 4, 2) if share > 16 or K <= 512 else (min(1024, whole), 1, 4)
+        return {"BT": 1, "BN": max(BN, 2 * KIB // whole), "BK": BK, "SPLIT": 1, "num_warps": warps}
     BT = min(64, max(16, triton.next_power_of_2(tokens)))
-    BN = min(
-        64 if BT == 64 else 32,
-        max(16, 4 * KIB // triton.next_power_of_2(K), triton.next_power_of_2(cdiv(width, card.multiprocessors))),
-    )
+    BN = min(64 if BT == 64 else 32, max(16, 4 * KIB // whole, share))
     row = (BT + BN * (1 + gated)) * itemsize  # Of one stage's tiles
-    BK = min(max(16, triton.next_power_of_2(K)), triton.next_power_of_2(24 * KIB // row + 1) // 2)
-    return {"BT": BT, "BN": BN, "BK": BK, "num_warps": 4, "num_stages": 4}
+    BK = min(whole, triton.next_power_of_2(24 * KIB // row + 1) // 2)
+    return {"BT": BT, "BN": BN, "BK": BK, "SPLIT": 1, "num_warps": 4, "num_stages": 4}
 
 
-EARLY = lambda size: False
-
-
-def run(xs: tuple, weights: tuple, extras: tuple, norm: Any, residual: Any, gated: bool, dtype: torch.dtype) -> tuple:
+def run(
+    xs: tuple,
+    weights: tuple,
+    dtype: torch.dtype,
+    extras: tuple | None = None,
+    norm: Any = None,
+    residual: Any = None,
+    gated: bool = False,
+    experts: Tensor | None = None,
+) -> tuple:
     widths, (*shape, K), itemsize = tuple(map(len, weights[gated:])), xs[0].shape, weights[0].itemsize
-    tokens, scales = xs[0].numel() // K, None if norm is None else norm.weight
-    xs, weights, scales, residual = gather(xs, weights, scales, residual)
+    tokens, rows, extras = xs[0].numel() // K, sum(map(len, weights)), extras or (NO_EXTRA,) * len(weights)
+    xs, weights, *others = gather(xs, weights, None if norm is None else norm.weight, residual, experts)
     result = dtype if residual is None else torch.promote_types(residual.dtype, dtype)
     pieces = like(xs[0], sum(sizes := [cdiv(tokens * width, 16) * 16 for width in widths]), dtype=result).split(sizes)
     ys = tuple(piece[: tokens * width].view(*shape, width) for piece, width in zip(pieces, widths, strict=True))
 
-    config = config_of(tokens, sum(widths), K, max(itemsize, xs[0].itemsize), gated, card_of(xs[0].device))
-    config |= overlap_config(xs[0])
-    is_aligned = K * itemsize % 16 == 0 and not any(weight.data_ptr() % 16 for weight in weights)
+    work = (tokens, sum(widths)) if experts is None else (1, tokens * sum(widths))
+    config = config_of(*work, K, max(itemsize, xs[0].itemsize), gated, card_of(xs[0].device)) | overlap_config(xs[0])
     programs = cdiv(tokens, config["BT"]) * sum(cdiv(width, config["BN"]) for width in widths)
-    ahead = min(K * itemsize, AHEAD // sum(map(len, weights)) // 128 * 128) * is_aligned
+    prefetches = experts is None and K * itemsize % 16 == 0 and not any(weight.data_ptr() % 16 for weight in weights)
+    ahead = min(K * itemsize, AHEAD // rows // 128 * 128) * prefetches
     eps, offset = (0.0, 0.0) if norm is None else (norm.eps, norm.offset)
-    numbers = tokens, ahead, eps, widths, K, offset, OPERANDS[dtype], EARLY(sum(widths) * K * (1 + gated))
-    launch(few_tokens_kernel, programs, xs, weights, extras, scales, residual, ys, *numbers, **config)
+    numbers = tokens, ahead, eps, widths, K, offset, OPERANDS[dtype], rows * K * itemsize <= SHORT
+    launch(few_tokens_kernel, programs, xs, weights, extras, *others, ys, *numbers, **config)
     return ys
 
 
 @replayed
 def project_few(xs: tuple, layers: tuple, norm: Any, residual: Any, gated: bool, dtype: torch.dtype) -> tuple:
     """Each `Linear`'s result on its own x, or that result's parts. The matmuls' operands are cast to `dtype`."""
-    nothing, reduced = Extra(None, None, None, 0.0, None), {}
+    reduced, inputs, weights, extras = {}, [], [], []
     if downs := {index: layer.down for index, layer in enumerate(layers) if layer.down is not None}:
-        inputs = tuple(xs[index] for index in downs)
-        found = run(inputs, tuple(downs.values()), (nothing,) * len(downs), norm, None, False, dtype)
+        found = run(tuple(xs[index] for index in downs), tuple(downs.values()), dtype, norm=norm)
         reduced = dict(zip(downs, found, strict=True))
-    parts = []
-    for index, (x, layer) in enumerate(zip(xs, layers, strict=True)):
-        widths, rank = layer.widths or [len(layer.weight)], None if layer.up is None else constant(len(layer.down))
-        whole = gather(layer.weight, layer.bias, layer.up)
-        for weight, bias, up in zip(
-            *([None] * len(widths) if y is None else y.split(widths) for y in whole), strict=True
-        ):
-            parts.append((x, weight, Extra(bias, reduced.get(index), up, layer.scale, rank)))
-    return run(*zip(*parts, strict=True), norm, residual, gated, dtype)  # type: ignore[call-arg]
+    for index, layer in enumerate(layers):
+        (bias, up), rank = gather(layer.bias, layer.up), constant(len(layer.down)) if index in downs else None
+        for part in starmap(slice, pairwise([0, *accumulate(layer.widths or [len(layer.weight)])])):
+            own_bias, own_up = (None if y is None else y[part] for y in (bias, up))
+            inputs.append(xs[index])
+            weights.append(layer.weight[part])
+            extras.append(Extra(own_bias, reduced.get(index), own_up, layer.scale, rank))
+    return run(tuple(inputs), tuple(weights), dtype, tuple(extras), norm, residual, gated)
+
+
+def run_experts(x: Tensor, experts: Tensor, gates_and_ups: Tensor, downs: Tensor, dtype: torch.dtype) -> Tensor:
+    """x `[T, D]` through each of its `experts` `[T, n]`, as `[T, n, D]`. Their weights are contiguous stacks."""
+    x = x[:, None].expand(*experts.shape, -1).contiguous()
+    (hidden,) = run((x, x), gates_and_ups[0].chunk(2), dtype, gated=True, experts=experts)
+    return run((hidden,), (downs[0],), dtype, experts=experts)[0]

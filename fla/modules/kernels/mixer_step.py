@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fla.modules.inputs import PERIOD
 from fla.modules.kernels.common import activate, gather
-from fla.modules.kernels.overlap import address, overlap_config, wait
+from fla.modules.kernels.overlap import address, overlap_config, prefetch, wait
 from fla.ops.kernels.activations import Gate, activate_beta, activate_gate, bias_index, inverse_root, load_parameters
 from fla.ops.kernels.configs import OPERANDS, make_spec
 from fla.ops.kernels.tiles import like
@@ -126,6 +126,8 @@ def mixer_step_kernel(
         wait(OVERLAPS)
         tl.store(o + lane * V + e, 0.0, e < V)
         return
+    if OVERLAPS and EARLY and BLOCKS > 1 and K % 4 == 0:
+        prefetch(state, 1, 0, 4 * V * K)
     if step > 0 and step % NOTES == 0:
         add_notes(state, notes, d, spec, BV)
     if BLOCKS == 1:
@@ -191,9 +193,9 @@ def mixer_step_kernel(
 def config_of(programs: int, K: int, V: int) -> dict[str, int]:
     """A few heads hold their states in registers while they wait. Of many, each is one warp, which needs no barrier."""
     BK, whole = triton.next_power_of_2(K), triton.next_power_of_2(V)
-    numbers, warps = (16 * KIB, 4) if programs <= 512 else (2 * KIB, 1)
+    numbers, warps = (2 * KIB, 1) if programs > 512 else (16 * KIB, 4 if BK * whole <= 16 * KIB else 8)
     BV = max(1, min(whole, numbers // BK))
-    return {"BK": BK, "BV": BV, "BLOCKS": whole // BV, "EARLY": False, "num_warps": warps, "num_stages": 1}
+    return {"BK": BK, "BV": BV, "BLOCKS": whole // BV, "EARLY": warps > 1, "num_warps": warps, "num_stages": 1}
 
 
 def mixer_step(

@@ -1,8 +1,8 @@
 """Let a short kernel start while the one before it still runs, by Hopper's programmatic dependent launch.
 
 A step of decoding is a chain of kernels of a few microseconds, and memory would be idle between each two. So each
-first asks for its weights, and only then waits for its input. Before `wait` it must write nothing, and read nothing
-that the kernel before it writes.
+first asks for its weights, and only then waits for its input. Before `wait`, it must touch nothing that another kernel
+of the step writes, and write nothing that one reads. A prefetch is always safe.
 """
 
 import triton
@@ -21,7 +21,7 @@ def overlap_config(x: Tensor, is_short: bool = True) -> dict[str, bool]:
 
 @triton.jit
 def wait(OVERLAPS: tl.constexpr, EARLY: tl.constexpr = False) -> None:
-    """Wait for the kernel before, and then let the next one start. So only one runs ahead."""
+    """Wait for the kernel before, and let the next one start: afterwards or, if this one is short, `EARLY`."""
     if OVERLAPS:
         if EARLY:
             gdc_launch_dependents()
