@@ -34,7 +34,7 @@ OTHERS = {
     "torch.autograd": "forward_ad._current_level function.BackwardCFunction.maybe_clear_saved_tensors",
     "torch.cuda": "_DeviceGuard",
     "torch.nn.modules.module": """Module._apply Module._load_from_state_dict
-       XX 
+        _global_backward_hooks _global_backward_pre_hooks
         _global_forward_hooks _global_forward_pre_hooks""",
     "torch.utils._python_dispatch": "TorchDispatchMode",
     "transformers:GenerationMixin": """_assisted_decoding _prefill _prepare_cache_for_generation
@@ -53,8 +53,8 @@ WITH_CUDA = {
 }
 # Those that a module sets on its objects, or has in some releases only
 IN_THE_SOURCE_OF = {
-    "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules _compiled_call_impl
-        _parameters""",
+    "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules
+        _parameters _compiled_call_impl""",
     "bz2": "_buffer",
     "_compression": "_trailing_error",
     "accelerate.hooks": "_hf_hook _old_forward",

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as everywhere
 
 ORDINARY = (nn.Parameter, type(None), Tensor)  # Not quantized or sharded
+COMPILED = "_compiled_call_impl"  # What `module.compile()` sets
 
 
 def has_global_hooks() -> bool:
@@ -38,7 +39,7 @@ def has_working_hooks(module: nn.Module) -> bool:
     """`module.compile()` counts as one."""
     twin = shallow_copy(module)
     twin._forward_hooks = {key: x for key, x in module._forward_hooks.items() if not is_idle(x)}
-    return has_hooks(twin) or module._compiled_call_impl is not None
+    return has_hooks(twin) or vars(module).get(COMPILED) is not None
 
 
 def has_peft_hooks(module: nn.Module) -> bool:

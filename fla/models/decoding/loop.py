@@ -87,9 +87,6 @@ def decode(
                 batch.shrink(going_on, limit - ids.shape[1])
     finally:
         batch.hand_back()
-    Reading(
-        unfinished, graphs.side_stream
-    ).wait()  # The last step must have ended before another stream takes the graphs.
     if streamer is not None:
         streamer.end()
     if not as_dict:

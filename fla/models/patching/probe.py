@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.integrations import hub_kernels
 
+from fla.runtime.modules import COMPILED
+
 NARROW = {"hidden_size": 16, "linear_head_dim": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 4}
 TOLERANCE = 1e-3  # Relative L2. Rounding gives about 1e-6.
 
@@ -95,7 +97,7 @@ def twin_of(module: Any, kind: Any, draw: Callable[..., Tensor]) -> nn.Module:
     """A part with the module's settings, random weights and a hidden size of 16. A block gets stand-ins."""
     twin, width = object.__new__(kind), NARROW["hidden_size"]
     nn.Module.__init__(twin)
-    others = {*vars(twin), "forward", "fla_patch", "_hf_hook", "_old_forward", "_compiled_call_impl"}
+    others = {*vars(twin), "forward", "fla_patch", "_hf_hook", "_old_forward", COMPILED}
     vars(twin).update({name: x for name, x in vars(module).items() if name not in others})
     if hasattr(twin, "config"):
         twin.config = copy.deepcopy(getattr(twin.config, "config", twin.config))
