@@ -51,7 +51,7 @@ def decode(
     if rows is not None:
         cache.reorder_cache(rows)
     room = cache.get_max_length() - int(cache.get_seq_length()) if is_bounded(cache) else limit
-    batch, process = Batch(stepper, graphs, len(ids), call, is_wanted), quickened(processors, logits)
+    batch, processors = Batch(stepper, graphs, len(ids), call, is_wanted), quickened(processors, logits)
     all_scores: Any = () if as_dict and config.output_scores else None
     all_logits: Any = () if as_dict and config.output_logits else None
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # Else a finished sequence goes on.
@@ -62,8 +62,9 @@ def decode(
     others = StoppingCriteriaList(x for x in criteria if type(x) not in (EosTokenCriteria, MaxLengthCriteria))
     try:
         while True:
-            logits = logits.to(torch.float32, copy=True)
-            scores = process(ids, logits)
+            scores = logits = logits.to(torch.float32, copy=True)
+            for process in processors:
+                scores = process(ids, scores)
             all_scores = None if all_scores is None else (*all_scores, scores)
             all_logits = None if all_logits is None else (*all_logits, logits)
             tokens = choose(scores, bool(config.do_sample))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import (
-    LogitsProcessorList,
     MinLengthLogitsProcessor,
     MinNewTokensLengthLogitsProcessor,
     TopKLogitsWarper,
@@ -37,7 +36,8 @@ def marked(tokens: Tensor, logits: Tensor) -> Tensor:
     return torch.isin(torch.arange(logits.shape[1], device=logits.device), tokens.to(logits.device))
 
 
-def quickened(processors: list[Any], logits: Tensor) -> LogitsProcessorList:
+def quickened(processors: list[Any], logits: Tensor) -> list[Processor]:
+    """A plain list: transformers' own reads each processor's signature at every token, which can outlast a step."""
     found: list[Processor] = []
     for processor, before in zip(processors, [None, *processors], strict=False):
         kind = type(processor)
@@ -52,7 +52,7 @@ def quickened(processors: list[Any], logits: Tensor) -> LogitsProcessorList:
             found[-1] = functools.partial(truncate, before.top_k, processor.top_p)
         else:
             found.append(processor)
-    return LogitsProcessorList(found)
+    return found
 
 
 def is_top_k(processor: Any) -> bool:

@@ -162,15 +162,18 @@ def few_tokens_kernel(
 
 def config_of(tokens: int, width: int, K: int, itemsize: int, gated: bool, card: Card) -> dict[str, int]:
     """`width` is that of all the results. Every multiprocessor needs work, and some 50 KiB of it on their way."""
-    whole, share = max(16, triton.next_power_of_2(K)), triton.next_power_of_2(cdiv(width, card.multiprocessors))
-    if tokens == 1:
-        BK, BN, warps = (min(512, whole), 4, 2) if share > 16 or K <= 512 else (min(1024, whole), 1, 4)
-        return {"BT": 1, "BN": max(BN, 2 * KIB // whole), "BK": BK, "SPLIT": 1, "num_warps": warps}
-    BT = min(64, max(16, triton.next_power_of_2(tokens)))
-    BN = min(64 if BT == 64 else 32, max(16, 4 * KIB // whole, share))
-    row = (BT + BN * (1 + gated)) * itemsize  # Of one stage's tiles
+    whole, is_narrow = max(16, triton.next_power_of_2(K)), width * (1 + gated) <= K
+    if tokens == 1:  # Few rows need many warps each.
+        BK = min(whole, 2048 if is_narrow else 1024 if K <= 1024 else 512)
+        BN = 2 if is_narrow else max(2, 4 * KIB // whole // (1 + gated))
+        return {"BT": 1, "BN": BN, "BK": BK, "SPLIT": 1, "num_warps": max(2, BK // 256)}
+    BT, share = min(64, max(16, triton.next_power_of_2(tokens))), cdiv(width, card.multiprocessors)
+    BN, SPLIT = min(64 if BT == 64 else 32, max(16, 4 * KIB // whole, triton.next_power_of_2(share))), 1
+    if BT == 16 and is_narrow and K >= 1024:  # One warp's products wait for each other, so four share each row.
+        BN, SPLIT = 8, 4
+    row = SPLIT * (BT + BN * (1 + gated)) * itemsize  # Of one stage's tiles
     BK = min(whole, triton.next_power_of_2(24 * KIB // row + 1) // 2)
-    return {"BT": BT, "BN": BN, "BK": BK, "SPLIT": 1, "num_warps": 4, "num_stages": 4}
+    return {"BT": BT, "BN": BN, "BK": BK, "SPLIT": SPLIT, "num_warps": 4, "num_stages": 4}
 
 
 def run(

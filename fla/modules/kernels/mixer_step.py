@@ -62,15 +62,18 @@ def state_block(state: tl.tensor, rows: tl.tensor, d: tl.tensor, spec: tl.conste
 
 @triton.jit
 def add_notes(state: tl.tensor, notes: tl.tensor, d: tl.tensor, spec: tl.constexpr, BV: tl.constexpr) -> None:
+    SIZE: tl.constexpr = 2 * spec.K + spec.V
+    keys, later = (), tl.zeros(d.shape, tl.float32)
+    for i in tl.static_range(NOTES):  # The last note first
+        note = notes + (NOTES - 1 - i) * SIZE
+        keys += (tl.load(note + spec.K + d, d < spec.K, 0.0) * tl.exp(later),)
+        later += tl.load(note + d, d < spec.K, 0.0)
     for first in range(0, spec.V, BV):
         rows = first + tl.arange(0, BV)
         at, mask = state_block(state, rows, d, spec)
-        S = tl.load(at, mask)
-        for i in tl.range(NOTES, loop_unroll_factor=2):
-            note = notes + i * (2 * spec.K + spec.V)
-            g = tl.load(note + d, d < spec.K)[None, :] if spec.per_channel else tl.load(note)
-            key, error = tl.load(note + spec.K + d, d < spec.K), tl.load(note + 2 * spec.K + rows, rows < spec.V)
-            S = S * tl.exp(g) + error[:, None] * key[None, :]
+        S = tl.load(at, mask) * tl.exp(later)[None, :]
+        for i in tl.static_range(NOTES):
+            S += tl.load(notes + (NOTES - 1 - i) * SIZE + 2 * spec.K + rows, rows < spec.V)[:, None] * keys[i][None, :]
         tl.store(at, S, mask)
     tl.debug_barrier()
 
@@ -126,10 +129,11 @@ def mixer_step_kernel(
         wait(OVERLAPS)
         tl.store(o + lane * V + e, 0.0, e < V)
         return
-    if OVERLAPS and EARLY and BLOCKS > 1 and K % 4 == 0:
-        prefetch(state, 1, 0, 4 * V * K)
-    if step > 0 and step % NOTES == 0:
-        add_notes(state, notes, d, spec, BV)
+    is_full = step > 0 and step % NOTES == 0
+    if OVERLAPS and EARLY and K % 4 == 0:
+        prefetch(state, (is_full | (BLOCKS > 1)).to(tl.int32), 0, 4 * V * K)
+    if is_full:
+        add_notes(state, notes, d, spec, BV // 2 if BLOCKS == 1 and BV > 1 else BV)
     if BLOCKS == 1:
         at, mask = state_block(state, e, d, spec)
         S = tl.load(at, mask, 0.0)
