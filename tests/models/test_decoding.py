@@ -21,7 +21,7 @@ from tests.models.common import VARIANTS, greedy_by_full_passes, pad, tiny_model
 from tests.models.patching.common import MODELS, pair
 
 WHOLE = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-STOCK = {"custom_generate": GenerationMixin._sample}
+STOCK = {"custom_generate": GenerationMixin._sample, "disable_compile": True}
 SPARSE = "glm5_next_text", "qwen4_text", "qwen4_exp_text", "qwen4_moe_text"
 QUICK = *VARIANTS, "qwen3_5_text", "kimi_linear"
 KINDS = [
@@ -71,7 +71,7 @@ def assert_as_stock(model, steps, **call):
     torch.manual_seed(0)
     ours, count = model.generate(**copy.deepcopy(call), **WHOLE), len(steps)
     torch.manual_seed(0)
-    stock = model.generate(**copy.deepcopy(call), **WHOLE, **STOCK)
+    stock = model.generate(**copy.deepcopy(call) | STOCK, **WHOLE)
     assert len(steps) == count >= len(stock.logits) - 1
     assert torch.equal(ours.sequences, stock.sequences)
     assert_agree(torch.stack(ours.logits), torch.stack(stock.logits))
@@ -112,8 +112,10 @@ def test_a_mask_that_does_not_fit_the_cache_gets_the_stock_loop(device, steps):
 
 
 def test_routed_experts(device, steps):
-    model = build("qwen3_5_moe_text", device, num_experts=16, num_experts_per_tok=2, output_router_logits=True)
-    assert_as_stock(model, steps, input_ids=tokens(device, 2, 3), max_new_tokens=3)
+    model = build("qwen3_5_moe_text", device, num_experts=16, num_experts_per_tok=2)
+    first = assert_as_stock(model, steps, input_ids=tokens(device, 2, 3), max_new_tokens=3)
+    model.config.output_router_logits = True  # As after training with the auxiliary loss
+    assert torch.equal(model.generate(tokens(device, 2, 3), max_new_tokens=2), first.sequences[:, :5])
     assert with_quick_experts(mlp := model.model.layers[0].mlp) is not mlp
 
 

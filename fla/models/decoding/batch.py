@@ -1,10 +1,11 @@
 """The sequences of one call of `generate`: their prompts' pass, their slots, and the cache that they hand back."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, StaticLayer
 
 from fla.layers.slots import Keys, States
 from fla.models.decoder import CACHE_KEY
@@ -23,8 +24,8 @@ def is_given(x: Any) -> bool:
     return any(map(is_given, x.values())) if isinstance(x, dict) else x is not None
 
 
-def read_prompts(model: Any, ids: Tensor, config: GenerationConfig, call: dict[str, Any]) -> tuple[Tensor, Any]:
-    """Fill the cache, and return the last logits. Equal neighbours run once: then also each row's row in the cache."""
+def read_prompts(model: Any, ids: Tensor, config: GenerationConfig, call: dict[str, Any]) -> Tensor:
+    """Fill the cache, and return the last logits. Equal prompts that are side by side run once."""
     cache, given = call[CACHE_KEY], {name: x for name, x in call.items() if is_given(x) and name not in SETTINGS}
     if len(ids) > 1 and given.keys() <= BY_TOKEN and not cache.is_compileable and not cache.get_seq_length():
         axes = {name: int(name == "position_ids" and x.ndim == 3) for name, x in given.items()}
@@ -34,9 +35,10 @@ def read_prompts(model: Any, ids: Tensor, config: GenerationConfig, call: dict[s
         is_new[1:] = torch.stack([(x[1:] != x[:-1]).flatten(1).any(1) for x in parts]).any(0)
         if len(firsts := is_new.nonzero()[:, 0]) < len(ids):
             once = {name: given[name].index_select(axis, firsts) for name, axis in axes.items()}
-            rows = is_new.cumsum(0) - 1
-            return model._prefill(ids[firsts], config, call | once).logits[rows, -1], rows
-    return model._prefill(ids, config, dict(call)).logits[:, -1], None
+            logits, rows = model._prefill(ids[firsts], config, call | once).logits, is_new.cumsum(0) - 1
+            cache.reorder_cache(rows)
+            return logits[rows, -1]
+    return model._prefill(ids, config, dict(call)).logits[:, -1]
 
 
 class Batch:
@@ -45,8 +47,11 @@ class Batch:
     def __init__(self, stepper: Stepper, graphs: Graphs, size: int, call: dict[str, Any], is_wanted: bool) -> None:
         """Unless the cache `is_wanted` afterwards, each of its layers is freed as the slots take it over."""
         self.stepper, self.graphs, self.cache, self.size, self.steps = stepper, graphs, call[CACHE_KEY], size, 0
-        mask, positions, device = call.get("attention_mask"), call.get("position_ids"), stepper.model.device
-        seen, real = int(self.cache.get_seq_length()), mask.bool() if has_gaps(mask) else None  # type: ignore[union-attr]
+        mask: Any = call.get("attention_mask")
+        device, real = stepper.model.device, mask.bool() if has_gaps(mask) else None
+        self.seen = seen = int(self.cache.get_seq_length())
+        is_bounded = any(type(layer) is StaticLayer for layer in self.cache.layers)
+        self.room = self.cache.get_max_length() - seen if is_bounded else sys.maxsize  # In steps
         self.layers: list[Any] = []
         for index, layer in enumerate(self.cache.layers[: stepper.depth()]):
             if type(layer) in KEY_LAYERS:
@@ -56,6 +61,7 @@ class Batch:
             if not is_wanted:
                 self.cache.layers[index] = None
 
+        positions: Any = call.get("position_ids")
         ends = positions[..., -1].reshape(-1, positions.shape[-2]) + 1 if stepper.takes_positions else ()
         self.inputs = torch.zeros(4 + len(ends), size + 1, dtype=torch.long, device=device)
         self.inputs[1] = -1
