@@ -87,6 +87,8 @@ class Keys:
 class Slots(Cache):
     """What a model gets as its cache in a step. Our layers see that, and take their step's path."""
 
+    layers: list[Any]
+
     def __init__(self, layers: list[Any], table: Tensor, step: Step) -> None:
         super().__init__(layers=layers)
         self.table, self.step = table, step
@@ -94,18 +96,20 @@ class Slots(Cache):
 
     def place_of(self, layer_idx: int) -> tuple[torch.dtype, Tensor, Tensor, Tensor]:
         """What a layer's kernel needs to find its slots."""
-        return self.layers[layer_idx].dtype, self.table[layer_idx], self.step.slots, self.step.steps  # type: ignore[union-attr]
+        return self.layers[layer_idx].dtype, self.table[layer_idx], self.step.slots, self.step.steps
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         """For a softmax layer that is not ours, such as latent attention. Its graph holds the tensors' addresses."""
         layer, slots = self.layers[layer_idx], self.step.slots
-        columns = (layer.start + self.step.steps).where(slots >= 0, -1)  # type: ignore[union-attr]
-        for stored, new in ((layer.keys, keys), (layer.values, values)):  # type: ignore[union-attr]
+        columns = (layer.start + self.step.steps).where(slots >= 0, -1)
+        for stored, new in ((layer.keys, key_states), (layer.values, value_states)):
             stored[slots, :, columns] = new[:, :, 0].to(stored.dtype)
-        return layer.keys[slots].to(keys.dtype), layer.values[slots].to(values.dtype)  # type: ignore[union-attr]
+        return layer.keys[slots].to(key_states.dtype), layer.values[slots].to(value_states.dtype)
 
     def visible(self, layer_idx: int) -> Tensor:
         """Which of the keys that `update` gives may be read, `[rows, 1, 1, capacity]`."""
-        layer: Any = self.layers[layer_idx]
+        layer = self.layers[layer_idx]
         ages = layer.start + self.step.steps[:, None] - torch.arange(layer.keys.shape[2], device=self.table.device)
         return ((ages >= 0) & (ages <= self.step.lengths[:, None]))[:, None, None]

@@ -4,7 +4,6 @@ The snapshot of an unmodified module is its weights and settings as an immutable
 module. Only snapshots are fused or replayed. A linear layer with one plain LoRA adapter has a snapshot too.
 """
 
-import operator
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -117,7 +116,7 @@ def project_few(x: Tensor, layers: Sequence[Any], norm: Any = None) -> list[Tens
     if pairs:
         inputs, seconds = run([x] * len(pairs), [pair.first for pair in pairs], norm), [pair.second for pair in pairs]
         is_even = suit_one_launch(inputs[0], seconds)
-        narrow = run(inputs, seconds, None) if is_even else list(map(operator.call, seconds, inputs))
+        narrow = run(inputs, seconds, None) if is_even else [layer(y) for layer, y in zip(seconds, inputs, strict=True)]
     ys = run([x] * len(plain), plain, norm)
     for place, y in zip(second_halves(layers), narrow, strict=True):
         ys.insert(place, y)

@@ -146,10 +146,10 @@ class Forgets(nn.Module):
         KEPT.pop(self, None)
         return super()._apply(*args, **kwargs)
 
-    def _load_from_state_dict(self, weights: Any, prefix: str, metadata: dict, *args: Any, **kwargs: Any) -> None:
-        if metadata.get("assign_to_params_buffers"):
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if args[2].get("assign_to_params_buffers"):  # The third argument is the metadata.
             KEPT.pop(self, None)
-        super()._load_from_state_dict(weights, prefix, metadata, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
 
 
 class MarksParameters(nn.Module):

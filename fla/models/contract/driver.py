@@ -16,7 +16,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from fla.layers import softmax
 from fla.layers.attention import Attention
 from fla.layers.documents import Documents
-from fla.models import graphs
 from fla.models.config import DeltaConfig, is_ours
 from fla.models.contract.experts import needs_aux_loss
 from fla.models.contract.limits import angles_depend_on_length, limits_of
@@ -24,7 +23,9 @@ from fla.models.contract.probe import TRIAL, can_take_ours, has_ours, reach
 from fla.models.decoder import CACHE_KEY
 from fla.models.patching.families import stock_mixer
 from fla.modules.loss import IGNORED, cross_entropy, divided
+from fla.ops.availability import has_kernels
 from fla.ops.cp import build_cp_context
+from fla.runtime.modules import has_global_hooks, has_hooks
 from fla.runtime.tracing import mark_dynamic
 
 _PROBED_TOKENS = 384
@@ -284,7 +285,12 @@ class _OwnDriver(Driver):
             return "the model has softmax layers"
         if not self.model.config.fuse_cross_entropy:
             return "model.fuse_cross_entropy is off"
-        return graphs.obstacle(self.model)
+        weight = next(self.model.parameters())
+        if self.model.config.impl == "reference" or (weight.is_cuda and not has_kernels(weight.device, True)):
+            return "impl='reference' reads values on the host"
+        if has_global_hooks() or any(map(has_hooks, self.model.modules())):
+            return "a graph would skip the model's hooks, which include those of a device_map over several devices"
+        return None
 
     def prepare(self, packing: Packing) -> None:
         self._packing = packing

@@ -49,8 +49,20 @@ def generate(stepper: Stepper, stock: Callable, call: dict[str, Any]) -> Any:
         return stock(**call | {"custom_generate": functools.partial(run_loop, stepper, graphs, call.get("streamer"))})
 
 
-def run_loop(stepper: Stepper, graphs: Graphs, streamer: Any, /, model: Any, input_ids: Tensor, **call: Any) -> Any:
-    settings = [call.pop(name) for name in ("logits_processor", "stopping_criteria", "generation_config")]
-    if stepper.takes(input_ids, settings[2], call):
-        return decode(stepper, graphs, input_ids, *settings, streamer, call)
-    return model._sample(input_ids, *settings, streamer=streamer, **call)
+def run_loop(
+    stepper: Stepper,
+    graphs: Graphs,
+    streamer: Any,
+    /,
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **call: Any,
+) -> Any:
+    if stepper.takes(input_ids, generation_config, call):
+        return decode(
+            stepper, graphs, input_ids, logits_processor, stopping_criteria, generation_config, streamer, call
+        )
+    return model._sample(input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **call)

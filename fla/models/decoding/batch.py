@@ -62,7 +62,7 @@ class Batch:
                 self.cache.layers[index] = None
 
         positions: Any = call.get("position_ids")
-        ends = positions[..., -1].reshape(-1, positions.shape[-2]) + 1 if stepper.takes_positions else ()
+        ends: Any = positions[..., -1].reshape(-1, positions.shape[-2]) + 1 if stepper.takes_positions else ()
         self.inputs = torch.zeros(4 + len(ends), size + 1, dtype=torch.long, device=device)
         self.inputs[1] = -1
         self.inputs[3, :size] = seen if mask is None else mask.count_nonzero(1)

@@ -39,6 +39,7 @@ def marked(tokens: Tensor, logits: Tensor) -> Tensor:
 def quickened(processors: list[Any], logits: Tensor) -> list[Processor]:
     """A plain list: transformers' own reads each processor's signature at every token, which can outlast a step."""
     found: list[Processor] = []
+    before: Any
     for processor, before in zip(processors, [None, *processors], strict=False):
         kind = type(processor)
         if kind in (MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor):

@@ -69,7 +69,7 @@ def patch(model: Model, *, impl: Impl | str | None = None) -> Model:
                 patch_part(outer, classifier_forward, settings)  # type: ignore[arg-type]
             elif hasattr(outer, "lm_head"):
                 patch_part(outer, causal_lm_forward, settings)  # type: ignore[arg-type]
-                outer.fla_stepper = PatchedStepper
+                vars(outer)["fla_stepper"] = PatchedStepper
             elif outer is not decoder and is_stock(type(outer)) and hasattr(outer.config, "vision_config"):
                 patch_part(outer, multimodal_forward, settings)  # type: ignore[arg-type]
     introduce_to_peft(DeltaModel)

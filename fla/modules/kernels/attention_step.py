@@ -172,6 +172,6 @@ def attention_step(
     launch(attention_step_kernel, lanes * shares, *arguments, *sizes, **config, **overlap_config(q))
 
     o, BS = like(v, rows, 1, H * D), triton.next_power_of_2(shares)
-    sizes = D, 0 if gate is None else gate.stride(2), BS, (BD := min(BD, 4 * KIB // BS))
-    launch(join_shares_kernel, rows * H * cdiv(D, BD), partial, totals, gate, o, shares, *sizes, **overlap_config(q))
+    joining = D, 0 if gate is None else gate.stride(2), BS, (BD := min(BD, 4 * KIB // BS))
+    launch(join_shares_kernel, rows * H * cdiv(D, BD), partial, totals, gate, o, shares, *joining, **overlap_config(q))
     return o

@@ -193,8 +193,9 @@ def run(
     pieces = like(xs[0], sum(sizes := [cdiv(tokens * width, 16) * 16 for width in widths]), dtype=result).split(sizes)
     ys = tuple(piece[: tokens * width].view(*shape, width) for piece, width in zip(pieces, widths, strict=True))
 
-    work = (tokens, sum(widths)) if experts is None else (1, tokens * sum(widths))
-    config = config_of(*work, K, max(itemsize, xs[0].itemsize), gated, card_of(xs[0].device)) | overlap_config(xs[0])
+    together, width = (tokens, sum(widths)) if experts is None else (1, tokens * sum(widths))
+    config = config_of(together, width, K, max(itemsize, xs[0].itemsize), gated, card_of(xs[0].device))
+    config |= overlap_config(xs[0])
     programs = cdiv(tokens, config["BT"]) * sum(cdiv(width, config["BN"]) for width in widths)
     prefetches = experts is None and K * itemsize % 16 == 0 and not any(weight.data_ptr() % 16 for weight in weights)
     ahead = min(K * itemsize, AHEAD // rows // 128 * 128) * prefetches

@@ -66,7 +66,7 @@ def add_notes(state: tl.tensor, notes: tl.tensor, d: tl.tensor, spec: tl.constex
     keys, later = (), tl.zeros(d.shape, tl.float32)
     for i in tl.static_range(NOTES):  # The last note first
         note = notes + (NOTES - 1 - i) * SIZE
-        keys += (tl.load(note + spec.K + d, d < spec.K, 0.0) * tl.exp(later),)
+        keys += (tl.load(note + spec.K + d, d < spec.K, 0.0) * tl.exp(later),)  # type: ignore[assignment]
         later += tl.load(note + d, d < spec.K, 0.0)
     for first in range(0, spec.V, BV):
         rows = first + tl.arange(0, BV)
@@ -145,7 +145,7 @@ def mixer_step_kernel(
     if W > 0:
         for i in tl.static_range(3):
             history = address(table, 2 + i, HISTORY) + slot * (W * (HV * V if i == 2 else H * K))
-            windows += (open_window(history, filters[i], biases[i], values if i == 2 else keys, step, W),)
+            windows += (open_window(history, filters[i], biases[i], values if i == 2 else keys, step, W),)  # type: ignore[assignment]
     parameters = load_parameters(decay, head, bias_index(head, d, spec) if spec.per_channel else head)
     scales = 1.0 if norm is None else tl.load(norm + e, e < V, 0.0).to(tl.float32)
     wait(OVERLAPS, EARLY)
@@ -214,7 +214,7 @@ def mixer_step(
     o, W = like(tokens[2], rows, 1, HV * V), filters[0].weight.shape[-1] if filters else 0
     eps, activation = (0.0, None) if norm is None else (norm.eps, norm.activation)
     config = config_of(rows * HV, K, V) | overlap_config(o)
-    inputs = tokens, *parts, Gate(*decays, rule.lower_bound), scales
+    inputs = tokens, *parts, Gate(decays[0], decays[1], rule.lower_bound), scales
     scratch, constants = like(o, rows * HV, 2, V, dtype=torch.float32), (spec, H, W, OPERANDS[dtype], activation)
     launch(mixer_step_kernel, rows * HV, *inputs, o, scratch, *where, eps, *constants, **config)
     return o
