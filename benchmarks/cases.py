@@ -82,6 +82,9 @@ CASES = {
     "cudnn:gdn:train": Case("Gated DeltaNet", partial(nvidia.plain, rule="gdn"), TRAIN, "cudnn"),
     "kdalayer:train": layers("KDA layer", partial(models.layer, name="KimiDeltaAttention"), tuned_on="kda:train"),
     "gdnlayer:train": layers("Gated DeltaNet layer", partial(models.layer, name="GatedDeltaNet"), tuned_on="gdn:train"),
+    "deltalayer:train": layers("DeltaNet layer", partial(models.layer, name="DeltaNet", expand_k=1)),
+    "glalayer:train": layers("GLA layer", partial(models.layer, name="GatedLinearAttention", expand_k=0.5)),
+    "gdn2layer:train": layers("GDN-2 layer", partial(models.layer, name="GatedDeltaNet2"), tuned_on="gdn2:train"),
     "model:train": layers("KDA model, 2 layers", models.loss, passes=("step",), tuned_on="kda:train"),
     "patched:qwen": patching(
         "Qwen3.5's mixer, 2,048 wide", partial(patched.mixer, model_type="qwen3_5_text", width=2048), FINE_TUNING

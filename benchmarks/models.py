@@ -36,10 +36,12 @@ def random_tokens(shape: Shape) -> Tensor:
     return torch.randint(3, VOCABULARY, (shape.batch, shape.tokens), device=calls.DEVICE)  # None of them is special.
 
 
-def layer(shape: Shape, name: str) -> Call:
+def layer(shape: Shape, name: str, expand_k: float | None = None) -> Call:
+    """`expand_k` is for the layers that have no `head_dim`."""
+    keys = {"head_dim": HEAD_SIZE} if expand_k is None else {"expand_k": expand_k}
     make, width = getattr(importlib.import_module("fla.layers"), name), shape.heads * HEAD_SIZE
     with torch.device(calls.DEVICE):
-        module = make(hidden_size=width, num_heads=shape.heads, head_dim=HEAD_SIZE, expand_v=1)
+        module = make(hidden_size=width, num_heads=shape.heads, expand_v=1, **keys)
     module = with_common_weights(module)
     return Call(
         lambda x: module(x)[:1], {"x": normal(shape.batch, shape.tokens, width)}, dict(module.named_parameters())

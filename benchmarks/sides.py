@@ -22,7 +22,7 @@ class Side(NamedTuple):
 
 
 OPS = ("kda", "kdastrong", "kdabound", "gdn", "gla", "delta", "channelgla", "gdn2", "decode")
-SHARED = (*OPS, "kdalayer", "gdnlayer", "model", "patched", "generate:kda", "sweep:kda", "sweep:gdn")
+SHARED = (*OPS, "*layer:train", "model", "patched", "generate:kda", "sweep:kda", "sweep:gdn")
 QWEN = ("finetune", "generate:qwen")
 NO_WGMMA_CASES = ("kda:train", "kdabound:train", "gdn:train", "gdn:grouped", "gdn:wide")
 PEER_ENV, NO_WGMMA = {"TRITON_STORE_BINARY_ONLY": "1"}, {"DISABLE_MMA_V3": "1"}

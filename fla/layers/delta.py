@@ -1,4 +1,4 @@
-"""What the two delta-rule layers share: everything but the shape of their gates."""
+"""What the recurrent layers share: everything but the shape of their gates."""
 
 import functools
 import math
@@ -31,6 +31,15 @@ from fla.utils import autocast_once, check_choice, check_flags, check_keywords, 
 
 MODES = ("chunk", "fused_recurrent")
 DECAY_PARAMETERS = ("A_log", "dt_bias")
+PROJECTIONS = {
+    "q": "q_proj",
+    "k": "k_proj",
+    "v": "v_proj",
+    "g": None,
+    "beta": "b_proj",
+    "gate": "g_proj",
+    "output": "o_proj",
+}
 # Tokenizers, `generate`, PEFT and TRL pass these to every model, and a block its rotary positions to every layer.
 UNREAD = (
     *("assistant_tokenizer", "logits_to_keep", "position_embeddings", "special_tokens_mask", "task_ids"),
@@ -50,6 +59,17 @@ def value_heads(head_dim: int, expand_v: float, num_heads: int, num_v_heads: int
     return num_v_heads, round(head_dim * expand_v)
 
 
+def shared_heads(hidden_size: int, expand_k: float, expand_v: float, num_heads: int) -> tuple[float, int, int, None]:
+    """`DeltaLayer`'s arguments, for heads that share `hidden_size` times these factors of keys and of values."""
+    check_sizes(hidden_size=hidden_size, num_heads=num_heads)
+    check_positive(expand_k=expand_k, expand_v=expand_v)
+    K, V = (hidden_size * factor / num_heads for factor in (expand_k, expand_v))
+    for name, size in (("expand_k", K), ("expand_v", V)):
+        if not math.isclose(size, round(size), rel_tol=1e-5):
+            raise ValueError(f"hidden_size ({hidden_size}) times {name} must be a multiple of num_heads ({num_heads})")
+    return round(V) / round(K), round(K), num_heads, None
+
+
 class DeltaLayer(MarksParameters):
     """The parameters and the cache's bookkeeping around `mixer.delta_layer`.
 
@@ -57,7 +77,8 @@ class DeltaLayer(MarksParameters):
     """
 
     rule: ClassVar[Rule]
-    decay_projection: ClassVar[str]
+    decay_projection: ClassVar[str | None]  # None if the layer has no `A_log` and `dt_bias`
+    norm_name: ClassVar[str] = "o_norm"
     lower_bound: float | None = None
     gate_widths: Mapping[str, int] = {}  # Of those that `replace_gates` was given
     g_proj: nn.Module | None
@@ -95,17 +116,22 @@ class DeltaLayer(MarksParameters):
         self.q_proj = nn.Linear(hidden_size, self.key_dim, bias=False)
         self.k_proj = nn.Linear(hidden_size, self.key_dim, bias=False)
         self.v_proj = nn.Linear(hidden_size, self.value_dim, bias=False)
-        self.b_proj = nn.Linear(hidden_size, self.num_v_heads, bias=False)
+        self.b_proj = nn.Linear(hidden_size, self.num_v_heads, bias=False) if self.rule.erase == "beta" else None
         self.o_proj = nn.Linear(self.value_dim, hidden_size, bias=False)
         if use_short_conv:
             self.q_conv1d = ShortConvolution(self.key_dim, conv_size, conv_bias, impl=impl)
             self.k_conv1d = ShortConvolution(self.key_dim, conv_size, conv_bias, impl=impl)
             self.v_conv1d = ShortConvolution(self.value_dim, conv_size, conv_bias, impl=impl)
-        # Their rounding compounds over every token, so they start in float32 under a 16-bit default dtype too.
-        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-        decays = self.num_v_heads * (head_dim if self.rule.decay == "channel" else 1)
-        self.A_log = nn.Parameter(torch.empty(self.num_v_heads, dtype=dtype))
-        self.dt_bias = nn.Parameter(torch.empty(decays, dtype=dtype))
+        if self.decay_projection is None:
+            for name in DECAY_PARAMETERS:
+                self.register_parameter(name, None)
+        else:
+            # Their rounding compounds over every token, so they start in float32 under a 16-bit default dtype too.
+            dtype, heads = torch.promote_types(torch.get_default_dtype(), torch.float32), self._decay_heads()
+            self.A_log = nn.Parameter(torch.empty(heads, dtype=dtype))
+            self.dt_bias = nn.Parameter(
+                torch.empty(heads * (head_dim if self.rule.decay == "channel" else 1), dtype=dtype)
+            )
 
     def replace_gates(
         self,
@@ -120,6 +146,10 @@ class DeltaLayer(MarksParameters):
         erase and the write. In beta's place, b scales the erase by key channel. w scales the write by value channel.
         The parameters that they supersede are removed. docs/variants.md has an example.
         """
+        if self.decay_projection is None or self.rule.erase != "beta":
+            raise ValueError(
+                "replace_gates is for KimiDeltaAttention and GatedDeltaNet, whose gates can give the others"
+            )
         by_channel, heads = self.rule.decay == "channel", self.num_v_heads
         given = {name: gate for name, gate in {"g": g, "beta": beta, "b": b, "w": w}.items() if gate is not None}
         for name, gate in given.items():
@@ -152,10 +182,17 @@ class DeltaLayer(MarksParameters):
         """The interval that exp(A_log) is drawn from."""
         raise NotImplementedError
 
+    def _decay_heads(self) -> int:
+        return self.num_v_heads
+
+    def _gates(self) -> list[OwnGate]:
+        """The gates that are not a projection for the op to activate."""
+        return [OwnGate(name, self.gates[name], width) for name, width in self.gate_widths.items()]
+
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw A_log and dt_bias. Submodules reset their own parameters."""
-        if "g" in self.gate_widths:
+        if "g" in self.gate_widths or self.decay_projection is None:
             return
         rate = torch.empty_like(self.A_log, dtype=torch.float32).uniform_(*self._rate_range())
         dt = torch.empty_like(self.dt_bias, dtype=torch.float32).uniform_(math.log(1e-3), math.log(0.1)).exp()
@@ -171,12 +208,13 @@ class DeltaLayer(MarksParameters):
 
     def _config(self) -> Config:
         own = self.gate_widths
+        has_beta = self.rule.erase == "beta" and "beta" not in own and "b" not in own
         rule = activated(
             GDN2 if "b" in own else self.rule,
             use_qk_l2norm_in_kernel=True,
-            use_gate_in_kernel="g" not in own,
-            use_beta_sigmoid_in_kernel="beta" not in own and "b" not in own,
-            allow_neg_eigval=self.allow_neg_eigval,
+            use_gate_in_kernel="g" not in own and self.decay_projection is not None,
+            use_beta_sigmoid_in_kernel=has_beta,
+            allow_neg_eigval=self.allow_neg_eigval and has_beta,
             lower_bound=self.lower_bound,
         )
         heads = self.num_heads, self.num_v_heads, self.head_k_dim, self.head_v_dim
@@ -184,22 +222,26 @@ class DeltaLayer(MarksParameters):
 
     def _weights(self, fusing: bool) -> Weights:
         """Without `fusing`, only the convolutions get snapshots, so that a compiler sees them as one op."""
-        linears = members(self, "q_proj", "k_proj", "v_proj", self.decay_projection, "b_proj", "g_proj", "o_proj")
-        A_log, dt_bias, norm = members(self, "A_log", "dt_bias", "o_norm")
-        *projections, gate, output = map(snapshot_linear, linears) if fusing else linears
+        gates, sources = self._gates(), PROJECTIONS | {"g": self.decay_projection}
+        for gate in gates:
+            sources["beta" if gate.name == "b" else gate.name] = None
+        sources = {name: source for name, source in sources.items() if source is not None}
+        linears = dict(zip(sources, members(self, *sources.values()), strict=True))  # type: ignore[arg-type]
+        linears = {name: snapshot_linear(y) if fusing else y for name, y in linears.items() if y is not None}
+        (A_log, dt_bias, norm), output = members(self, "A_log", "dt_bias", self.norm_name), linears.pop("output")
         if fusing:
-            norm = snapshot_norm(norm, RMSNorm if gate is None else FusedRMSNormGated)
+            norm = snapshot_norm(norm, FusedRMSNormGated if "gate" in linears else RMSNorm)
         convolutions = members(self, "q_conv1d", "k_conv1d", "v_conv1d") if self.use_short_conv else []
-        filters, present = snapshot_filters(convolutions, self.impl), [y for y in (*projections, gate) if y is not None]
-        gates = [OwnGate(name, self.gates[name], width) for name, width in self.gate_widths.items()]
-        return Weights(tuple(present), filters, A_log, dt_bias, norm, output, tuple(gates))
+        filters = snapshot_filters(convolutions, self.impl)
+        return Weights(tuple(linears.values()), filters, A_log, dt_bias, norm, output, tuple(gates), tuple(linears))
 
     def has_step(self) -> bool:
         return are_snapshots(*self._weights(True).convolutions)
 
     def step(self, x: Tensor, cache: Slots, norm: Any) -> Tensor:
         """`x + self(norm(x))` in a step of `generate`."""
-        weights, (y, norm) = self._weights(True), (steps.normalized(x, norm), None) if self.gate_widths else (x, norm)
+        weights = self._weights(True)
+        y, norm = (steps.normalized(x, norm), None) if weights.gates else (x, norm)
         tokens, gate = mixer.read_in(y, weights, functools.partial(steps.read, norm=norm))
         return mixer_step(tokens, gate, self._config(), weights, cache, self.layer_idx, x)  # type: ignore[arg-type]
 

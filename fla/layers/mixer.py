@@ -25,7 +25,7 @@ from fla.modules.norms import normalize_and_project
 from fla.modules.projection import project
 from fla.ops import dispatch, library
 from fla.ops.backend import across_ranks, load_kernels
-from fla.ops.checks import Common, check_tensor
+from fla.ops.checks import Common, check_tensor, or_constant
 from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import Chunks, Pool
 from fla.ops.inputs import Impl, Options, Tensors
@@ -40,10 +40,11 @@ class Config(NamedTuple):
     heads: tuple[int, int, int, int]  # H and HV of them, with K and V channels
     recurrent: bool
     impl: Impl | str | None
+    silu: bool = True  # Whether q, k and v get that without a convolution
 
 
 class OwnGate(NamedTuple):
-    """A user's module, whose result goes to the recurrence as it is."""
+    """A function of the layer's input, such as a user's module. Its result goes to the op as it is."""
 
     name: str  # "g", "beta", "b" or "w", as in the ops
     module: Callable[[Tensor], Tensor]
@@ -53,13 +54,14 @@ class OwnGate(NamedTuple):
 class Weights(NamedTuple):
     """Each part is a snapshot, or else a module that must be called because a hook or an adapter has changed it."""
 
-    projections: tuple  # Those of `Tokens` that are not in `gates`, and then the output gate's if there is one
+    projections: tuple
     convolutions: tuple  # For q, k and v, or none
     A_log: Tensor
     dt_bias: Tensor
     norm: Any
     output: Any
-    gates: tuple[OwnGate, ...] = ()  # In the order of `Tokens`
+    gates: tuple[OwnGate, ...] = ()
+    names: tuple[str, ...] = ()  # What each projection gives: a field of `Tokens`, or the output's "gate"
 
 
 class Tokens(NamedTuple):
@@ -68,12 +70,12 @@ class Tokens(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    g: Tensor
-    beta: Tensor
+    g: Any = None  # None if nothing decays
+    beta: Any = None  # None if nothing is erased
     w: Tensor | None = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Tokens":
-        return Tokens(*(function(y) for y in self if y is not None))
+        return Tokens._make(None if y is None else function(y) for y in self)
 
 
 class Layout(NamedTuple):
@@ -98,15 +100,12 @@ replayed_delta_layer = replayed(delta_layer, autocast=True)
 
 
 def read_in(x: Tensor, weights: Weights, project: Callable = project) -> tuple[Tokens, Tensor | None]:
-    found, w = list(project(x, weights.projections)), None
+    found = dict(zip(weights.names, project(x, weights.projections), strict=True))
     for name, module, width in weights.gates:
         y = check_tensor(f"the result of the gate {name}", module(x), (*x.shape[:2], width))
-        if name == "w":
-            w = y
-        else:
-            found.insert(3 if name == "g" else 4, y)
-    q, k, v, g, beta, *gate = found
-    return Tokens(q, k, v, g, beta, w), gate[0] if gate else None
+        found["beta" if name == "b" else name] = y
+    gate = found.pop("gate", None)
+    return Tokens(**found), gate
 
 
 def read_out(o: Tensor, gate: Tensor | None, weights: Weights) -> Tensor:
@@ -156,7 +155,7 @@ def convolve_and_scan(
 
     def operands(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
         q, k, v = q.unflatten(2, (H, K)), k.unflatten(2, (H, K)), v.unflatten(2, (HV, V))
-        g = tokens.g.unflatten(2, (HV, K)) if config.rule.decay == "channel" else tokens.g
+        g = tokens.g.unflatten(2, (HV, K)) if config.rule.decay == "channel" else or_constant(tokens.g, 0, v)
         beta = tokens.beta.unflatten(2, (HV, K)) if config.rule.erase == "channel" else tokens.beta
         w = None if tokens.w is None else tokens.w.unflatten(2, (HV, V))
         return Tensors(q, k, v, g, beta, weights.A_log, weights.dt_bias, initial_state, cu_seqlens, w=w)
@@ -178,7 +177,7 @@ def convolve_and_scan(
     elif inputs:
         qkv, last = call_convolutions(inputs, layout)
     else:
-        qkv, last = [F.silu(y) for y in (tokens.q, tokens.k, tokens.v)], []
+        qkv, last = [F.silu(y) if config.silu else y for y in tokens[:3]], []
     if config.recurrent:
         o, state = dispatch.recurrent(config.rule, operands(*qkv), common, Pool(slots, inplace))
     else:

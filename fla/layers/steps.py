@@ -15,7 +15,7 @@ def mixer_step(
 ) -> Tensor:
     fuses = is_simple(weights.norm) and not weights.norm.offset
     ending = (gate, weights.norm) if fuses else (None, None)
-    o = kernels().mixer_step(tokens, config.rule, config.heads, weights, *ending, *cache.place_of(layer_idx))
+    o = kernels().mixer_step(tokens, config, weights, *ending, *cache.place_of(layer_idx))
     if fuses:
         return write(o, weights.output, residual)
     y = read_out(o.unflatten(2, (config.heads[1], -1)), gate, weights)

@@ -1,10 +1,31 @@
-"""flash-linear-attention's helpers for padding."""
+"""flash-linear-attention's helpers for padding and for a layer's cache."""
+
+from typing import Any
 
 from torch import Tensor
 
 from fla.ops.utils.index import prepare_cu_seqlens_from_mask
 
-__all__ = ["get_unpad_data", "index_first_axis", "pad_input"]
+__all__ = ["get_layer_cache", "get_unpad_data", "index_first_axis", "pad_input", "update_layer_cache"]
+
+
+def get_layer_cache(module: Any, cache: Any) -> dict[str, Any] | None:
+    """`cache[module.layer_idx]`, or None if there is no cache or the layer has stored nothing in it."""
+    if cache is None or layer_index(module) >= len(cache):
+        return None
+    entry = cache[module.layer_idx]
+    return entry if any(x is not None for x in entry.values()) else None
+
+
+def update_layer_cache(module: Any, cache: Any, **states: Any) -> dict[str, Any] | None:
+    """`cache.update` for the module's layer, if there is a cache."""
+    return None if cache is None else cache.update(layer_idx=layer_index(module), **states)
+
+
+def layer_index(module: Any) -> int:
+    if getattr(module, "layer_idx", None) is None:
+        raise ValueError(f"{type(module).__name__} needs layer_idx to use a cache")
+    return module.layer_idx
 
 
 def get_unpad_data(attention_mask: Tensor) -> tuple[Tensor, Tensor, int]:

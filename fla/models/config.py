@@ -1,4 +1,4 @@
-"""The config keys that both model types share, and their checks."""
+"""The config keys that all model types share, and their checks."""
 
 import copy
 import dataclasses
@@ -100,7 +100,7 @@ class DeltaConfig(PreTrainedConfig):
             **{key: getattr(self, key) for key in ("vocab_size", "hidden_size", "num_hidden_layers", "conv_size")}
         )
         check_positive(norm_eps=self.norm_eps, initializer_range=self.initializer_range)
-        value_heads(self.head_dim, self.expand_v, self.num_heads, self.num_v_heads)
+        self.check_heads()
         mlp_width(self.hidden_size, self.hidden_ratio, self.intermediate_size, self.hidden_act)
         check_choice("attn_mode", self.attn_mode, MODES)
         check_choice("impl", self.impl, IMPLS)
@@ -110,6 +110,9 @@ class DeltaConfig(PreTrainedConfig):
         if self.pad_token_id is not None and not -self.vocab_size <= self.pad_token_id < self.vocab_size:
             raise ValueError(f"pad_token_id ({self.pad_token_id}) must be below vocab_size ({self.vocab_size})")
         self.softmax_layers()
+
+    def check_heads(self) -> None:
+        value_heads(self.head_dim, self.expand_v, self.num_heads, self.num_v_heads)
 
     def _check_types(self) -> None:
         """Of the keys that no other check reads in every config."""

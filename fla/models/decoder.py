@@ -1,4 +1,4 @@
-"""The decoder of both model types: an embedding, pre-norm blocks and a final norm."""
+"""The decoder of all our model types: an embedding, pre-norm blocks and a final norm."""
 
 import warnings
 from itertools import islice

@@ -18,7 +18,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fla.layers.delta import DeltaLayer
-from fla.models import gated_deltanet, kda
+from fla.models import delta_net, gated_deltanet, gla, kda
 from fla.models.causal_lm import DeltaForCausalLM
 from fla.models.config import DeltaConfig, is_ours
 
@@ -28,7 +28,7 @@ AUTO_CLASSES = {
     "ForSequenceClassification": AutoModelForSequenceClassification,
     "ForTokenClassification": AutoModelForTokenClassification,
 }
-OURS = {"KDA": kda, "GatedDeltaNet": gated_deltanet}
+OURS = {"KDA": kda, "GatedDeltaNet": gated_deltanet, "DeltaNet": delta_net, "GLA": gla}
 
 
 def register_classes(module: Any, prefix: str) -> None:

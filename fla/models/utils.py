@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from fla.layers.cache import State, recurrent_cache_layer
-from fla.utils import check_choice, widened
+from fla.utils import check_choice, check_keywords, widened
 
 __all__ = ["Cache"]
 
@@ -32,6 +32,8 @@ class Entry(dict):
             layer.keys, layer.values = value  # type: ignore[union-attr]
         else:
             recurrent, convolutions = (({**now} | {name: value})[key] for key in ("recurrent_state", "conv_state"))
+            if isinstance(convolutions, torch.Tensor):
+                raise ValueError("conv_state must be a tuple, with a tensor for each convolution")
             if recurrent is None and now["recurrent_state"] is None:
                 raise ValueError("set a layer's recurrent_state before its conv_state")
             recurrent = torch.zeros_like(now["recurrent_state"]) if recurrent is None else widened(recurrent)
@@ -69,6 +71,33 @@ class Cache(DynamicCache):
         """From now on `crop` can take tokens back, also in layers that have not run yet."""
         self.record_past = True
         super().activate_past_recording(**kwargs)
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `update(key_states, value_states, layer_idx)`, or with keywords, that of a recurrent layer:
+
+        `update(recurrent_state=, conv_state=, layer_idx=0, offset=1)` stores the states that are given, counts `offset`
+        more tokens, and returns the layer's dict.
+        """
+        if args or "key_states" in kwargs:
+            return super().update(*args, **kwargs)
+        layer_idx, offset = kwargs.pop("layer_idx", 0), kwargs.pop("offset", 1)
+        check_keywords(kwargs, ("recurrent_state", "conv_state"))
+        layer = recurrent_cache_layer(self, layer_idx)
+        self[layer_idx] = {
+            name: kwargs[name] for name in ("recurrent_state", "conv_state") if kwargs.get(name) is not None
+        }
+        layer.seen += offset
+        return self[layer_idx]
+
+    def detach(self) -> Self:
+        """Cut every state, key and value from the graph that made it, as truncated backpropagation needs."""
+        layer: Any
+        for layer in self.layers:
+            if getattr(layer, "state", None) is not None:
+                layer.state, layer.history = layer.state.map(torch.Tensor.detach), []
+            elif getattr(layer, "keys", None) is not None:
+                layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
+        return self
 
     def __getitem__(self, layer_idx: int) -> dict[str, Any]:
         return Entry(self, range(len(self.layers))[layer_idx])

@@ -1,7 +1,15 @@
-"""The parts that surround the recurrence: convolution, norms and MLP."""
+"""The parts that surround the recurrence: convolution, norms, MLP and losses."""
 
 from fla.modules.convolution import ShortConvolution
+from fla.modules.fused_losses import FusedCrossEntropyLoss, FusedLinearCrossEntropyLoss
 from fla.modules.mlp import GatedMLP
 from fla.modules.norms import FusedRMSNormGated, RMSNorm
 
-__all__ = ["FusedRMSNormGated", "GatedMLP", "RMSNorm", "ShortConvolution"]
+__all__ = [
+    "FusedCrossEntropyLoss",
+    "FusedLinearCrossEntropyLoss",
+    "FusedRMSNormGated",
+    "GatedMLP",
+    "RMSNorm",
+    "ShortConvolution",
+]

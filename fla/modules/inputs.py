@@ -7,6 +7,7 @@ from torch import Tensor
 
 FEW_TOKENS = 16  # A linear layer on so few is bound by its launch, so one kernel does several.
 MOST_ROWS = 128  # Up to so many, a step of decoding uses that kernel too. With more, cuBLAS is faster.
+IGNORED = -100  # A target that no loss counts
 PERIOD = 8  # Decoding writes a recurrent state once in so many steps.
 
 
@@ -17,6 +18,12 @@ class NormOptions(NamedTuple):
     total_dtype: torch.dtype | None  # None: s is not returned
     shares_x: bool = False  # Whether x itself may stand for s, where they are equal
     offset: float = 0.0  # It is added to the weight.
+
+
+class LossTerms(NamedTuple):
+    smoothing: float = 0.0  # The targets' share that is spread over all words
+    scale: float = 1.0  # Of the logits
+    square: float = 0.0  # The weight of the squared logsumexp
 
 
 class Matrices(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fla.modules.backend import fused, kernels, runs_kernels
+from fla.modules.inputs import IGNORED, LossTerms
 from fla.modules.projection import are_bare, snapshot_linear
 from fla.ops.cp import FLACPContext, library
 from fla.ops.inputs import Impl
@@ -17,7 +18,7 @@ from fla.runtime.modules import has_peft_hooks
 from fla.runtime.tracing import can_wait
 from fla.utils import autocast_once, widened
 
-IGNORED = -100
+PLAIN = LossTerms()
 LOGITS_AT_ONCE = 2**27
 TILE = 128  # Tokens, in a matmul
 FLOAT16_SCALE = 256  # Keeps small probabilities from underflowing before a loss scaler is heard
@@ -92,17 +93,28 @@ def flat_targets(targets: Tensor, l2warp: float | Tensor | None, x: Tensor) -> t
     return targets.flatten().to(x.device, torch.long), factor
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, l2warp: float | Tensor | None, impl: Impl | str | None) -> Tensor:
-    """The loss summed over tokens. `l2warp * z` joins the gradient of each token's top logit z, but not the value."""
+def token_losses(
+    logits: Tensor, targets: Tensor, l2warp: float | Tensor | None, impl: Impl | str | None, terms: LossTerms = PLAIN
+) -> Tensor:
+    """Each token's loss. `l2warp * z` joins the gradient of its top logit z, but not the value."""
     logits, (targets, factor) = logits.flatten(0, -2), flat_targets(targets, l2warp, logits)
     if runs_kernels(impl, logits):
-        k = kernels()
-        return fused(k.cross_entropy_forward, k.cross_entropy_backward, IGNORED, logits, targets, factor)[0].sum()
-    loss = F.cross_entropy(widened(logits), targets, ignore_index=IGNORED, reduction="sum")
+        return fused(kernels().cross_entropy_forward, kernels().cross_entropy_backward, terms, logits, targets, factor)[
+            0
+        ]
+    scaled = widened(logits) if terms.scale == 1 else widened(logits) * terms.scale
+    losses = F.cross_entropy(scaled, targets, ignore_index=IGNORED, reduction="none", label_smoothing=terms.smoothing)
+    if terms.square:
+        losses = losses + terms.square * scaled.logsumexp(1).square().where(targets != IGNORED, 0)
     if factor is None:
-        return loss
-    penalty = widened(logits.max(-1).values).square().sum() * factor / 2
-    return loss + (penalty - penalty.detach())
+        return losses
+    penalty = widened(logits.max(-1).values).square() * factor / 2
+    return losses + (penalty - penalty.detach())
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, l2warp: float | Tensor | None, impl: Impl | str | None) -> Tensor:
+    """The loss summed over tokens."""
+    return token_losses(logits, targets, l2warp, impl).sum()
 
 
 class LinearCrossEntropy(torch.autograd.Function):
@@ -113,7 +125,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, labels: tuple, size: int, wanted: tuple[bool, bool]
     ) -> Tensor:
         ctx.scale = FLOAT16_SCALE if hidden.dtype == torch.float16 else 1
-        loss, *grads = kernels().linear_cross_entropy(hidden, weight, *labels, IGNORED, size, wanted, ctx.scale)
+        loss, *grads = kernels().linear_cross_entropy(hidden, weight, *labels, size, wanted, ctx.scale)
         ctx.dtypes = hidden.dtype, weight.dtype
         ctx.save_for_backward(*grads)
         return loss
@@ -133,22 +145,26 @@ def linear_cross_entropy(
     l2warp: float | Tensor | None,
     impl: Impl | str | None,
     least: int = 1,
+    terms: LossTerms = PLAIN,
+    sums: bool = True,
 ) -> Tensor:
-    """`cross_entropy(head(hidden), targets)`, a slice of at `least` so many tokens at a time.
+    """`cross_entropy(head(hidden), targets)`, a slice of at `least` so many tokens at a time. Or each token's loss.
 
     A head with adapters or hooks is called, so that they take part, and the backward forms its logits again.
     """
     tokens = 1 << (max(1, LOGITS_AT_ONCE // vocab_size).bit_length() - 1)  # A power of two, to fill the products' tiles
     tokens, hidden, bare = max(tokens, least), autocast_once(hidden), snapshot_linear(head)
-    if runs_kernels(impl, hidden) and are_bare(hidden, bare) and bare.down is None:
+    if runs_kernels(impl, hidden) and are_bare(hidden, bare) and bare.down is None and sums:
         wanted = tuple(torch.is_grad_enabled() and x.requires_grad for x in (hidden, bare.weight))
-        labels = flat_targets(targets, l2warp, hidden)
+        labels = *flat_targets(targets, l2warp, hidden), terms
         return LinearCrossEntropy.apply(hidden.flatten(0, -2), bare.weight, labels, tokens, wanted)
 
     def slice_loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(head(hidden), targets, l2warp, impl)
+        losses = token_losses(head(hidden), targets, l2warp, impl, terms)
+        return losses.sum() if sums else losses
 
     if targets.numel() <= tokens or (not isinstance(head, tuple) and has_peft_hooks(head)):
         return slice_loss(hidden, targets)
     slices = zip(hidden.flatten(0, -2).split(tokens), targets.flatten().split(tokens), strict=True)
-    return torch.stack([checkpoint(slice_loss, *pair, use_reentrant=False) for pair in slices]).sum()
+    found = [checkpoint(slice_loss, *pair, use_reentrant=False) for pair in slices]
+    return torch.stack(found).sum() if sums else torch.cat(found)

@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import fla
 from fla.models.utils import Cache
 from tests.layers.common import assert_agree
-from tests.models.common import tiny_config, tiny_model, tokens
+from tests.models.common import greedy_by_full_passes, tiny_config, tiny_model, tokens
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
-peer_folders = pytest.mark.parametrize("name", ["kda", "gated_deltanet_hybrid"])
+peer_folders = pytest.mark.parametrize("name", ["kda", "gated_deltanet_hybrid", "delta_net", "gla"])
 
 
 def load_completely(folder, **options):
@@ -47,7 +47,32 @@ def test_saved_folder_keeps_the_peers_keys_and_config(name, tmp_path):
     theirs, ours = (json.loads((folder / "config.json").read_text()) for folder in (CHECKPOINTS / name, tmp_path))
     del theirs["transformers_version"]
     assert theirs.items() <= ours.items()
-    assert ours.keys() - theirs.keys() <= {"auto_map", "impl", "fuse_linear_cross_entropy", "transformers_version"}
+    shared = {"head_dim", "num_v_heads", "allow_neg_eigval"} if name in ("delta_net", "gla") else set()
+    assert (
+        ours.keys() - theirs.keys()
+        <= {"auto_map", "impl", "fuse_linear_cross_entropy", "transformers_version"} | shared
+    )
+
+
+def test_a_type_that_we_lack_is_named(tmp_path):
+    for model_type, message in (("rwkv7", "'rwkv7', which fla-delta lacks"), ("nobodys", "does not recognize")):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        with pytest.raises(ValueError, match=message):
+            AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["delta_net", "gla"])
+def test_further_types_as_hybrids_pack_and_generate(name, device):
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(
+        CHECKPOINTS / name, attn={"layers": [1], "num_heads": 2}, initializer_range=0.15
+    )
+    model, ids = AutoModelForCausalLM.from_config(config).to(device).eval(), tokens(device, 2, 12)
+    packed = model(ids.view(1, 24), position_ids=torch.arange(24, device=device)[None] % 12, use_cache=False)
+    assert_agree(packed.logits.view(2, 12, -1), model(ids).logits)
+    assert torch.equal(model.generate(ids, max_new_tokens=10, eos_token_id=None), greedy_by_full_passes(model, ids, 10))
+    with pytest.raises(ValueError, match="head_dim follows from expand_k"):
+        AutoConfig.for_model(name, head_dim=48)
 
 
 def test_folder_loads_in_a_process_that_never_imported_fla(tmp_path):
@@ -56,7 +81,7 @@ def test_folder_loads_in_a_process_that_never_imported_fla(tmp_path):
         model.save_pretrained(tmp_path / variant)
     script = """
 import sys, torch
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 assert "fla" not in sys.modules
 for folder in sys.argv[1:]:
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)

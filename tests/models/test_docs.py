@@ -13,16 +13,27 @@ from tests.models.common import pad, tokens
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
 
 
-def run_example(word, layer="KimiDeltaAttention"):
+def run_example(word, layer="KimiDeltaAttention", **names):
     (code,) = (block for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if word in block)
-    names = {}
     torch.manual_seed(0)
     exec(code.replace("KimiDeltaAttention", layer), names)
     return names
 
 
 def test_model_example():
-    assert run_example("KDAForCausalLM")["generated"].shape == (2, 120)
+    assert run_example("generated =")["generated"].shape == (2, 120)
+
+
+def test_state_tuning_and_truncated_backpropagation():
+    tuned = run_example("states =")
+    model, ids, cache = tuned["model"], tuned["ids"], Cache()
+    for i, state in enumerate(tuned["states"]):
+        cache.update(recurrent_state=state.expand(4, -1, -1, -1), layer_idx=i, offset=0)
+    assert model(ids, labels=ids, past_key_values=cache).loss < model(ids, labels=ids).loss
+    before = model.lm_head.weight.clone()
+    cache = run_example("cache.detach()", **tuned)["cache"]
+    assert cache.get_seq_length() == 96 and not cache[0]["recurrent_state"].requires_grad
+    assert not torch.equal(before, model.lm_head.weight)
 
 
 @pytest.mark.parametrize("layer", ["KimiDeltaAttention", "GatedDeltaNet"])

@@ -1,12 +1,14 @@
 """A cache that the caller writes to, or that checkpointing meets twice."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache, StaticCache
 
+from fla.layers.utils import get_layer_cache, update_layer_cache
 from fla.models.utils import Cache
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
 from tests.layers.test_delta import both_layers, build
@@ -105,3 +107,27 @@ def test_what_checkpointing_cannot_repeat_is_refused():
     patched.train().gradient_checkpointing_enable()
     with pytest.raises(ValueError, match="drop the cache"):
         patched(inputs_embeds=x, past_key_values=caches[2])
+
+
+def test_a_layer_of_ones_own_keeps_its_states_in_the_cache():
+    layer, cache, state, history = SimpleNamespace(layer_idx=1), Cache(), torch.randn(2, 1, 4, 4), torch.randn(2, 4, 3)
+    assert get_layer_cache(layer, None) is get_layer_cache(layer, cache) is update_layer_cache(layer, None) is None
+    update_layer_cache(layer, cache, recurrent_state=state, conv_state=(history,), offset=5)
+    stored = cache.update(recurrent_state=2 * state, conv_state=None, layer_idx=1)
+    assert torch.equal(stored["recurrent_state"], 2 * state) and cache.get_seq_length(1) == 6
+    assert torch.equal(get_layer_cache(layer, cache)["conv_state"][0], history)
+    assert get_layer_cache(SimpleNamespace(layer_idx=0), cache) is None
+    with pytest.raises(ValueError, match="must be a tuple"):
+        cache.update(conv_state=history, layer_idx=1)
+    with pytest.raises(TypeError, match="ffn_state"):
+        cache.update(ffn_state=history, layer_idx=1)
+
+
+def test_detach_cuts_the_gradient_at_the_piece_and_keeps_the_context(model, device):
+    ids, cache = tokens(device, 2, 12), Cache()
+    first, second = (model.get_input_embeddings()(piece).detach().requires_grad_() for piece in ids.split(6, 1))
+    model(inputs_embeds=first, past_key_values=cache)
+    logits = model(inputs_embeds=second, past_key_values=cache.detach()).logits
+    logits.sum().backward()
+    assert first.grad is None and second.grad.any()
+    assert_agree(logits, model(ids).logits[:, 6:])

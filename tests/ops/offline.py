@@ -76,7 +76,9 @@ def read_binary(kernel, flag, pattern):
 
 def run_modules(dtype):
     """A block with its loss, packed and cached, and then steps of decoding."""
-    from fla.models import KDAConfig, KDAForCausalLM
+    from fla.models import DeltaNetForCausalLM, GLAForCausalLM, KDAConfig, KDAForCausalLM
+    from fla.models.decoding import Stepper
+    from fla.modules import FusedCrossEntropyLoss
     from fla.modules.kernels import truncate
 
     sizes = {"hidden_size": 1024, "num_heads": 8, "num_hidden_layers": 1, "use_l2warp": True}
@@ -89,6 +91,12 @@ def run_modules(dtype):
     model = KDAForCausalLM(KDAConfig(**sizes | {"num_hidden_layers": 2}, attn=attn, impl="fused")).to(dtype).eval()
     for rows in (1, 4, 64):
         model.generate(ids[:, :1].expand(rows, 1), max_new_tokens=2, eos_token_id=None)
+    for kind in (DeltaNetForCausalLM, GLAForCausalLM):
+        model = kind(kind.config_class(**sizes)).to(dtype).eval()
+        with mock.patch.object(Stepper, "impl", lambda _: "fused"):
+            model.generate(ids[:, :1], max_new_tokens=2, eos_token_id=None)
+    logits = torch.ones(20, 32000, dtype=dtype, requires_grad=True)
+    FusedCrossEntropyLoss(label_smoothing=0.1, lse_square_scale=0.1, impl="fused")(logits, ids[0]).backward()
     truncate(torch.ones(1, 248320), 20, 0.9)
 
 

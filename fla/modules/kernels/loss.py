@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla.modules.inputs import IGNORED, LossTerms
 from fla.modules.kernels.common import gather
 from fla.modules.kernels.products import add_product
 from fla.ops.kernels.activations import LOG2E
@@ -31,6 +32,9 @@ def cross_entropy_kernel(
     dlosses: tl.tensor,
     dlogits: tl.tensor,
     IGNORED: tl.constexpr,
+    SMOOTHING: tl.constexpr,
+    SCALE: tl.constexpr,
+    SQUARE: tl.constexpr,
     V: tl.constexpr,
     BV: tl.constexpr,
 ) -> None:
@@ -39,30 +43,44 @@ def cross_entropy_kernel(
     row, target = token.to(tl.int64) * V, tl.load(targets + token)
     counts = (target >= 0) & (target < V)
     tl.device_assert(counts | (target == IGNORED), "labels must be -100 or below the vocabulary's size")
-    chosen = tl.load(logits + row + target, counts, 0.0).to(tl.float32)
+    chosen = tl.load(logits + row + target, counts, 0.0).to(tl.float32) * SCALE
+    spread = tl.full([], 0.0, tl.float32)
     top, best, total = tl.full([], -1e38, tl.float32), tl.full([], 0, tl.int32), tl.full([], 0.0, tl.float32)
     for start in range(0, V, BV):
         v = start + tl.arange(0, BV)
-        z = tl.load(logits + row + v, v < V, float("-inf")).to(tl.float32)
+        z = tl.load(logits + row + v, v < V, float("-inf")).to(tl.float32) * SCALE
+        if SMOOTHING > 0:
+            spread += tl.sum(tl.where(v < V, z, 0.0), 0) / V
         higher = tl.maximum(top, tl.max(z, 0))
         if l2warp is not None:
             best = tl.where(higher > top, tl.min(tl.where(z == higher, v, V), 0), best)
         top, total = higher, total * exp(top - higher) + tl.sum(exp(z - higher), 0)
     if losses is not None:
-        tl.store(losses + token, tl.where(counts, top - chosen + tl.log(total), 0.0))
+        loss = top - chosen + tl.log(total)
+        if SMOOTHING > 0:
+            loss += SMOOTHING * (chosen - spread)
+        if SQUARE != 0:
+            loss += SQUARE * (top + tl.log(total)) * (top + tl.log(total))
+        tl.store(losses + token, tl.where(counts, loss, 0.0))
     if dlogits is not None:
         tl.debug_barrier()
         scale = 1.0 if dlosses is None else tl.load(dlosses + token)
-        share = tl.where(counts, scale / total, 0.0)
+        share, even = (
+            scale * SCALE / total,
+            tl.where(counts, scale * SCALE * SMOOTHING / V, 0.0) if SMOOTHING > 0 else 0.0,
+        )
+        if SQUARE != 0:
+            share *= 1 + 2 * SQUARE * (top + tl.log(total))
+        share = tl.where(counts, share, 0.0)
         for start in range(0, V, BV):
             v = start + tl.arange(0, BV)
-            z = tl.load(logits + row + v, v < V).to(tl.float32)
-            tl.store(dlogits + row + v, exp(z - top) * share, v < V)
+            z = tl.load(logits + row + v, v < V).to(tl.float32) * SCALE
+            tl.store(dlogits + row + v, exp(z - top) * share - even, v < V)
         tl.debug_barrier()  # The target and the top logit have further terms.
-        at_target = exp(chosen - top) * share - scale
+        at_target = exp(chosen - top) * share - even - scale * SCALE * (1 - SMOOTHING)
         if l2warp is not None:
-            warp = tl.load(l2warp) * top * scale
-            tl.store(dlogits + row + best, share + warp, best != target)
+            warp = tl.load(l2warp) * top / SCALE * scale
+            tl.store(dlogits + row + best, share - even + warp, best != target)
             at_target += tl.where(best == target, warp, 0.0)
         tl.store(dlogits + row + target, at_target, counts)
 
@@ -81,31 +99,32 @@ def rescale(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return y
 
 
-def run(ignored: int, logits: Tensor, *tensors: Tensor | None) -> None:
+def run(terms: LossTerms, logits: Tensor, *tensors: Tensor | None) -> None:
     tokens, V = logits.shape
     BV = min(triton.next_power_of_2(V), 8192)
-    launch(cross_entropy_kernel, tokens, logits, *tensors, ignored, V, BV, num_warps=max(BV // 512, 1), **CHECKED)
+    constants = IGNORED, *terms, V, BV
+    launch(cross_entropy_kernel, tokens, logits, *tensors, *constants, num_warps=max(BV // 512, 1), **CHECKED)
 
 
 @replayed
-def cross_entropy_forward(ignored: int, logits: Tensor, targets: Tensor, l2warp: Tensor | None) -> tuple[Tensor]:
+def cross_entropy_forward(terms: LossTerms, logits: Tensor, targets: Tensor, l2warp: Tensor | None) -> tuple[Tensor]:
     logits, targets, l2warp = gather(logits, targets, l2warp)
-    run(ignored, logits, targets, l2warp, losses := like(targets, dtype=torch.float32), None, None)
+    run(terms, logits, targets, l2warp, losses := like(targets, dtype=torch.float32), None, None)
     return (losses,)
 
 
 @replayed
 def cross_entropy_backward(
-    ignored: int, wanted: tuple, logits: Tensor, targets: Tensor, l2warp: Tensor | None, dlosses: Tensor
+    terms: LossTerms, wanted: tuple, logits: Tensor, targets: Tensor, l2warp: Tensor | None, dlosses: Tensor
 ) -> tuple:
     logits, targets, l2warp, dlosses = gather(logits, targets, l2warp, dlosses)
-    run(ignored, logits, targets, l2warp, None, dlosses, dlogits := like(logits))
+    run(terms, logits, targets, l2warp, None, dlosses, dlogits := like(logits))
     return dlogits, None, None
 
 
 @replayed
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, l2warp: Any, ignored: int, size: int, wanted: tuple, scale: int
+    hidden: Tensor, weight: Tensor, targets: Tensor, l2warp: Any, terms: LossTerms, size: int, wanted: tuple, scale: int
 ) -> tuple:
     """The summed loss of `hidden @ weight.T`, and `scale` times the wanted gradients, `size` tokens at a time."""
     hidden, weight, targets, l2warp = gather(hidden, weight, targets, l2warp)
@@ -115,7 +134,7 @@ def linear_cross_entropy(
     for start in range(0, max(len(hidden), 1), size):
         rows = slice(start, start + size)
         logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden) - start])
-        run(ignored, logits, targets[rows], l2warp, losses[rows], dlosses, logits if any(wanted) else None)
+        run(terms, logits, targets[rows], l2warp, losses[rows], dlosses, logits if any(wanted) else None)
         if dhidden is not None:
             torch.mm(logits, weight, out=dhidden[rows])
         if wanted[1] and len(hidden) <= size and kind == hidden.dtype == torch.bfloat16:

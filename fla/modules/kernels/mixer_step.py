@@ -22,7 +22,6 @@ from fla.modules.kernels.overlap import address, overlap_config, prefetch, wait
 from fla.ops.kernels.activations import Gate, activate_beta, activate_gate, bias_index, inverse_root, load_parameters
 from fla.ops.kernels.configs import OPERANDS, make_spec
 from fla.ops.kernels.tiles import like
-from fla.ops.rules import Rule
 from fla.runtime.card import KIB
 from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch
@@ -46,13 +45,22 @@ def open_window(
 
 
 @triton.jit
-def convolve(x: tl.tensor, windows: "tuple", INDEX: tl.constexpr, inside: tl.tensor) -> tl.tensor:
+def convolve(x: tl.tensor, windows: "tuple", INDEX: tl.constexpr, inside: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
     y = x.to(tl.float32)
     if len(windows) > 0:
         newest, weight, total = windows[INDEX]
         tl.store(newest, x, inside)
         y = total + y * weight
-    return tl.where(inside, activate(y, "silu")[0], 0.0)
+    return tl.where(inside, activate(y, "silu")[0] if SILU else y, 0.0)
+
+
+@triton.jit
+def load_gate(x: tl.tensor, lane: tl.tensor, d: tl.tensor, K: tl.constexpr, BY_CHANNEL: tl.constexpr) -> tl.tensor:
+    """One that is absent is zero."""
+    if x is None:
+        return tl.zeros([], tl.float32)
+    else:
+        return (tl.load(x + lane * K + d, d < K, 0.0) if BY_CHANNEL else tl.load(x + lane)).to(tl.float32)
 
 
 @triton.jit
@@ -109,6 +117,7 @@ def mixer_step_kernel(
     H: tl.constexpr,
     W: tl.constexpr,
     HISTORY: tl.constexpr,
+    SILU: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BK: tl.constexpr,
     BV: tl.constexpr,
@@ -152,19 +161,20 @@ def mixer_step_kernel(
 
     q, k = tl.load(tokens[0] + row * (H * K) + keys), tl.load(tokens[1] + row * (H * K) + keys)
     v = tl.load(tokens[2] + row * (HV * V) + values)
-    g = tl.load(tokens[3] + lane * K + d, d < K, 0.0) if spec.per_channel else tl.load(tokens[3] + lane)
-    beta = tl.load(tokens[4] + lane * K + d, d < K, 0.0) if spec.erase == "channel" else tl.load(tokens[4] + lane)
+    g, beta = (
+        load_gate(tokens[3], lane, d, K, spec.per_channel),
+        load_gate(tokens[4], lane, d, K, spec.erase == "channel"),
+    )
     w = 1.0 if tokens[5] is None else tl.load(tokens[5] + row * (HV * V) + values).to(tl.float32)
     gate = 0.0 if tokens[6] is None else tl.load(tokens[6] + row * (HV * V) + values).to(tl.float32)
-    q, k, v = convolve(q, windows, 0, d < K), convolve(k, windows, 1, d < K), convolve(v, windows, 2, e < V) * w
-    q_norm, k_norm = tl.split(inverse_root(tl.sum(tl.join(q * q, k * k), 0)))
-    q, k = q * q_norm * K**-0.5, k * k_norm
-    g = activate_gate(g, parameters, spec)[0] + tl.zeros([BK], tl.float32)
-    if spec.erase == "channel":
-        erases = k * beta.to(tl.float32)
-    else:
-        beta = activate_beta(beta.to(tl.float32), spec)[0]
-        erases, v = k * beta, v * beta
+    q, k = convolve(q, windows, 0, d < K, SILU), convolve(k, windows, 1, d < K, SILU)
+    v = convolve(v, windows, 2, e < V, SILU) * w
+    if spec.l2norm:
+        q_norm, k_norm = tl.split(inverse_root(tl.sum(tl.join(q * q, k * k), 0)))
+        q, k = q * q_norm, k * k_norm
+    q, g = q * K**-0.5, activate_gate(g, parameters, spec)[0] + tl.zeros([BK], tl.float32)
+    beta = activate_beta(beta, spec)[0]
+    erases, v = k * beta, v * beta if spec.erase == "beta" else v
 
     # What the true state, after this token's decay, gives for the erasing key and for the query
     erases, reads, kept = erases * tl.exp(g), q * tl.exp(g), tl.exp(decayed)
@@ -202,19 +212,20 @@ def config_of(programs: int, K: int, V: int) -> dict[str, int]:
     return {"BK": BK, "BV": BV, "BLOCKS": whole // BV, "EARLY": warps > 1, "num_warps": warps, "num_stages": 1}
 
 
-def mixer_step(
-    tokens: tuple, rule: Rule, heads: tuple, weights: Any, gate: Any, norm: Any, dtype: Any, *where: Tensor
-) -> Tensor:
+def mixer_step(tokens: tuple, layer: Any, weights: Any, gate: Any, norm: Any, dtype: Any, *where: Tensor) -> Tensor:
     """o `[B, 1, HV * V]`, through any `norm` and `gate`. The rest is from `Slots.place_of`."""
-    (H, HV, K, V), rows, filters = heads, len(tokens[0]), weights.convolutions
+    rule, (H, HV, K, V), rows, filters = layer.rule, layer.heads, len(tokens[0]), weights.convolutions
     parts = tuple(x.weight for x in filters), tuple(x.bias for x in filters)
     decays = (weights.A_log, weights.dt_bias) if rule.gate != "none" else (None, None)
     tokens, parts, decays, scales = gather((*tokens, gate), parts, decays, None if norm is None else norm.weight)
-    spec = make_spec(1, HV, K, V, rule.per_channel(K), rule.erase, True, rule.gate, rule.beta_range)
+    spec = make_spec(1, HV, K, V, rule.per_channel(K), rule.erase, rule.l2norm, rule.gate, rule.beta_range)
     o, W = like(tokens[2], rows, 1, HV * V), filters[0].weight.shape[-1] if filters else 0
     eps, activation = (0.0, None) if norm is None else (norm.eps, norm.activation)
     config = config_of(rows * HV, K, V) | overlap_config(o)
     inputs = tokens, *parts, Gate(decays[0], decays[1], rule.lower_bound), scales
-    scratch, constants = like(o, rows * HV, 2, V, dtype=torch.float32), (spec, H, W, OPERANDS[dtype], activation)
+    scratch, constants = (
+        like(o, rows * HV, 2, V, dtype=torch.float32),
+        (spec, H, W, OPERANDS[dtype], layer.silu or W > 0, activation),
+    )
     launch(mixer_step_kernel, rows * HV, *inputs, o, scratch, *where, eps, *constants, **config)
     return o
