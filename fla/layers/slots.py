@@ -35,7 +35,11 @@ class States:
 
     def __init__(self, state: State) -> None:
         state = state._replace(recurrent=state.recurrent.float())
-        self.state = state.map(lambda x: x.contiguous() if x.data_ptr() % 16 == 0 else x.clone())
+        self.state = state.map(
+            lambda x: (
+                x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+            )
+        )
         slots, heads, V, K = state.recurrent.shape
         self.notes = self.state.recurrent.new_empty(slots, heads, PERIOD, 2 * K + V)
         self.dtype = self.state.tensors()[-1].dtype

@@ -181,7 +181,7 @@ def attend_in_blocks(
         backends = without_cudnn()
 
     def sdpa(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
-        is_causal = bool(visible is None and length > 1)
+        is_causal = True if visible is None and length > 1 else False  # noqa: SIM210  Torch 2.11 traces `bool` symbolically.
         with only(backends):
             return F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal, scale=scale).transpose(1, 2)
 

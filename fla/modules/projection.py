@@ -107,17 +107,20 @@ def suit_one_launch(x: Tensor, layers: Sequence[Any]) -> bool:
 def project_few(x: Tensor, layers: Sequence[Any], norm: Any = None) -> list[Tensor]:
     """`project` of x, or of a `Norm` of it, without gradients. The layers share their launches."""
     pairs, dtype = [layer for layer in layers if type(layer) is LowRank], autocast_dtype(x)
-    plain, narrow = [layer for layer in layers if type(layer) is not LowRank], []
+    plain, firsts = [layer for layer in layers if type(layer) is not LowRank], [pair.first for pair in pairs]
 
     def run(inputs: Sequence[Tensor], linears: Sequence[Linear], norm: Any) -> list[Tensor]:
         return list(kernels().project_few(tuple(inputs), tuple(linears), norm, None, False, dtype)) if linears else []
 
-    # The low-rank layers go first: they take no time but their latency, in which the others' weights can arrive.
-    if pairs:
-        inputs, seconds = run([x] * len(pairs), [pair.first for pair in pairs], norm), [pair.second for pair in pairs]
-        is_even = suit_one_launch(inputs[0], seconds)
-        narrow = run(inputs, seconds, None) if is_even else [layer(y) for layer, y in zip(seconds, inputs, strict=True)]
-    ys = run([x] * len(plain), plain, norm)
+    # In one row's step, the low-rank layers go first. They take only their latency, while the others' weights arrive.
+    early, late = (firsts + plain, []) if norm is None else (firsts, plain)
+    ys, seconds = run([x] * len(early), early, norm), [pair.second for pair in pairs]
+    inputs, ys = ys[: len(pairs)], ys[len(pairs) :]
+    if pairs and suit_one_launch(inputs[0], seconds):
+        narrow = run(inputs, seconds, None)
+    else:
+        narrow = [layer(y) for layer, y in zip(seconds, inputs, strict=True)]
+    ys += run([x] * len(late), late, norm)
     for place, y in zip(second_halves(layers), narrow, strict=True):
         ys.insert(place, y)
     return ys

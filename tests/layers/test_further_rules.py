@@ -75,7 +75,8 @@ def test_results_and_gradients(name, impl, device):
 
 @pytest.mark.gpu
 def test_bfloat16(name, device):
-    layer, x = build(name, device).bfloat16(), torch.randn(2, 300, 64, device=device).bfloat16()
+    unclamped = {"clamp_min": None} if "gla" in name else {}  # Rounding would move tokens across the gradient's jump.
+    layer, x = build(name, device, **unclamped).bfloat16(), torch.randn(2, 300, 64, device=device).bfloat16()
     exact = copy.deepcopy(layer).double().cpu()
     y, expected = layer(x)[0], formula(exact, x.double().cpu())
     assert_agree(y, expected, 2e-2)
