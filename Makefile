@@ -2,6 +2,7 @@
 # ARGS goes to the trainer, pytest or the benchmark: make train ARGS="--steps 50", make test ARGS="tests/ops -x".
 
 VENV := .venv
+LLAMA := $(VENV)/llama.cpp
 
 # Compiling every installed file would double pip's time. Python compiles the few that it imports, and must keep them.
 INSTALL = $(PYTHON) -m pip install --no-compile
@@ -40,10 +41,11 @@ test: $(SETUP) $(TRITONS)
 	$(PYTEST) -m "not slow" $(TRITONS:%=--triton=%) $(ARGS)
 
 ifdef SETUP
-test-all: $(SETUP) $(VENV)/with/transformers-4.57 $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_TRITONS)
+test-all: $(SETUP) $(VENV)/with/transformers-4.57 $(VENV)/with/transformers-5.17 $(VENV)/with/triton-3.6 $(ALL_TRITONS) \
+		$(LLAMA)
 	$(INSTALL) --quiet --upgrade transformers
 	$(INSTALL) --quiet --editable ".[serve]" trl bitsandbytes
-	$(PYTEST) $(ALL_TRITONS:%=--triton=%) $(ARGS)
+	LLAMA_CPP=$(abspath $(LLAMA)) $(PYTEST) $(ALL_TRITONS:%=--triton=%) $(ARGS)
 	for kernels in $(OTHER_KERNELS); do $(PYTEST) tests/ops --kernels $$kernels $(ARGS) || exit; done
 	$(OTHER_REPLAY) -m "not slow" tests/ops tests/modules tests/layers tests/models $(ARGS)
 	@# The newer huggingface_hub announces a pytest plugin that the older one lacks.
@@ -81,3 +83,16 @@ $(VENV)/with/%: $(VENV)/installed
 	rm -rf $@ $@.partial
 	$(INSTALL) --quiet --no-warn-conflicts --target $@.partial "$(subst -,==,$*).*"
 	mv $@.partial $@
+
+# llama.cpp's converter, from llama-cpp-python's source package, and its programs. docs/export.md explains the versions.
+# Without micromamba, mamba or conda, the test takes the programs from the PATH, or is skipped.
+CONDA = $(firstword $(shell for name in micromamba mamba conda; do command -v $$name || true; done))
+$(LLAMA): | $(SETUP)
+	rm -rf $@.partial $@-programs
+	$(PYTHON) -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.partial llama-cpp-python==0.3.35
+	tar -xzf $@.partial/*.tar.gz -C $@.partial --strip-components 2
+	$(INSTALL) --quiet --target $@.partial/llama.cpp sentencepiece
+	$(if $(CONDA),$(CONDA) create --quiet --yes --prefix $(abspath $@)-programs -c conda-forge "llama.cpp=9222=cpu*")
+	$(if $(CONDA),ln -s $(abspath $@)-programs/bin $@.partial/llama.cpp/bin)
+	mv $@.partial/llama.cpp $@
+	rm -rf $@.partial

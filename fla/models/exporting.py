@@ -111,8 +111,7 @@ def exported_config(config: Any) -> Any:
         keys |= {"linear_num_key_heads": config.num_heads, "linear_key_head_dim": config.head_dim}
         keys |= {"linear_num_value_heads": v_heads, "linear_value_head_dim": v_dim}
         keys |= {"num_key_value_heads": attn.get("num_kv_heads", heads), "head_dim": head_dim}
-        keys |= {"rope_parameters": rope, "partial_rotary_factor": 1.0}
-        keys |= {"tie_word_embeddings": bool(config.tie_word_embeddings)}
+        keys |= {"rope_parameters": rope, "tie_word_embeddings": bool(config.tie_word_embeddings)}
     else:
         keys |= {"linear_num_heads": v_heads, "linear_head_dim": v_dim, "num_key_value_heads": heads}
         keys |= {"qk_nope_head_dim": head_dim, "v_head_dim": head_dim, "qk_rope_head_dim": SHARED_KEY_DIM}

@@ -136,7 +136,7 @@ def test_the_folder_has_what_engines_read_and_what_came_with_the_model(name, tmp
     config, names = json.loads(config), load_file("new/target/model.safetensors").keys()
     assert {"model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"} <= names and "auto_map" not in config
     if name == "gdn hybrid":
-        assert config["full_attention_interval"] == 2
+        assert config["full_attention_interval"] == 2 and config["partial_rotary_factor"] == 1
     else:
         assert config["linear_attn_config"]["kda_layers"] == [2] and config["first_k_dense_replace"] == 2
         assert {"model.layers.1.self_attn.q_conv1d.weight", "model.layers.1.self_attn.A_log"} <= names

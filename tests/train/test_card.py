@@ -84,3 +84,10 @@ def test_transformers_own_hybrids_keep_the_keys_and_names_that_engines_read():
     assert names <= load_file("kimi/final/model.safetensors").keys()
     for parent in ("qwen", "kimi"):
         assert run(dataclasses.replace(small_config(steps=1), model={}, init_from=f"{parent}/final")) == [1]
+    run(
+        dataclasses.replace(
+            small_config(steps=1, output="b"), model={"partial_rotary_factor": 0.5}, init_from="qwen/final"
+        )
+    )
+    config = json.loads(Path("b/final/config.json").read_text())
+    assert config["partial_rotary_factor"] == config["rope_parameters"]["partial_rotary_factor"] == 0.5

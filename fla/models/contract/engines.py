@@ -6,11 +6,13 @@ from typing import Any
 
 
 def add_engine_keys(config: Any) -> Any:
-    """Restate, in place, where the softmax and dense layers are. transformers ignores these beside its own lists."""
+    """Restate the config, in place, in the keys of published checkpoints. transformers prefers its own to these."""
     text = config.get_text_config()
     kinds = list(getattr(text, "layer_types", None) or ())
     softmax = [number for number, kind in enumerate(kinds, 1) if kind == "full_attention"]
     if text.model_type in ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"):
+        # SGLang reads only this copy, and otherwise rotates a quarter of each head.
+        text.partial_rotary_factor = text.rope_parameters.get("partial_rotary_factor", 1.0)
         interval = softmax[0] if softmax else len(kinds) + 1
         if softmax == list(range(interval, len(kinds) + 1, interval)):
             text.full_attention_interval = interval
