@@ -1,4 +1,5 @@
 # FSDP2 on several nodes. On each, add --machine_rank R (from 0) and --main_process_ip with node 0's address.
+# Give the trainer shard_size=8 to shard within each node and replicate across them.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

@@ -170,6 +170,7 @@ def _describe(trainer: Trainer) -> str:
     config, processes, device = trainer.config, trainer.processes, trainer.device
     name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     kind = " (FSDP2)" if processes.sharded else " (DDP)" if processes.count > 1 else ""
+    kind += f", sharded over {processes.shard_size}" if config.shard_size else ""
     kind += f", {processes.team_size} to a sequence" if processes.team_size > 1 else ""
     kind += ", with CUDA graphs" if trainer.is_graphed else ""
     attention = f", attention: {trainer.attention}" if trainer.attention else ""

@@ -1,33 +1,26 @@
-"""Saves and loads a run's state. A checkpoint is a model folder with the optimizer's moments and training.json.
+"""What a checkpoint holds, whether it is whole, and how it is loaded. `saver.py` writes it.
 
-Tensors are stored whole, so any number of processes can load them.
+It is a model folder with the optimizer's state, config.yaml and training.json. Any number of processes can load it.
 """
 
+import contextlib
 import hashlib
 import json
-import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from fla.cli.atomic import atomic_folder
 from fla.data.order import Place
-from fla.data.tokenizer import document_marks, to_publish
 from fla.models.contract import saving
-from fla.models.contract.limits import limits_of, record_length
 from fla.models.contract.loading import load_model
-from fla.train.card import write_card
-from fla.train.config import TrainConfig
+from fla.train import moments
 from fla.train.optim import Optimizers
-from fla.train.parallel import Processes
-from fla.train.sharding import fill, whole
+from fla.train.sharding import fill
 
 FORMAT = 4
 # Version 0.9 began recipe 2, which balances experts and trains a start token that is also the padding token.
@@ -91,7 +84,7 @@ def _as_json(record: Any) -> Any:
 
 
 def has_optimizer(folder: Path) -> bool:
-    return (folder / "exp_avg.safetensors").exists()
+    return (folder / moments.FOLDER).is_dir() or (folder / "exp_avg.safetensors").exists()
 
 
 def progress_or_none(folder: Path) -> Progress | None:
@@ -111,18 +104,29 @@ def _with_sources(fields: dict[str, Any]) -> dict[str, Any]:
     return {"data_rules": 1, "sources": [source]} | fields
 
 
-def damage_of(folder: Path, only: str | None = None) -> Damaged | None:
-    """None if the files, or `only` one, are whole. Format 1 has no checksums, so only a cut shows."""
+def write_progress(folder: Path, progress: Progress, checksums: Mapping[str, str]) -> None:
+    """It lists the files that the folder has by now."""
+    names = sorted({*checksums, *(path.name for path in folder.iterdir() if path.is_file())})
+    fields = {"format_version": FORMAT} | _as_json(
+        progress._replace(files=names, sha256=dict(sorted(checksums.items())))
+    )
+    (folder / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+def damage_of(folder: Path, only_weights: bool = False) -> Damaged | None:
+    """None if the files are whole. Format 1 has no checksums, so only a cut shows."""
     try:
         progress = read_progress(folder)
     except Damaged as damage:
         return damage
-    if missing := [name for name in progress.files if only in (None, name) and not (folder / name).exists()]:
+    tensors = [*progress.sha256] or [f"{x}.safetensors" for x in ("model", "exp_avg", "exp_avg_sq")]
+    tensors = tensors if progress.sha256 or folder.name != "final" else tensors[:1]
+    names = sorted({*tensors, "config.json", "tokenizer_config.json", *(path.name for path in folder.glob("*.json"))})
+    if only_weights:  # Their owner may have saved them anew under other names.
+        names = tensors = [name for name in tensors if name.startswith("model") and (folder / name).exists()]
+    elif missing := [name for name in progress.files if not (folder / name).exists()]:
         return Damaged(folder, f"{missing[0]} is missing")
-    expected = {name: checksum for name, checksum in progress.sha256.items() if only in (None, name)}
-    needed = ["config.json", "tokenizer_config.json", "model.safetensors"]
-    needed += [] if folder.name == "final" else ["exp_avg.safetensors", "exp_avg_sq.safetensors"]
-    for name in [only] if only else sorted({*needed, *expected, *(path.name for path in folder.glob("*.json"))}):
+    for name in names:
         try:
             if name.endswith(".json"):
                 json.loads((folder / name).read_bytes())
@@ -130,105 +134,54 @@ def damage_of(folder: Path, only: str | None = None) -> Damaged | None:
                 safe_open(folder / name, "pt")
         except (OSError, ValueError, SafetensorError) as error:
             return Damaged(folder, f"{name}: {error}")
-    found = _checksums(folder, expected)
-    changed = [name for name in expected if found[name] != expected[name]]
+    summed = [name for name in tensors if name in progress.sha256]
+    with ThreadPoolExecutor() as pool:
+        found = zip(summed, pool.map(checksum, (folder / name for name in summed)), strict=True)
+        changed = [name for name, own in found if own != progress.sha256[name]]
     return Damaged(folder, f"{changed[0]} does not match its checksum") if changed else None
 
 
-def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
-    def checksum(name: str) -> str:
-        with open(folder / name, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(names, pool.map(checksum, names), strict=True))
-
-
-class Contents(NamedTuple):
-    """What every save of a run holds."""
-
-    model: Any
-    tokenizer: PreTrainedTokenizerBase
-    config: TrainConfig
-    untrained: saving.Untrained
-
-
-def save(
-    folder: Path, progress: Progress, contents: Contents, processes: Processes, optimizers: Optimizers | None = None
-) -> None:
-    """Every process must call this; the first one writes. With no optimizers the result is just a model folder."""
-    model, tokenizer, run, untrained = contents
-    tokenizer = tokenizer if optimizers else to_publish(tokenizer, limits_of(model.config).max_length)
-    # Gathered first: an error halfway through the writing must not leave the others in a collective call.
-    files = {kind: _on_host(tensors, processes) for kind, tensors in _files(model, optimizers).items()}
-
-    def write() -> None:
-        for name, _ in model.named_parameters():  # A buffer may be a mask of -inf.
-            if not files["model"][name].isfinite().all():
-                raise FloatingPointError(f"{name} is not finite after step {progress.step}")
-        config, others, pad = saving.config_to_save(model), dict(untrained.files), tokenizer.pad_token_id
-        is_given = (
-            run.init_from
-            or run.fork_from
-            or run.model.keys() & {"built", "max_position_embeddings", "model_max_length"}
-        )
-        record_length(config, run.seq_len, is_only=not is_given)
-        if optimizers is None:
-            # Not in a checkpoint, whose config may go on with the run: that token's embedding would no longer train.
-            if pad is not None and getattr(text := config.get_text_config(), "pad_token_id", None) is None:
-                text.pad_token_id = pad
-            config, files["model"] = saving.published(model, config, files["model"], untrained)
-            others.pop(saving.WHOLE_CONFIG, None)
-        else:
-            others["config.yaml"] = run.to_yaml().encode()
-            files.update({saving.UNTRAINED: untrained.tensors} if untrained.tensors else {})
-        with atomic_folder(folder) as partial:
-            try:
-                for kind, tensors in files.items():
-                    save_file(tensors, partial / f"{kind}.safetensors", metadata={"format": "pt"})
-                for name, content in others.items():
-                    (partial / name).write_bytes(content)
-                saving.save_config(partial, model, config, document_marks(tokenizer)[1] if pad is None else pad)
-                tokenizer.save_pretrained(partial)
-            except Exception as error:  # safetensors has a class of its own for a full disk, and tokenizers none.
-                advice = "if the disk is full, make room or lower keep_checkpoints, and the run resumes"
-                raise OSError(f"{folder} could not be written: {error}; {advice}") from error
-            names = sorted(path.name for path in partial.iterdir())
-            if optimizers is None:  # The record does not list it, so its owner may edit or delete it.
-                write_card(partial, model, run, progress.sources, folder.parent / "metrics.jsonl")
-            record = progress._replace(files=names, sha256=_checksums(partial, [f"{x}.safetensors" for x in files]))
-            fields = {"format_version": FORMAT} | _as_json(record)
-            (partial / "training.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-            for path in partial.glob("*.safetensors"):  # Some releases of safetensors let only the owner read.
-                shutil.copymode(partial / "training.json", path)
-
-    processes.on_main(write)
+def checksum(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def load(folder: Path, model: Any, optimizers: Optimizers | None = None) -> None:
     """Fill the model and new optimizers. Each process keeps its own shards."""
-    for name, tensors in _files(model, optimizers).items():
-        try:
-            with safe_open(folder / f"{name}.safetensors", "pt") as file:
-                if optimizers is None and tensors.keys() - file.keys():  # final/ has the layout of `save_pretrained`.
-                    saved = load_model(folder, kind=saving.class_of(model), config=model.config, dtype=torch.float32)
-                    fill(tensors, saved.state_dict().__getitem__)
-                else:
+    weights = stored_weights(model)
+    try:
+        with _reading(folder) as stored:
+            if optimizers is None and weights.keys() - stored.keys():  # final/ has the layout of `save_pretrained`.
+                saved = load_model(folder, kind=saving.class_of(model), config=model.config, dtype=torch.float32)
+                fill(weights, saved.state_dict().__getitem__)
+            else:
+                fill(weights, lambda name: stored[name].get_tensor(name))
+        if optimizers is None:
+            return
+        if (folder / moments.FOLDER).is_dir():
+            moments.load(folder, optimizers)
+        else:  # Formats 1 to 3 have whole tensors, in a file for each kind.
+            for kind, tensors in optimizers.moments().items():
+                with safe_open(folder / f"{kind}.safetensors", "pt") as file:
                     fill(tensors, file.get_tensor)
-        except (OSError, SafetensorError) as error:
-            raise ValueError(f"{folder} does not fit this run: {name}.safetensors: {error}") from None
-    if optimizers:
-        optimizers.set_steps_done(read_progress(folder).step)
+    except KeyError as error:
+        raise ValueError(f"{folder} does not fit this run: it has no weight {error}") from None
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise ValueError(f"{folder} does not fit this run: {error}") from None
+    optimizers.set_steps_done(read_progress(folder).step)
 
 
-def _files(model: Any, optimizers: Optimizers | None) -> dict[str, dict[str, Tensor]]:
-    """The model's has the parameters, a tied one once, and the buffers that do not follow from the config."""
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[dict[str, Any]]:
+    """The open file of each weight."""
+    names = [name for name in read_progress(folder).sha256 if name.startswith("model")] or ["model.safetensors"]
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(safe_open(folder / name, "pt")) for name in names]
+        yield {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+
+def stored_weights(model: Any) -> dict[str, Tensor]:
+    """The parameters, a tied one once, and the buffers that do not follow from the config."""
     kept = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in kept}
-    return {"model": dict(model.named_parameters()) | buffers} | (optimizers.moments() if optimizers else {})
-
-
-def _on_host(tensors: Mapping[str, Tensor], processes: Processes) -> dict[str, Tensor]:
-    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    # Copied even on a CPU, since safetensors refuses tensors that share memory.
-    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in gathered if processes.is_main}
+    return dict(model.named_parameters()) | buffers

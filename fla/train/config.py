@@ -48,6 +48,7 @@ class TrainConfig:
     batch_size: int = 16
     micro_batch_size: int | None = None
     context_parallel: int = 1
+    shard_size: int | None = None
     seed: int = 0
 
     optimizer: str = "adamw"
@@ -112,7 +113,10 @@ class TrainConfig:
 
 _LIMITS = {
     ("steps", "batch_size", "micro_batch_size", "max_tokens", "eval_tokens"): ("at least 1", lambda x: x >= 1),
-    ("save_every", "keep_checkpoints", "eval_every", "context_parallel"): ("at least 1", lambda x: x >= 1),
+    ("save_every", "keep_checkpoints", "eval_every", "context_parallel", "shard_size"): (
+        "at least 1",
+        lambda x: x >= 1,
+    ),
     ("warmup_steps", "decay_steps"): ("at least 0", lambda x: x >= 0),
     ("seq_len",): ("at least 2", lambda x: x >= 2),
     ("learning_rate", "max_grad_norm", "peak_tflops"): ("above 0 and finite", lambda x: 0 < x < math.inf),

@@ -29,6 +29,7 @@ _PATH_KEYS = ("data", "tokenizer", "init_from", "fork_from")
 _FREE_KEYS = {
     *("output", "micro_batch_size", "context_parallel", "gradient_checkpointing", "compile", "timeout_minutes"),
     *("save_every", "keep_checkpoints", "eval_every", "eval_data", "trackers", "peak_tflops", "imports", "cuda_graphs"),
+    "shard_size",
 }
 # These say where the text is, and how it is mixed. A checkpoint's digest proves that it is the same.
 _SOURCE_KEYS = {"data", *OPTIONS}

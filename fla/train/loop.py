@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import time
@@ -23,7 +24,6 @@ from fla.data.mix import Mix
 from fla.models.contract import Packing, configs, drive
 from fla.models.contract.flops import FlopCounter
 from fla.models.contract.limits import limits_of
-from fla.models.contract.saving import read_untrained
 from fla.ops.backend import resolve_impl
 from fla.reporting.plot import save_plot
 from fla.train import checkpoints, graphs, usage
@@ -33,6 +33,7 @@ from fla.train.folder import RunFolder, check_output, take_folder
 from fla.train.optim import Optimizers, learning_rate_at
 from fla.train.origin import Origin
 from fla.train.parallel import Processes
+from fla.train.saver import Saver
 from fla.train.sharding import reshard, whole
 from fla.train.trackers import check_trackers, log, start_trackers
 
@@ -97,8 +98,7 @@ class Trainer:
             reshard(self.model)
             self._replica = processes.wrap(self.model, driver.has_unused)
             self._optimizers = Optimizers(self.model, config)
-        untrained = read_untrained(origin.init_from if processes.is_main else None, self.model)
-        self._contents = checkpoints.Contents(self.model, self.tokenizer, config, untrained)
+        self._saver = Saver(self.model, self.tokenizer, config, origin.init_from, processes)
         self.attention, self._experts = driver.attention, ExpertLoad(self.model, processes)
         self._count_flops = FlopCounter(self.model)
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
@@ -139,6 +139,10 @@ class Trainer:
         """Have `run` save a checkpoint after the step under way, and end. One process's call stops them all."""
         self._stop_asked = True
 
+    def wait_for_checkpoint(self) -> None:
+        """Wait until the checkpoint that is being written, if any, is complete. `run` does so before it ends."""
+        self._saver.wait()
+
     def run(self) -> Iterator[dict[str, Any]]:
         """Train, yielding each step's line of metrics.jsonl, and then save final/."""
         config, folder, is_main = self.config, self._folder, self.processes.is_main
@@ -147,6 +151,7 @@ class Trainer:
         self._started = True
         with contextlib.ExitStack() as stack:
             stack.callback(folder.release)
+            stack.callback(self._saver.wait)
             # If DDP outlived its process group, it would end gloo's threads while holding the GIL, and could deadlock.
             stack.callback(delattr, self, "_replica")
             if self._finished:
@@ -179,7 +184,7 @@ class Trainer:
                     self._save_checkpoint()
                 yield metrics
             if self.step == config.steps:
-                checkpoints.save(folder.final, self._record(), self._contents, self.processes)
+                self._saver.save_final(folder.final, self._record())
 
     def _record(self) -> checkpoints.Progress:
         sequences = (self.step - self._progress.start.step) * self.config.batch_size
@@ -207,7 +212,8 @@ class Trainer:
         self._optimizers.step(learning_rate)
         expert_load = self._experts.end_step(learning_rate if self._balances else 0)
 
-        own = [usage.peak_memory(self.device), flops, loss.item(), self._stop_asked]  # This waits for the device.
+        stops_here = self._stop_asked or self._saver.has_failed  # Then all learn why, when they next save.
+        own = [usage.peak_memory(self.device), flops, loss.item(), stops_here]  # This waits for the device.
         gathered = processes.gather(torch.tensor(own, dtype=torch.float64, device=self.device))
         peaks, all_flops, losses, stops = gathered.T.cpu()
         self._stopping = bool(stops.any())
@@ -259,9 +265,10 @@ class Trainer:
         folder, processes = self._folder, self.processes
         if processes.is_main:
             atomic.flush(folder.metrics)  # No checkpoint is to be ahead of the metrics.
-        path = folder.checkpoint(self.step)
-        checkpoints.save(path, self._record(), self._contents, processes, self._optimizers)
-        processes.on_main(lambda: folder.prune(self.config.keep_checkpoints))
+        prune = functools.partial(folder.prune, self.config.keep_checkpoints)
+        self._saver.begin(folder.checkpoint(self.step), self._record(), self._optimizers, then=prune)
+        if self._stopping or self.step == self.config.steps:
+            self._saver.wait()
         self._plot()
 
     def _plot(self) -> None:

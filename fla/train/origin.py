@@ -103,14 +103,13 @@ class Origin:
         if not processes.sharded:
             return model.to(processes.device)
         # Not through accelerate, which skips FSDP on a CPU: this way a CPU tests what a GPU runs.
-        shard(model, drive(model).blocks("FSDP2"), processes.device, processes.reshards, parked)
+        options = processes.reshards, parked, processes.shard_size, processes.precision != "float32"
+        shard(model, drive(model).blocks("FSDP2"), processes.device, *options)
         return model
 
     def _check_parent(self) -> None:
         """Check the weights in `init_from`, if an earlier run wrote them and this one reads them."""
-        parent, weights = Path(str(self.init_from)).expanduser(), "model.safetensors"
-        is_ours = (
-            not (self.saved or self.forked) and (parent / "training.json").is_file() and (parent / weights).is_file()
-        )
-        if is_ours and (damage := checkpoints.damage_of(parent, only=weights)):
+        parent = Path(str(self.init_from)).expanduser()
+        is_ours = not (self.saved or self.forked) and (parent / "training.json").is_file()
+        if is_ours and (damage := checkpoints.damage_of(parent, only_weights=True)):
             raise ValueError(f"{damage}; copy it again; if you changed it on purpose, {DISOWN}")

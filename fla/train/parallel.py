@@ -31,7 +31,7 @@ _LAUNCHER_SETTINGS = {
     "ACCELERATE_DYNAMO_BACKEND": (("no",), "set the key compile instead"),
     "ACCELERATE_USE_DEEPSPEED": (("false",), "use DDP or FSDP2"),
     "ACCELERATE_USE_MEGATRON_LM": (("false",), "use DDP or FSDP2"),
-    "ACCELERATE_USE_PARALLELISM_CONFIG": (("false",), "use DDP or FSDP2"),
+    "ACCELERATE_USE_PARALLELISM_CONFIG": (("false",), "set the keys shard_size and context_parallel instead"),
     "FSDP_VERSION": (("2",), "set fsdp_version to 2"),
     "FSDP_RESHARD_AFTER_FORWARD": (("true", "false"), "set fsdp_reshard_after_forward to true or false"),
     "FSDP_ACTIVATION_CHECKPOINTING": (("false",), "set the key gradient_checkpointing instead"),
@@ -101,6 +101,13 @@ class Processes:
         self.reshards = _launched("FSDP_RESHARD_AFTER_FORWARD") != "false"
         if self.sharded and not dist.is_initialized():
             dist.init_process_group("gloo" if cpu else "nccl", store=dist.HashStore(), rank=0, world_size=1)
+        if config.shard_size and not self.sharded:
+            raise ValueError("shard_size is for FSDP2; launch with it, or set shard_size=null")
+        self.shard_size = (config.shard_size or self.count) if self.sharded else 1
+        if self.count % self.shard_size:
+            raise ValueError(f"shard_size ({self.shard_size}) must divide the number of processes ({self.count})")
+        if self.count > 1:  # The threads that save must neither use the GPU nor come between training's collectives.
+            self._background = dist.new_group(timeout=timeout, backend="gloo" if "nccl" in dist.get_backend() else None)
 
         self.team_size, self.team = config.context_parallel, None
         self.teams, rest = divmod(self.count, self.team_size)
@@ -167,6 +174,21 @@ class Processes:
         if outcome[1] is not None:
             raise outcome[1]
         return outcome[0]
+
+    def in_background(self, function: Callable[[], T]) -> list[T]:
+        """For a thread beside the training: run on every process, and get all their results or the first error."""
+        if self.count == 1:
+            return [function()]
+        outcomes: list[Any] = [None] * self.count
+        try:
+            outcome: Any = function()
+        except Exception as error:  # The others wait, whatever it is.
+            outcome = error
+        dist.all_gather_object(outcomes, outcome, self._background)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
 
     def leave(self) -> None:
         if dist.is_initialized():

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
 
 class Parked(TorchFunctionMode):
@@ -72,20 +73,40 @@ def _bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, reshards: bool, parked: Parked) -> None:
-    """In place, over all processes, with the first one's values. The weights may be anywhere, or parked."""
+def shard(
+    model: nn.Module,
+    blocks: list[nn.Module],
+    device: torch.device,
+    reshards: bool,
+    parked: Parked,
+    size: int | None = None,
+    in_bf16: bool = False,
+) -> None:
+    """In place, with the first process's values. The weights may be anywhere, or parked.
+
+    Each `size` neighbouring processes hold one copy. With `in_bf16`, the blocks' matrices are gathered in bf16.
+    """
     weights: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
         weights[name] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
         torch.utils.swap_tensors(parameter, weights[name])  # Tied weights stay so.
     buffers = dict(model.named_buffers(remove_duplicate=False))
 
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    # Autocast lowers the precision. Gathering in bf16 would also round A_log and dt_bias.
-    policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+    copies = dist.get_world_size() // (size := size or dist.get_world_size())
+    shape, names = ((copies, size), ("replicate", "shard")) if copies > 1 else ((size,), None)
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+    exact = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+    halved = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    # A unit has one dtype. So a block leaves its gates, norms and filters to the root, which finds them in this list.
+    left = nn.ParameterList()
     for block in blocks:
-        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
-    fully_shard(model, mesh=mesh, mp_policy=policy)
+        small = _beside_matrices(block) if in_bf16 else None
+        policy = exact if small is None else halved
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards, ignored_params=set(small or ()))
+        left.extend(small or ())
+    model.add_module("left_by_blocks", left)
+    fully_shard(model, mesh=mesh, mp_policy=exact)
+    del model.left_by_blocks
     model.to_empty(device=device)
 
     def first_ones(name: str) -> Tensor:
@@ -95,6 +116,19 @@ def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, resha
         return tensor
 
     fill(dict(model.named_parameters()) | dict(model.named_buffers(remove_duplicate=False)), first_ones)
+
+
+def _beside_matrices(block: nn.Module) -> list[nn.Parameter] | None:
+    """The parameters that a pass may read in float32, as a router's. None if they are too large to stay whole."""
+    matrices = set()
+    for name, module in block.named_modules():
+        if isinstance(module, nn.Linear | Conv1D) and not {"gate", "router"} & set(name.split(".")):
+            matrices.add(module.weight)
+        elif name.endswith("experts"):
+            matrices.update(p for p in module.parameters(False) if p.ndim == 3)
+    rest = [p for p in block.parameters() if p not in matrices]
+    is_small = sum(map(torch.numel, rest)) <= max(2**20, sum(map(torch.numel, matrices)) // 10)
+    return rest if matrices and is_small else None
 
 
 @torch.no_grad()

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fla.data import shards
-from fla.train import Trainer
+from fla.train import Trainer, load_config, moments
 from fla.train.origin import Origin
 from fla.train.parallel import Processes
 from fla.train.sharding import Parked, shard, whole
@@ -167,6 +167,42 @@ def train_with_a_late_folder(tries):
             return str(error)
 
 
+def gathered_dtypes(config):
+    """Of the parameters as a bf16 run's first block reads them, and of the gradients that the processes reduce."""
+    trainer, found = Trainer(dataclasses.replace(config, precision="bf16", steps=1, output=None)), {"reduced": []}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "reduce_scatter" in str(op):
+                found["reduced"].append(str(args[0].dtype))
+            return op(*args, **kwargs or {})
+
+    def note(block, args):
+        found.update({name: str(parameter.dtype) for name, parameter in block.named_parameters()})
+
+    for block in trainer.model.model.layers:
+        block.register_forward_pre_hook(note)
+    with Watch():
+        list(trainer.run())
+    return found
+
+
+def train_with_a_full_disk():
+    """The second process cannot write its part of the second checkpoint. Returns the error and the last step."""
+    write = moments.Staged.write
+
+    def failing(staged, folder):
+        if dist.get_rank() and "step-00000004" in folder.name:
+            raise OSError("No space left on device")
+        return write(staged, folder)
+
+    trainer = Trainer(small_config(steps=20, save_every=2, keep_checkpoints=1, output="full"))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError) as caught:
+        patch.setattr(moments.Staged, "write", failing)
+        list(trainer.run())
+    return str(caught.value), trainer.step
+
+
 def main():
     shards.SHARD_TOKENS = 9 * 8
     Processes(small_config(timeout_minutes=45))
@@ -186,6 +222,13 @@ def main():
         found["sharded"][mode] = sorted({isinstance(parameter, DTensor) for parameter in trainer.model.parameters()})
         found[f"moved to {mode}"] = [Trainer(MOVED).step, train(MOVED, stop=4 if mode == "ddp" else 6).step]
     found["whole at once"] = {name: most_whole_at_once(config) for name, config in DEEP.items()}
+    for name, first, second in (("qwen", 1, None), ("muon", None, 1)):
+        config = dataclasses.replace(RUNS[name], output=f"replicated-{name}")
+        assert train(dataclasses.replace(config, shard_size=first), stop=2).step == 2
+        train(dataclasses.replace(config, shard_size=second))
+    train(load_config(fork_from="moved/checkpoints/step-00000004", output="forked"))
+    found["dtypes"] = {name: gathered_dtypes(RUNS[name]) for name in ("bf16", "qwen", "experts")}
+    found["failed save"] = train_with_a_full_disk()
     for name in ("qwen", "muon"):
         train(config := dataclasses.replace(RUNS[name], output=f"resumed-{name}"), stop=2)
         train(config)

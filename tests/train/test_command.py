@@ -105,9 +105,9 @@ def test_bad_input_ends_the_command_before_it_makes_a_folder(on_cpu, monkeypatch
         (100, 1, "cache/tokens/"),
         (500, 1, "out/config.yaml"),
         (1000, 9, "out/metrics.jsonl"),
-        (2000, 1, "out/checkpoints/step-00000001"),  # The weights,
-        (5000, 1, "out/checkpoints/step-00000001"),  # and then the tokenizer.
-        (9000, 1, "out/loss.png"),
+        (2000, 1, "out/checkpoints/step-00000001"),  # The tokenizer,
+        (9000, 1, "out/checkpoints/step-00000001"),  # and then the optimizer's state.
+        (16000, 1, "out/loss.png"),
     ],
 )
 def test_a_failed_write_names_its_path(on_cpu, monkeypatch, capsys, size, steps, path):
@@ -195,9 +195,9 @@ def test_sigterm_saves_and_a_kill_in_a_save_loses_nothing(on_cpu):
     assert f"stopped after step {done} " in printed
     assert Path(f"out/checkpoints/step-{done:08}/training.json").exists()
 
-    die = "import os, fla.models.contract.saving as s, fla.train.__main__ as m; s.save_config = lambda *_: os._exit(9)"
+    die = "import os, fla.train.saver as s, fla.train.__main__ as m; s.write_progress = lambda *_: os._exit(9)"
     finish(start("-c", f"{die}; m.main()", *command[2:]), 9)
-    assert len(list(Path("out/checkpoints").glob("*.partial/*.safetensors"))) == 3
+    assert len(list(Path("out/checkpoints").glob("*.partial/**/*.safetensors"))) == 2
     main(command[2:])
     main(["run.yaml", "--output", "unbroken"])
     for line, expected in zip(read_metrics("out"), read_metrics("unbroken"), strict=True):

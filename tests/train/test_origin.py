@@ -63,6 +63,15 @@ def test_a_stored_run_opens_whole(version):
     finish_stored()
 
 
+def test_a_fork_that_two_processes_stored_in_shards_opens_whole():
+    copy_stored(4)
+    checkpoint = Path("run/checkpoints/step-00000003")
+    stored = {name: x for path in checkpoint.glob("model-*") for name, x in load_file(path).items()}
+    weights = dict(AutoModelForCausalLM.from_pretrained(checkpoint).named_parameters())
+    torch.testing.assert_close(weights, stored, rtol=0, atol=0)
+    finish_stored()
+
+
 def test_a_run_of_format_1_resumes_with_other_free_keys_and_counts_its_seconds():
     copy_stored()
     os.rename("corpus.jsonl", "moved.jsonl")
@@ -175,6 +184,7 @@ def test_a_new_run_takes_nothing_from_one_that_is_under_way():
     running = Trainer(config := continued("parent/final", save_every=1))
     steps = running.run()
     next(steps)
+    running.wait_for_checkpoint()
     shutil.rmtree("parent")  # As if it were a hub name, for which a run that resumes takes its own checkpoint.
     with pytest.raises(FileNotFoundError, match="parent/final is not a folder"):
         Trainer(config)
@@ -243,7 +253,7 @@ def test_an_older_run_that_is_found_by_its_tokens_keeps_its_held_out_text(versio
 
 def test_init_from_checks_the_weights_of_a_run():
     run(small_config(steps=1, output="parent"))
-    os.remove("parent/checkpoints/step-00000001/exp_avg.safetensors")
+    shutil.rmtree("parent/checkpoints/step-00000001/optimizer")
     Trainer(continued("parent/checkpoints/step-00000001"))
     zero_tail("parent/final/model.safetensors")
     with pytest.raises(ValueError, match=r"parent/final is damaged \(model.safetensors .* delete its training.json"):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import time
 from pathlib import Path
 
 import filelock
@@ -119,6 +120,91 @@ def test_ddp_does_not_outlive_its_run(launched):
 
 def test_fsdp_rounds_nothing_that_ddp_does_not(launched):
     assert_close(launched[0] / "fsdp-bf16", launched[0] / "ddp-bf16", 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "halved", "exact"),
+    [
+        ("bf16", ["q_proj.weight", "o_proj.weight", "down_proj.weight"], ["A_log", "dt_bias", "conv1d.weight"]),
+        ("qwen", ["in_proj_qkv.weight", "up_proj.weight"], ["A_log", "dt_bias", "norm.weight"]),
+        ("experts", ["experts.gate_up_proj"], ["A_log", "mlp.gate.weight"]),
+    ],
+)
+def test_fsdp_gathers_the_matrices_in_bf16_and_keeps_the_gates_and_the_reduction(launched, name, halved, exact):
+    found = launched[1][0]["dtypes"][name]
+    for endings, dtype in ((halved, "torch.bfloat16"), (exact, "torch.float32")):
+        for ending in endings:
+            assert {own for key, own in found.items() if key.endswith(ending)} == {dtype}, ending
+    assert set(found["reduced"]) == {"torch.float32"}
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("qwen", 1e-4), ("muon", 2e-3)])
+def test_a_run_moves_between_replicas_and_shards(launched, name, tolerance):
+    assert_close(launched[0] / f"replicated-{name}", launched[0] / f"ddp-{name}", tolerance)
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+@pytest.mark.parametrize("name", ["hybrid", "experts"])
+def test_each_process_writes_half_of_a_checkpoint_that_transformers_loads(launched, mode, name):
+    (checkpoint,) = (folder := launched[0] / f"{mode}-{name}").glob("checkpoints/*")
+    loaded, final = (AutoModelForCausalLM.from_pretrained(path) for path in (checkpoint, folder / "final"))
+    torch.testing.assert_close(loaded.state_dict(), final.state_dict(), rtol=0, atol=0)
+    count = final.num_parameters()
+    for pattern, total in (("model-*.safetensors", count), ("optimizer/*", 2 * count)):
+        sizes = [sum(map(torch.numel, load_file(path).values())) for path in checkpoint.glob(pattern)]
+        assert sizes == pytest.approx([total / 2] * 2, rel=0.02)
+
+
+def test_a_save_that_fails_on_one_process_stops_all_and_costs_no_checkpoint(launched):
+    (error, step), other = column(launched[1], "failed save")
+    assert "full/checkpoints/step-00000004 could not be written: No space" in error
+    assert step in (5, 6) and other == [error, step]
+    assert os.listdir(launched[0] / "full/checkpoints") == ["step-00000002"]
+
+
+def test_shards_fork_a_checkpoint_of_ddp(launched, on_cpu):
+    expected = read_metrics(ranks.train(ranks.MOVED).folder)[4:]
+    assert read_metrics(launched[0] / "forked") == [pytest.approx(line, rel=1e-4) for line in expected]
+
+
+@pytest.mark.slow
+def test_four_processes_shard_in_pairs_and_resume_in_other_shards(on_cpu, monkeypatch):
+    config = small_config(HYBRID, schedule="wsd", warmup_steps=1, decay_steps=0, eval_every=2, output="out")
+    with monkeypatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_FSDP", "true")
+        for count, keys in ((4, ["steps=2", "shard_size=2"]), (3, [])):
+            launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={count}", "--master-port", free_port()]
+            finish(start(*launcher, "-m", "fla.train", write_config(config), *keys))
+    assert_close("out", ranks.train(dataclasses.replace(config, output="one")).folder)
+    assert len(os.listdir("out/checkpoints/step-00000002/optimizer")) == 4
+
+
+@pytest.mark.slow
+def test_a_kill_in_the_middle_of_a_sharded_save_loses_no_checkpoint(on_cpu, monkeypatch):
+    config, port, tasks = small_config(steps=12, save_every=1, keep_checkpoints=1, output="out"), str(free_port()), []
+    for rank in (0, 1):
+        with monkeypatch.context() as patch:
+            for name, value in srun(rank, MASTER_PORT=port, ACCELERATE_USE_FSDP="true").items():
+                patch.setenv(name, value)
+            tasks.append(start("-m", "fla.train", write_config(config, f"{rank}.yaml")))
+    while not Path("out/checkpoints/step-00000004.partial/optimizer").exists() and tasks[0].poll() is None:
+        time.sleep(0.001)
+    for task in reversed(tasks):
+        task.kill()
+    for task in tasks:
+        task.communicate()
+    assert 3 <= (trainer := Trainer(config)).step < 12
+    list(trainer.run())
+    assert_close("out", ranks.train(dataclasses.replace(config, output="one")).folder)
+
+
+def test_shard_size_must_fit_the_launch(on_cpu, monkeypatch):
+    with pytest.raises(ValueError, match="shard_size is for FSDP2"):
+        Trainer(small_config(shard_size=2))
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    with pytest.raises(ValueError, match=r"shard_size \(2\) must divide the number of processes \(1\)"):
+        Trainer(small_config(shard_size=2))
+    torch.distributed.destroy_process_group()
 
 
 def test_a_run_moves_between_one_process_ddp_and_fsdp(launched, on_cpu):

@@ -15,6 +15,8 @@ from tests.train.common import HYBRID, column, read_metrics, run, small_config, 
 
 pytestmark = pytest.mark.usefixtures("on_cpu")  # Where a run repeats bit for bit.
 
+MOMENTS = "optimizer/shard-00001-model-00001-of-00001.safetensors"
+
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
@@ -83,7 +85,8 @@ def test_a_kill_at_any_write_loses_no_checkpoint(monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("rename", "replace", "fsync", "rmdir"):
             patch.setattr(os, name, copying(getattr(os, name)))
-        run(config)
+        for _ in (trainer := Trainer(config)).run():
+            trainer.wait_for_checkpoint()  # A copy, unlike a kill, must not overlap the next write.
     repeated = [len(run(dataclasses.replace(config, output=copy))) for copy in copies.values()]
     assert len(copies) > 8
     assert repeated == sorted(repeated, reverse=True)
@@ -213,6 +216,7 @@ def test_a_non_finite_step_leaves_the_last_checkpoint_intact(when):
     trainer = Trainer(config)
     steps = trainer.run()
     next(steps)
+    trainer.wait_for_checkpoint()
     before = snapshot("out/checkpoints")
     if when == "loss":
         trainer.model.lm_head.weight.data.fill_(math.nan)
@@ -232,7 +236,8 @@ def emptied(path):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("exp_avg.safetensors", zero_tail),
+        (MOMENTS, zero_tail),
+        (MOMENTS, os.remove),
         pytest.param("model.safetensors", os.remove, marks=pytest.mark.slow),
         ("tokenizer.json", os.remove),
         pytest.param("training.json", emptied, marks=pytest.mark.slow),
@@ -280,12 +285,12 @@ def test_a_newer_format_is_no_damage():
     assert checkpoints("out") == ["step-00000001", "step-00000002"]
 
 
-@pytest.mark.parametrize("name", ["model", "exp_avg", "exp_avg_sq"])
+@pytest.mark.parametrize("name", ["model.safetensors", MOMENTS])
 def test_a_run_whose_only_checkpoint_is_damaged_is_refused(name):
     run(config := small_config(save_every=2, output="out"), until=3)
-    zero_tail(f"out/checkpoints/step-00000002/{name}.safetensors")
+    zero_tail(f"out/checkpoints/step-00000002/{name}")
     before = snapshot("out")
-    with pytest.raises(ValueError, match=rf"step-00000002 is damaged \({name}.safetensors does not match"):
+    with pytest.raises(ValueError, match=rf"step-00000002 is damaged \({name} does not match"):
         Trainer(config)
     assert snapshot("out") == before
 
