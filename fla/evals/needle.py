@@ -62,7 +62,8 @@ class _Prompts:
         needle, question, ending = map(self._encode, (NEEDLE.format(key=key), QUESTION, f"{QUESTION} {key}"))
         if (room := length - 1 - len(needle) - len(ending)) < 0:
             raise ValueError(f"a length of {length} is too short: the needle and the question take {length - room}")
-        chosen, distances = [], [0]  # From the question backwards, so that only the first sentence is cut.
+        chosen: list[list[int]] = []
+        distances = [0]  # From the question backwards, so that only the first sentence is cut.
         while distances[-1] < room:
             chosen.append(self._sentences[(index - len(chosen)) % len(self._sentences)][distances[-1] - room :])
             distances.append(distances[-1] + len(chosen[-1]))
@@ -73,7 +74,8 @@ class _Prompts:
 
 def _answer(driver: Driver, ids: list[int], size: int, piece_size: int | None) -> tuple[bool, float]:
     """Whether greedy decoding gives the last `size` tokens, and their loss together."""
-    row, cache, last = torch.tensor([ids], device=driver.model.device), None, []
+    row, cache = torch.tensor([ids], device=driver.model.device), None
+    last: list[torch.Tensor] = []
     for piece in row[:, :-1].split(piece_size or len(ids), dim=1):
         logits, cache = driver.score(piece, cache, piece_size is not None)
         last = [*last[-size:], logits[0, -size:].to(torch.float32, copy=True)]

@@ -48,8 +48,8 @@ def save_panels(path: Path, rows: Sequence[Sequence[Panel]]) -> None:
     if len(lines) > 1:
         with rc_context({"text.parse_math": False}):  # A folder's name may have dollar signs.
             legend = figure.legend(lines.values(), lines, loc="outside right upper")
-        inches = legend.get_window_extent().size / figure.dpi  # The panels keep their room.
-        figure.set_size_inches(width + inches[0], max(height, inches[1] + 0.3))
+        box = legend.get_window_extent()  # The panels keep their room.
+        figure.set_size_inches(width + box.width / figure.dpi, max(height, box.height / figure.dpi + 0.3))
     with writing(path):
         figure.savefig(path)
 

@@ -124,8 +124,10 @@ class Saver:
         own, finite, trained = {}, {}, dict(self._model.named_parameters())  # A buffer may be a mask of -inf.
         for name, tensor in stored_weights(self._model).items():
             tensor = whole(tensor)
-            finite |= {name: tensor.isfinite().all()} if name in trained else {}
-            own |= {name: moments.on_host(tensor)} if owners[name] == self._processes.index else {}
+            if name in trained:
+                finite[name] = tensor.isfinite().all()
+            if owners[name] == self._processes.index:
+                own[name] = moments.on_host(tensor)
         if name := next((name for name, holds in finite.items() if not holds), ""):
             raise FloatingPointError(f"{name} is not finite after step {step}")
         return own

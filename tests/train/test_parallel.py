@@ -193,7 +193,8 @@ def test_a_kill_in_the_middle_of_a_sharded_save_loses_no_checkpoint(on_cpu, monk
         task.kill()
     for task in tasks:
         task.communicate()
-    assert 3 <= (trainer := Trainer(config)).step < 12
+    trainer = Trainer(config)
+    assert 3 <= trainer.step < 12
     list(trainer.run())
     assert_close("out", ranks.train(dataclasses.replace(config, output="one")).folder)
 
