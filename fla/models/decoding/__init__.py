@@ -16,6 +16,7 @@ from fla.models.decoding.stepper import Stepper, is_original
 __all__ = ["Stepper", "free_graphs", "generate", "is_original", "named"]
 
 PLACES = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+PLAIN = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE
 
 
 def named(args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -31,10 +32,7 @@ def generate(stepper: Stepper, stock: Callable, call: dict[str, Any]) -> Any:
         return stock(**call)
     options = {name: x for name, x in call.items() if name not in PLACES}
     config = stepper.model._prepare_generation_config(call.get("generation_config"), **options)[0]
-    is_plain = config.get_generation_mode(call.get("assistant_model")) in (
-        GenerationMode.GREEDY_SEARCH,
-        GenerationMode.SAMPLE,
-    )
+    is_plain = config.get_generation_mode(call.get("assistant_model")) in PLAIN
     asks_stock = config.token_healing or config.is_assistant
     if not is_plain or asks_stock or (config.stop_strings is not None and call.get("tokenizer") is None):
         return stock(**call)

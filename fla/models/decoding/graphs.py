@@ -37,8 +37,7 @@ class Captured(NamedTuple):
 class Graphs:
     """For one call at a time. A graph reads the weights where they lie, and so sees an optimizer's updates."""
 
-    def __init__(self, model: Any, fingerprint: Fingerprint) -> None:
-        self.fingerprint = fingerprint
+    def __init__(self, model: Any) -> None:
         self.holds_keys = False  # Attention that is not ours does, and so its graphs serve only one call.
         self.runner: GraphRunner | None = None
         self.side_stream = torch.cuda.Stream(model.device, priority=-1) if model.device.type == "cuda" else None
@@ -69,7 +68,8 @@ class Graphs:
                 captured = self.capture(stepper.model, run)
             if captured is None:
                 torch.index_select(inputs, 1, rows, out=given)
-                return run()
+                with torch.cuda.device(given.get_device()):
+                    return run()
             found = self.captured[len(rows)] = Captured(self.key, given, *captured)
         torch.index_select(inputs, 1, rows, out=found.inputs)
         with CAPTURING:
@@ -79,9 +79,10 @@ class Graphs:
     def capture(self, model: Any, run: Callable[[], Tensor]) -> tuple[Any, Tensor] | None:
         if self.runner is None:
             return None
+        before = Fingerprint(parts := list(model.children()), unread=UNREAD)
         try:
             captured = self.runner.capture(run)
-            if self.fingerprint.matches(list(model.children())):
+            if before.matches(parts):
                 return captured
             cause = "a module changes its own attributes in each step"
         except RuntimeError as error:
@@ -127,7 +128,7 @@ def checked_out(stepper: Stepper) -> Iterator[Graphs | None]:
     try:
         graphs = kept.idle.pop()
     except IndexError:
-        graphs = Graphs(stepper.model, kept.fingerprint)
+        graphs = Graphs(stepper.model)
     try:
         yield graphs
     finally:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers import DynamicCache, GenerationConfig, StaticCache, cache_utils
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
@@ -51,18 +50,17 @@ class Stepper:
         weight, root = next(self.model.parameters(), None), shallow_copy(self.model)
         if not all(is_harmless(vars(root).pop(name, None)) for name in ("forward", "_original_forward", "own_forward")):
             return False
-        if setting_of("FLA_REPLAY") != "1":
+        is_watched = has_tuned_prompt(root) or has_global_hooks() or has_working_hooks(root)
+        if weight is None or is_watched or is_deepspeed_zero3_enabled() or setting_of("FLA_REPLAY") != "1":
             return False
-        if weight is None or not (runs_kernels(self.impl(), weight) and can_wait(weight)):
-            return False
-        return not (
-            has_tuned_prompt(root) or has_global_hooks() or has_working_hooks(root) or is_deepspeed_zero3_enabled()
-        )
+        return runs_kernels(self.impl(), weight) and can_wait(weight)
 
     def obstacle(self) -> str | None:
         """Why a step's path, which calls few of the modules, would not compute all that the model does."""
         (root, *inner), device, name = self.model.modules(), self.model.device, self.decoder.config._attn_implementation
-        if any(map(is_fsdp_managed_module, (root, *inner))) or any(isinstance(x, DTensor) for x in root.parameters()):
+        if any(map(is_fsdp_managed_module, (root, *inner))) or any(
+            hasattr(x, "device_mesh") for x in root.parameters()
+        ):
             return "its weights are sharded"
         if any(x.device != device for x in root.parameters()):
             return "its weights are on several devices"
@@ -92,9 +90,8 @@ class Stepper:
                 return False
         asks = {name for name, x in call.items() if x is not None and x is not False}
         asks |= {name for name in ("output_hidden_states", "output_attentions") if getattr(config, name)}
-        return (
-            asks <= BY_TOKEN | SETTINGS | OF_THE_PROMPT and input_ids.device == self.model.device and self.suits(call)
-        )
+        is_known = asks <= BY_TOKEN | SETTINGS | OF_THE_PROMPT
+        return is_known and input_ids.device == self.model.device and self.suits(call)
 
     def impl(self) -> Any:
         return self.model.config.impl

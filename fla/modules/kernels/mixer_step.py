@@ -161,10 +161,8 @@ def mixer_step_kernel(
 
     q, k = tl.load(tokens[0] + row * (H * K) + keys), tl.load(tokens[1] + row * (H * K) + keys)
     v = tl.load(tokens[2] + row * (HV * V) + values)
-    g, beta = (
-        load_gate(tokens[3], lane, d, K, spec.per_channel),
-        load_gate(tokens[4], lane, d, K, spec.erase == "channel"),
-    )
+    g = load_gate(tokens[3], lane, d, K, spec.per_channel)
+    beta = load_gate(tokens[4], lane, d, K, spec.erase == "channel")
     w = 1.0 if tokens[5] is None else tl.load(tokens[5] + row * (HV * V) + values).to(tl.float32)
     gate = 0.0 if tokens[6] is None else tl.load(tokens[6] + row * (HV * V) + values).to(tl.float32)
     q, k = convolve(q, windows, 0, d < K, SILU), convolve(k, windows, 1, d < K, SILU)
@@ -223,9 +221,7 @@ def mixer_step(tokens: tuple, layer: Any, weights: Any, gate: Any, norm: Any, dt
     eps, activation = (0.0, None) if norm is None else (norm.eps, norm.activation)
     config = config_of(rows * HV, K, V) | overlap_config(o)
     inputs = tokens, *parts, Gate(decays[0], decays[1], rule.lower_bound), scales
-    scratch, constants = (
-        like(o, rows * HV, 2, V, dtype=torch.float32),
-        (spec, H, W, OPERANDS[dtype], layer.silu or W > 0, activation),
-    )
+    scratch = like(o, rows * HV, 2, V, dtype=torch.float32)
+    constants = spec, H, W, OPERANDS[dtype], layer.silu or W > 0, activation
     launch(mixer_step_kernel, rows * HV, *inputs, o, scratch, *where, eps, *constants, **config)
     return o
