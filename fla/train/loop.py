@@ -96,6 +96,7 @@ class Trainer:
             )
             driver.prepare(packing)
             reshard(self.model)
+            self.model.zero_grad()  # The probe's may be left on the shards, if it ended with the weights gathered.
             self._replica = processes.wrap(self.model, driver.has_unused)
             self._optimizers = Optimizers(self.model, config)
         self._saver = Saver(self.model, self.tokenizer, config, origin.init_from, processes)

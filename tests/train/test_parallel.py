@@ -22,6 +22,7 @@ from tests.train.common import (
     ROOT,
     column,
     finish,
+    foreign_config,
     free_port,
     read_metrics,
     small_config,
@@ -197,6 +198,15 @@ def test_a_kill_in_the_middle_of_a_sharded_save_loses_no_checkpoint(on_cpu, monk
     assert 3 <= trainer.step < 12
     list(trainer.run())
     assert_close("out", ranks.train(dataclasses.replace(config, output="one")).folder)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_fsdp_starts_a_model_with_a_table_of_positions_without_the_probes_gradients(on_cpu, monkeypatch, precision):
+    config = foreign_config("gpt2", steps=2, precision=precision, gradient_checkpointing=True)
+    plain = ranks.train(config)
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    (sharded := ranks.train(config)).processes.leave()
+    assert_close(sharded.folder, plain.folder)
 
 
 def test_shard_size_must_fit_the_launch(on_cpu, monkeypatch):

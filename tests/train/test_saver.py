@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from fla.train import Trainer, moments, saver
-from tests.train.common import column, read_metrics, run, small_config
+from tests.train.common import column, foreign_config, model_config, read_metrics, run, small_config
 from tests.train.test_resume import assert_same_run, checkpoints
 
 
@@ -75,3 +76,18 @@ def test_graphs_are_captured_and_replayed_during_saves():
     assert run(config, until=4) + run(config) == [1, 2, 3, 4, 5, 6]
     run(dataclasses.replace(config, save_every=None, output="unbroken"))
     assert column(read_metrics("out"), "loss") == pytest.approx(column(read_metrics("unbroken"), "loss"), rel=1e-3)
+
+
+def test_a_scalar_parameter_resumes(on_cpu):
+    def finish(output, stops):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(model_config(foreign_config("llama").model))
+        model.gain = torch.nn.Parameter(torch.tensor(1.0))
+        model.model.norm.register_forward_hook(lambda module, args, output: output * model.gain)
+        trainer = Trainer(small_config(steps=3, output=output), model=model)
+        if stops:
+            trainer.stop()
+        list(trainer.run())
+        return model.gain.item()
+
+    assert 1 != finish("out", stops=True) != finish("out", stops=False) == finish("unbroken", stops=False)
