@@ -8,6 +8,7 @@ model:
   head_dim: 128
   gate_bias: false
   norm_eps: 1e-5
+  initializer_range: 0.028
   intermediate_size: 1920
   attn:
     layers: [3, 7, 11, 15, 19, 23]

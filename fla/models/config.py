@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from fla.layers.delta import MODES, DeltaLayer, value_heads
 from fla.layers.kda import KimiDeltaAttention
-from fla.models.helpers import save_with_helpers
+from fla.models.helpers import MISSING, save_with_helpers
 from fla.modules.backend import IMPLS
 from fla.modules.mlp import mlp_width
 from fla.utils import check_choice, check_flags, check_positive, check_sizes
@@ -28,13 +28,9 @@ FLAG_TYPES = (bool, bool | None, "bool", "bool | None")  # transformers leaves i
 LOADER_MODULE = "modeling_fla"
 LOADER = '''"""Lets `trust_remote_code=True` find the model in the fla-delta package, which must be installed."""
 
-try:  # transformers would otherwise advise installing "fla", which is another project.
+try:
     from fla.models import {name}Config, {name}ForCausalLM, {name}Model
-except ModuleNotFoundError as error:
-    raise ImportError(
-        f"This model needs the package fla-delta, which is imported as fla ({{error}}). "
-        "Run `pip install .` in a clone of fla-delta. The package named fla is another project."
-    ) from error
+{missing}
 '''
 
 
@@ -215,7 +211,7 @@ class DeltaConfig(PreTrainedConfig):
             auto_map = {auto: f"{LOADER_MODULE}.{name}{suffix}" for auto, suffix in classes.items()}
             self.auto_map: dict[str, str] = auto_map | (getattr(self, "auto_map", None) or {})
             Path(save_directory).mkdir(parents=True, exist_ok=True)
-            Path(save_directory, f"{LOADER_MODULE}.py").write_text(LOADER.format(name=name))
+            Path(save_directory, f"{LOADER_MODULE}.py").write_text(LOADER.format(name=name, missing="\n".join(MISSING)))
         super().save_pretrained(save_directory, push_to_hub, **kwargs)
         if not is_ours(type(self)) and self._auto_class is not None:
             save_with_helpers(Path(inspect.getfile(type(self))), Path(save_directory))

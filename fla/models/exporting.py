@@ -94,7 +94,7 @@ def exported_config(config: Any) -> Any:
             f"this {config.model_type} model has no exact form as {model_type}. It must be trained with "
             f"{', '.join(needs)}, as the config {config.model_type.replace('_', '-')}-export-tiny is"
         )
-    attn = next(iter(config.softmax_layers().values()), {})
+    attn: dict[str, Any] = next(iter(config.softmax_layers().values()), {})
     # These types cannot keep a cache without a softmax layer. If we have none, they get a last one of zeros.
     kinds = config.layer_types + ([] if attn else ["full_attention"])
     same = ("vocab_size", "hidden_size", "pad_token_id", "bos_token_id", "eos_token_id")

@@ -5,6 +5,15 @@ import re
 import tokenize
 from pathlib import Path
 
+# Outside a `try`, transformers answers a failed import of ours with "pip install fla".
+MISSING = [
+    "except ModuleNotFoundError as error:",
+    "    raise ImportError(",
+    '        f"This model needs the package fla-delta, which is imported as fla ({error}). "',
+    '        "Run `pip install .` in a clone of fla-delta. The package named fla is another project."',
+    "    ) from error",
+]
+
 
 def save_with_helpers(source: Path, folder: Path, saved: set[Path] | None = None) -> None:
     """transformers loads a folder's code as a package, and `--imports` as plain modules. The copies work as both."""
@@ -20,10 +29,15 @@ def save_with_helpers(source: Path, folder: Path, saved: set[Path] | None = None
         for helper in {source.with_name(f"{name}.py") for name in helpers} - saved:
             save_with_helpers(helper, folder, saved)
         indent = lines[node.lineno - 1][: node.col_offset]
-        if helpers and not indent.strip() and not any(re.search(rf"from \.{name} import", text) for name in helpers):
-            after = lines[(node.end_lineno or 0) - 1].encode()[node.end_col_offset :].decode().removeprefix(";").strip()
+        if helpers and not any(re.search(rf"from \.{name} import", text) for name in helpers):
             attempt = [f"    {line}" for line in relative(node, helpers)]
             block = ["try:", *attempt, "except ImportError:", f"    {ast.unparse(node)}"]
+        elif not indent and any(name.partition(".")[0] == "fla" for name in names):
+            block = ["try:", f"    {ast.unparse(node)}", *MISSING]
+        else:
+            continue
+        if not indent.strip():
+            after = lines[(node.end_lineno or 0) - 1].encode()[node.end_col_offset :].decode().removeprefix(";").strip()
             lines[node.lineno - 1 : node.end_lineno] = [indent + line for line in (*block, after) if line]
     (folder / source.name).write_text("\n".join(lines), encoding=file.encoding)
 

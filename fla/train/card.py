@@ -6,7 +6,6 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-import fla
 from fla.data.entries import Entry
 from fla.data.tokenizer import BYTES
 from fla.models.contract.saving import how_to_load
@@ -52,8 +51,8 @@ def write_card(folder: Path, model: Any, config: TrainConfig, sources: list[dict
     sections = [
         f"---\n{header.to_yaml()}\n---",
         f"# {_code(metrics.resolve().parent.name)}",
-        f"A causal language model, trained {'as it was given' if 'built' in config.model else start} with fla-delta "
-        f"{fla.__version__}. Losses are in nats per token, and compare only between models with the same tokenizer.",
+        f"A causal language model, trained {'as it was given' if 'built' in config.model else start} with fla-delta. "
+        "Losses are in nats per token, and compare only between models with the same tokenizer.",
         "## Training",
         format_table([{"Quantity": name, "Value": value} for name, value in facts.items()]),
         "## Data",

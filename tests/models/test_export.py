@@ -169,11 +169,15 @@ def test_the_large_configs_have_an_exact_form(name):
     assert millions == pytest.approx(int(name[-4:-1]), rel=0.05) and config.layer_types.count("full_attention") == 6
 
 
-@pytest.mark.parametrize("name", ["gated-deltanet-export-tiny", "kda-export-tiny"])
-def test_the_tiny_configs_export(name):
+@pytest.mark.parametrize(
+    "name", ["gated-deltanet-export-tiny", "kda-export-tiny", pytest.param("kda-export-100m", marks=pytest.mark.slow)]
+)
+def test_the_shipped_configs_export_even_untrained(name):
+    torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(model_config(load_config(name).model | {"impl": "reference"}))
     ids = tokens("cpu", 1, 30)
-    assert model.config.softmax_layers() and distance(export(model)(ids).logits, model(ids).logits) < 2e-5
+    error = distance(export(model)(ids).logits, model(ids).logits)
+    assert model.config.softmax_layers() and error < (2e-5 if "tiny" in name else exporting.TOLERANCE)
 
 
 def test_the_gate_without_its_bias_on_the_kernels(device):

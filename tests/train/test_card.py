@@ -15,6 +15,7 @@ from transformers.dynamic_module_utils import check_imports
 
 from fla.data.tokenizer import SEPARATOR, byte_tokenizer
 from fla.export import main as export
+from fla.models.helpers import save_with_helpers
 from tests.train.common import foreign_config, read_metrics, run, small_config, write_documents
 
 pytestmark = [pytest.mark.usefixtures("on_cpu"), pytest.mark.filterwarnings("ignore:serve this model")]
@@ -49,13 +50,20 @@ def test_the_card_has_the_data_the_losses_and_lines_that_load_it():
     assert "trained from `out/final` with" in Path("second/final/README.md").read_text()
 
 
-def test_a_colleague_without_the_package_is_told_its_name(monkeypatch):
+@pytest.mark.parametrize("file", ["out/final/modeling_fla.py", "twice/variant.py"])
+def test_a_colleague_without_the_package_is_told_its_name(file, monkeypatch):
     run(small_config(steps=1, output="out"))
-    for name in ("fla", "fla.models"):
+    Path("variant.py").write_text("import os\nfrom fla.layers import (\n    GatedDeltaNet,\n)\nimport fla; x = 1\n")
+    for source, folder in (("variant.py", Path("once")), ("once/variant.py", Path("twice"))):
+        folder.mkdir()
+        save_with_helpers(Path(source), folder)
+    assert Path("once/variant.py").read_text() == Path("twice/variant.py").read_text()
+    exec(Path(file).read_text(), {})
+    for name in ("fla", "fla.layers", "fla.models"):
         monkeypatch.setitem(sys.modules, name, None)
-    assert check_imports("out/final/modeling_fla.py") == []  # This is what advised `pip install fla`.
+    assert check_imports(file) == []  # This is what advised `pip install fla`.
     with pytest.raises(ImportError, match="needs the package fla-delta"):
-        exec(Path("out/final/modeling_fla.py").read_text())
+        exec(Path(file).read_text(), {})
 
 
 @pytest.mark.parametrize(

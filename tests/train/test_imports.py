@@ -80,7 +80,7 @@ def test_a_registered_type_trains_and_resumes_from_a_moved_file():
     Path("mine").rename("moved")
     assert run(scaled_config(["json", "moved/scaled.py"], steps=2, output="out")) == [2]
     assert read_metrics("out") == read_metrics("whole") != read_metrics("plain")
-    assert Path("out/final/scaled.py").read_text() == SOURCE
+    assert Path("out/final/scaled.py").read_text().endswith(SOURCE[SOURCE.index("\nclass ") :])
     auto_map = json.loads(Path("out/final/config.json").read_text())["auto_map"]
     assert auto_map == {"AutoConfig": "scaled.ScaledConfig", "AutoModelForCausalLM": "scaled.ScaledForCausalLM"}
 
