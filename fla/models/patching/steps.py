@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fla.layers.attention import additive
 from fla.layers.cache import State
 from fla.layers.slots import Keys, Slots
 from fla.models.decoding.stepper import Stepper, has_gaps, is_original
@@ -55,10 +55,7 @@ class PatchedStepper(Stepper):
         masks: dict[str, Any] = dict(NO_MASKS)
         for index, layer in enumerate(cache.layers):
             if type(layer) is Keys and not self.has_fused_attention(index):
-                visible = cache.visible(index)
-                masks["full_attention"] = torch.zeros_like(visible, dtype=layer.dtype).masked_fill_(
-                    ~visible, -torch.inf
-                )
+                masks["full_attention"] = additive(cache.visible(index), layer.keys)
                 break
         routers = {"output_router_logits": False} if hasattr(self.decoder.config, "output_router_logits") else {}
         return {"attention_mask": masks, "position_ids": positions[..., None].squeeze(0)} | routers
