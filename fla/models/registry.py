@@ -56,7 +56,8 @@ def register_model(model_type: str, layer: type[DeltaLayer], **defaults: Any) ->
     parents = {getattr(home, f"{name}Config"): name for name, home in OURS.items()}
     found = [config for config in parents if isinstance(layer, type) and issubclass(layer, config.layer_class)]
     if not found or is_ours(layer):
-        raise ValueError(f"layer must be your own subclass of KimiDeltaAttention or GatedDeltaNet, got {layer!r}")
+        names = ", ".join(config.layer_class.__name__ for config in parents)
+        raise ValueError(f"layer must be your own subclass of one of {names}, got {layer!r}")
     if not isinstance(model_type, str) or not model_type:
         raise ValueError(f"model_type must be a name, got {model_type!r}")
     if reserved := defaults.keys() & {"mode", "layer_idx"}:
