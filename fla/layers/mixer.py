@@ -168,7 +168,9 @@ def convolve_and_scan(
     if branches and context is not None:
         branches = across_seam(branches, context)
     if branches and not config.recurrent and recomputes(branches, cu_seqlens, config.impl):
-        x, options = dispatch.check_chunk(operands(*(y.x.detach() for y in branches)), config.rule, common, chunks)
+        x, options = dispatch.check_chunk(
+            operands(*(y.x.detach() for y in branches)), config.rule, common, chunks, backward=True
+        )
         o, state, *last = ConvolveAndScan.apply(config.rule, options, convolving, (branches, x), *leaves((branches, x)))
         return o, State(state, tuple(last))
 

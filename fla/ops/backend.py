@@ -17,6 +17,11 @@ def wide_scans_at_once(*args: Any) -> int:
     return load_kernels().wide_scans_at_once(*args)
 
 
+@torch.compiler.assume_constant_result
+def fused_at_once(*args: Any) -> int:
+    return load_kernels().fused_at_once(*args)
+
+
 def resolve_impl(impl: Impl | str | None, device: torch.device) -> Impl:
     """The implementation that runs on this device. None takes the kernels if they can run there, and "fused" raises."""
     if impl not in (None, "fused", "reference"):

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from torch import Tensor
 
 from fla.ops import library
-from fla.ops.backend import backend, resolve_impl, wide_scans_at_once
+from fla.ops.backend import backend, fused_at_once, resolve_impl, wide_scans_at_once
 from fla.ops.checks import INTEGERS, Common, cast, check_chunk_size, check_inputs, check_tensor
 from fla.ops.cp.context import FLACPContext, check_share
+from fla.ops.fusing import fuses_backward
 from fla.ops.inputs import Impl, Options, Tensors, working_dtype
 from fla.ops.rules import Rule
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
@@ -56,7 +57,10 @@ def as_share(given: Tensors, common: Common, chunks: Chunks) -> tuple[Tensors, s
     return (given, "") if context.world_size == 1 else (given._replace(partners=context.partners), context.group_name)
 
 
-def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> tuple[Tensors, Options]:
+def check_chunk(
+    given: Tensors, rule: Rule, common: Common, chunks: Chunks, backward: bool = False
+) -> tuple[Tensors, Options]:
+    """A `backward` follows if the caller says so, or else if a tensor requires a gradient."""
     given, group_name = (given, "") if chunks.cp_context is None else as_share(given, common, chunks)
     impl = resolve_impl(common.impl, check_tensor("q", given.q).device)
     x, options = check_inputs(given, rule, common, impl, chunked=True)
@@ -75,11 +79,22 @@ def check_chunk(given: Tensors, rule: Rule, common: Common, chunks: Chunks) -> t
         fastmath=bool(chunks.fastmath),
         output_states=bool(chunks.return_intermediate_states),
         group_name=group_name,
-        saves_all=bool(chunks.disable_recompute) and needs_grad(x),
     )
-    if options.saves_all and options.impl == Impl.FUSED:  # Chosen here, so that a compiled graph's cache key holds it.
-        options = options._replace(saves_operands=not scans_wide(x, rule, options, wide_scans_at_once))
-    return x, options
+    return x, choose_saved(x, rule, options, bool(chunks.disable_recompute)) if backward or needs_grad(
+        x
+    ) else options._replace(saves_nothing=True)
+
+
+def choose_saved(x: Tensors, rule: Rule, options: Options, disable_recompute: bool) -> Options:
+    """Chosen before the op, so that a compiled graph's cache key holds it."""
+    if options.impl != Impl.FUSED:
+        return options
+    if fuses_backward(x, rule, options, fused_at_once):
+        return options._replace(saves_states=True)
+    if not disable_recompute:
+        return options
+    operands = not scans_wide(x, rule, options, wide_scans_at_once)
+    return options._replace(saves_states=True, saves_all=True, saves_operands=operands)
 
 
 def chunk(rule: Rule, given: Tensors, common: Common, chunks: Chunks) -> ChunkResult:

@@ -63,7 +63,9 @@ class Options(NamedTuple):
     split_size: int = 0
     fastmath: bool = False
     group_name: str = ""  # Of the ranks that share the tokens, if there are several
-    saves_all: bool = False  # Whether the forward keeps what the kernels' backward would otherwise find again
+    saves_nothing: bool = False  # Whether no backward can follow
+    saves_states: bool = False  # Whether the forward keeps the state entering each chunk
+    saves_all: bool = False  # And all else that the kernels' backward would otherwise find again
     saves_operands: bool = False  # Whether that includes Qg, Kg and Wd, which wide scans never store
 
 
@@ -82,11 +84,11 @@ class Saved(NamedTuple):
     transitions: Any = None  # Those of the segments' maps or, on an unsplit rank, of its last sequence's
     starts: Any = None  # The state entering each segment
     handed: Any = None  # The state in which earlier ranks leave this one's first sequence
-    queries: Any = None  # This and the rest are for `saves_all`. Qg, if the rule has a decay per channel
+    queries: Any = None  # This and the next three are for `saves_all`. Qg, if the rule has a decay per channel
     keys: Any = None  # Kg, if it also erases
     writes: Any = None  # Wd
-    states: Any = None  # The state entering each chunk
     errors: Any = None  # E
+    states: Any = None  # For `saves_states`
 
 
 class Results(NamedTuple):

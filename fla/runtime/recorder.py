@@ -4,7 +4,9 @@ The steps share a list of slots, which hold tensors, their addresses, constants,
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +40,21 @@ class Variable(NamedTuple):
 
     slot: int
     layout: tuple
+
+
+@dataclass
+class Address:
+    """The `base` of a tensor descriptor that a recorded launch takes: so many bytes from a tensor's start."""
+
+    origin: Any  # The tensor or, in a replay, its address
+    offset: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.origin.dtype
+
+    def data_ptr(self) -> int:
+        return (self.origin if isinstance(self.origin, int) else self.origin.data_ptr()) + self.offset
 
 
 def layout_of(x: Tensor) -> tuple:
@@ -114,6 +131,10 @@ class Recorder(TorchDispatchMode):
 
     def address(self, x: Any, used: list[int]) -> int:
         """The slot of a kernel's argument, which has addresses for its tensors. Their own slots join `used`."""
+        if isinstance(base := getattr(x, "base", None), Address):
+            origin, shift, rest = self.address(base.origin, used), base.offset, vars(x).copy()
+            del rest["base"]
+            return self.write(lambda s: SimpleNamespace(base=Address(s[origin], shift), **rest), gives_tensors=False)
         if not holds_tensors(x):
             return self.constant(x)
         key: Hashable

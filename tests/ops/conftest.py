@@ -8,7 +8,7 @@ import filelock
 import pytest
 import torch
 
-from fla.ops import widening
+from fla.ops import fusing, widening
 from fla.ops.checks import Common, activated, check_inputs
 from fla.ops.inputs import Impl, Tensors
 from fla.ops.which import RULES
@@ -16,6 +16,7 @@ from fla.ops.widening import wide_scans_pay
 from fla.runtime import card
 from tests.ops.cases import DEVICE, IMPLS, op
 
+PAYS = {name: getattr(fusing, name) for name in ("backward_pays", "forward_pays")}
 SAMPLED = ("test_chunk.py", "test_compile.py", "test_hard_layouts.py", "test_hard_numbers.py", "test_properties.py")
 LENGTHY = ("test_opcheck_the_other_ops", "test_compile_the_other_forms_fully_dynamic")
 RARER = ("channel_gla", "gdn2")
@@ -66,7 +67,7 @@ def checked(rule, given, impl="fused"):
 
 
 def choose_kernels(language, monkeypatch):
-    """Run Gluon wherever it applies, "wide" scans wherever they can, "portable" as for sm_89, or "triton" alone."""
+    """Run Gluon wherever it applies, "wide" and "fused" kernels wherever they can, "portable" as for sm_89, or "triton" alone."""
     from fla.ops.kernels import INTERPRETED, plan
     from fla.runtime.replay import forget_recordings
 
@@ -74,8 +75,10 @@ def choose_kernels(language, monkeypatch):
         from tests.ops import gluon_stand_in
 
         monkeypatch.setattr(plan, "load_gluon", gluon_stand_in.load_gluon)
-    if language == "wide" and card.card_of(DEVICE).capability != 90:
-        pytest.skip("only Hopper has wide scans")
+    if language in ("wide", "fused") and card.card_of(DEVICE).capability != 90:
+        pytest.skip("only Hopper has wide scans and fused kernels")
+    for name, pays in PAYS.items():
+        monkeypatch.setattr(fusing, name, (lambda *args: True) if language == "fused" else pays)
     monkeypatch.setattr(widening, "wide_scans_pay", (lambda *args: True) if language == "wide" else wide_scans_pay)
     monkeypatch.setattr(plan, "gluon_setting", lambda: "portable" if language == "portable" else "1")
     monkeypatch.setattr(plan, "switched_off", lambda: "a test chose plain Triton" if language == "triton" else None)
@@ -85,9 +88,10 @@ def choose_kernels(language, monkeypatch):
 
 def spy_on_launches(monkeypatch):
     """Returns a function that lists the chunked kernels launched since, with their warps."""
-    from fla.ops.kernels import stages
+    from fla.ops.kernels import fused, stages
 
     monkeypatch.setattr(stages, "launch", spy := mock.Mock(wraps=stages.launch))
+    monkeypatch.setattr(fused, "launch", spy)
     return lambda: [(call.args[0].fn.__name__, call.kwargs.get("num_warps", 4)) for call in spy.call_args_list]
 
 

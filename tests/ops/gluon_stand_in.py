@@ -1,73 +1,139 @@
 """The part of Gluon that the kernels use, on top of Triton's interpreter.
 
 Layouts mean nothing here, and copies and products end at once. So this checks a kernel's arithmetic and indices, and
-only a GPU checks its layouts and barriers. test_offline.py compiles the kernels against the real Gluon.
+the signals between its roles, each of which is a thread. Only a GPU checks its layouts and barriers. test_offline.py compiles the kernels against the real Gluon.
 """
 
 import functools
 import importlib
 import sys
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+TURN = threading.Condition()  # The roles run one at a time, each until it has to wait.
+ROLE = threading.local()
+
+
+def tensor_of(data, dtype):
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
 class Shared:
+    """A view of an array, which starts as NaN."""
+
     layout = None
 
-    def __init__(self, dtype, shape, layout=None, value=None):
-        self.dtype, self.shape, self.value, self.stages = dtype, shape, value, {}
+    def __init__(self, dtype, data):
+        self.dtype, self.data, self.shape = dtype, data, list(data.shape)
 
-    def load(self, layout):
-        return self.value
+    def load(self, layout=None):
+        return tensor_of(self.data.copy(), self.dtype)
 
     def store(self, value):
-        self.value = value
+        assert (value.dtype, value.handle.data.shape) == (self.dtype, self.data.shape)
+        self.data[...] = value.handle.data
 
     def permute(self, order):
-        return Transposed(self)
+        return Shared(self.dtype, self.data.transpose(order))
 
     def reinterpret(self, dtype, shape, layout):
         """Only as blocks of columns."""
-        blocks, rows, columns = shape
-        return shared(tl.permute(tl.reshape(self.value, [rows, blocks, columns]), (1, 0, 2)))
+        blocks, rows, columns = map(int, shape)
+        return Shared(dtype, self.data.reshape(rows, blocks, columns).swapaxes(0, 1))
 
     def slice(self, start, length):
-        return shared(tl.reshape(self.value, [self.shape[0] // length, length])).index(start // length)
+        return Shared(self.dtype, self.data[int(start) : int(start) + int(length)])
 
     def index(self, index):
         assert 0 <= int(index) < self.shape[0]
-        if self.value is None:
-            return self.stages.setdefault(int(index), Shared(self.dtype, self.shape[1:]))
-        block = tl.full(self.value.shape[1:], 0, self.dtype)
-        block.handle.data = self.value.handle.data[int(index)]
-        return shared(block)
+        return Shared(self.dtype, self.data[int(index)])
 
 
-class Transposed(Shared):
-    def __init__(self, tile):
-        self.tile, self.dtype, self.shape = tile, tile.dtype, [tile.shape[1], tile.shape[0]]
-
-    @property
-    def value(self):
-        return tl.trans(self.tile.value)
-
-    def store(self, value):
-        self.tile.store(tl.trans(value))
-
-
-def shared(value):
-    return Shared(value.dtype, value.shape, value=value)
+def allocate(dtype, shape, layout, value=None):
+    data = np.zeros(list(map(int, shape)), tl.full([1], 0, dtype).handle.data.dtype)
+    data.view(np.uint8)[...] = 255
+    tile = Shared(dtype, data)
+    if value is not None:
+        tile.store(value)
+    return tile
 
 
 def copy(tile, pointer, mask=None):
-    tile.value = tl.load(pointer) if mask is None else tl.load(pointer, mask, 0.0)
+    tile.store(tl.load(pointer) if mask is None else tl.load(pointer, mask, 0.0))
+
+
+class Signal:
+    """An mbarrier, whose 64 bits hold these four numbers."""
+
+    def __init__(self, place):
+        self.numbers = place.data.view(np.int16)
+
+    def init(self, givers):
+        self.numbers[:] = 0, givers, givers, 0
+
+    def change(self, given=0, owed=0):
+        """`owed` counts bytes by the 16."""
+        phase, givers, missing, debt = self.numbers + np.array([0, 0, -given, owed])
+        assert missing >= 0
+        self.numbers[:] = (phase, givers, missing, debt) if missing or debt else (1 - phase, givers, givers, 0)
+        TURN.notify_all()
+
+    def wait(self, phase):
+        assert TURN.wait_for(lambda: ROLE.failed or self.numbers[0] != int(phase), timeout=120), "no signal came"
+        if ROLE.failed:
+            raise threading.BrokenBarrierError
+
+
+def specialize(roles, warps, registers):
+    failed = []
+
+    def play(role, count):
+        ROLE.warps, ROLE.failed = int(count), failed
+        with TURN, np.errstate(all="ignore"):
+            try:
+                role[0](*role[1])
+            except Exception as error:
+                failed.append(error)
+                TURN.notify_all()
+
+    with ThreadPoolExecutor(len(roles)) as pool:
+        list(pool.map(play, roles, [ROLE.warps, *warps]))
+    if failed:
+        raise failed[0]
+
+
+class Described:
+    def __init__(self, base, shape, strides, block_shape, layout):
+        self.address, self.shape, self.strides = base.data_ptr(), shape, strides
+        assert self.address % 16 == 0 and all(stride % 8 == 0 for stride in strides[:-1])
+
+    def box(self, corner, tile):
+        """Pointers, and which of them are inside the tensor."""
+        indices = [int(start) + index for start, index in zip(corner, np.indices(tile.shape), strict=True)]
+        at = self.address + 2 * sum(index * stride for index, stride in zip(indices, self.strides, strict=True))
+        inside = np.all([(index >= 0) & (index < size) for index, size in zip(indices, self.shape, strict=True)], 0)
+        return tensor_of(at.astype(np.uint64), tl.pointer_type(tile.dtype)), tensor_of(inside, tl.int1)
+
+
+def copy_in(described, corner, signal, tile):
+    copy(tile, *described.box(corner, tile))
+    Signal(signal).change(owed=-tile.data.nbytes // 16)
+
+
+def copy_out(described, corner, tile):
+    at, inside = described.box(corner, tile)
+    tl.store(at, tile.load(), inside)
 
 
 def multiply(a, b, total, use_acc=True, is_async=False):
-    return tl.dot(a.value if isinstance(a, Shared) else a, b.value, total if use_acc else None)
+    return tl.dot(a.load() if isinstance(a, Shared) else a, b.load(), total if use_acc else None)
 
 
 def assembly(code, constraints, args, dtype, is_pure, pack):
@@ -77,7 +143,7 @@ def assembly(code, constraints, args, dtype, is_pure, pack):
         return args[0].to(dtype)
     if code.startswith("movmatrix"):
         return tl.permute(args[0], (0, 2, 1))
-    assert "bar." in code, code
+    assert "bar." in code or "prefetch" in code, code
 
 
 def jit(function, **options):
@@ -85,14 +151,14 @@ def jit(function, **options):
     jitted = triton.jit(function, **options)
 
     def run_with_warps(*args, num_warps=4, **config):
-        LANGUAGE.num_warps = lambda: num_warps
+        ROLE.warps = num_warps
         return type(jitted).run(jitted, *args, num_warps=num_warps, **config)
 
     jitted.run = run_with_warps
     return jitted
 
 
-def nothing(*args):
+def nothing(*args, **options):
     return None
 
 
@@ -103,12 +169,14 @@ class Language(types.SimpleNamespace):
 
 LANGUAGE = Language(
     shared_memory_descriptor=Shared,
-    allocate_shared_memory=Shared,
+    allocate_shared_memory=allocate,
+    warp_specialize=specialize,
+    num_warps=lambda: ROLE.warps,
     barrier=nothing,
     arange=lambda start, end, layout: tl.arange(start, end),
     zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
     zeros_like=lambda x: tl.full(x.shape, 0, x.dtype),
-    to_tensor=lambda x: tl.core.to_tensor(x),
+    to_tensor=lambda x: tl.full([], x, tl.int1 if x is True else tl.int32),
     convert_layout=lambda x, layout, assert_trivial=False: x,
     inline_asm_elementwise=assembly,
 )
@@ -117,6 +185,16 @@ AMPERE = types.SimpleNamespace(
     mma_v2=lambda *args: tl.dot(*args),
 )
 HOPPER = types.SimpleNamespace(
+    mbarrier=types.SimpleNamespace(
+        MBarrierLayout=nothing,
+        init=lambda place, givers: Signal(place).init(int(givers)),
+        expect=lambda place, size: Signal(place).change(given=1, owed=int(size) // 16),
+        arrive=lambda place: Signal(place).change(given=1),
+        wait=lambda place, phase: Signal(place).wait(phase),
+    ),
+    tma=types.SimpleNamespace(
+        tensor_descriptor=Described, async_load=copy_in, async_store=copy_out, store_wait=nothing
+    ),
     fence_async_shared=nothing,
     warpgroup_mma=multiply,
     warpgroup_mma_wait=lambda pending, products: products[0] if len(products) == 1 else products,
@@ -135,6 +213,8 @@ def load_gluon():
         "triton.experimental.gluon": gluon,
         "triton.experimental.gluon.language.nvidia": types.SimpleNamespace(ampere=AMPERE, hopper=HOPPER),
         "triton.experimental.gluon.language.nvidia.ampere": AMPERE,
+        "triton.experimental.gluon.language.nvidia.hopper": HOPPER,
+        "triton.experimental.gluon.nvidia.hopper": types.SimpleNamespace(TensorDescriptor=Described),
     }
     with mock.patch.dict(sys.modules, modules):
         return importlib.import_module("fla.ops.kernels.gluon")

@@ -3,7 +3,7 @@
 from fla.ops.kernels.chunk import chunk_backward, chunk_forward, new_saved
 from fla.ops.kernels.cumsum import gate_backward, gate_forward
 from fla.ops.kernels.halves import begin_backward, begin_forward, finish_backward, finish_forward
-from fla.ops.kernels.plan import obstacles, scans_at_once, why_too_large, wide_scans_at_once
+from fla.ops.kernels.plan import fused_at_once, obstacles, scans_at_once, why_too_large, wide_scans_at_once
 from fla.ops.kernels.step import step
 from fla.runtime.compiler import INTERPRETED
 
@@ -15,6 +15,7 @@ __all__ = [
     "chunk_forward",
     "finish_backward",
     "finish_forward",
+    "fused_at_once",
     "gate_backward",
     "gate_forward",
     "new_saved",

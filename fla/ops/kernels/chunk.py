@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from fla.ops.inputs import Options, Results, Saved, Tensors, new_handed, new_state, segment_slots, span_slots
-from fla.ops.kernels import configs
-from fla.ops.kernels.grads import Scanned
+from fla.ops.kernels import configs, fused
+from fla.ops.kernels.grads import InputGrads
 from fla.ops.kernels.packing import zero_tails
-from fla.ops.kernels.scan import ScanResults
 from fla.ops.kernels.stages import Stages
-from fla.ops.kernels.tiles import Rows, contiguous, like, rows, states
+from fla.ops.kernels.tiles import Rows, States, contiguous, like, rows, states
 from fla.ops.rules import Rule
 from fla.runtime.replay import replayed
 
@@ -41,6 +40,7 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
         transitions=transitions,
         starts=starts,
         handed=new_handed(x, options),
+        states=new((slots, HV, V, K)) if options.saves_states else None,
     )
     if not options.saves_all:
         return saved
@@ -49,7 +49,6 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
         queries=new(keys) if stored else None,
         keys=new(keys) if stored and delta else None,
         writes=new(keys) if stored else None,
-        states=new((slots, HV, V, K)),
         errors=new(x.v.shape) if delta else None,
     )
 
@@ -67,11 +66,12 @@ def chunk_forward(x: Tensors, rule: Rule, options: Options) -> Results:
     chunk_states = run.new_chunk_states().zero_() if options.output_states else None
     start, end = states(x.initial_state, options.state_v_first), states(final_state, options.state_v_first)
 
-    run.prepare(scores=True)
-    if options.split_size:
-        run.chain(run.maps(saved.transitions), run.segments, start, saved.starts, end, back=False)
-        start, end = states(saved.starts), None
-    run.scan_outputs(start, end, o, chunk_states)
+    if not fused.forward(run, start, end, o, chunk_states):
+        run.prepare(scores=True)
+        if options.split_size:
+            run.chain(run.maps(saved.transitions), run.segments, start, saved.starts, end, back=False)
+            start, end = states(saved.starts), None
+        run.scan_outputs(start, end, o, chunk_states)
     zero_tails(x.cu_seqlens, o)
     return Results(o, final_state, chunk_states, saved)
 
@@ -86,22 +86,22 @@ def chunk_backward(
     output_grad, dv = run.rows(do), rows(like(x.v))
     dinitial = None if x.initial_state is None else like(x.initial_state)
 
-    start = states(run.saved.starts) if options.split_size else states(x.initial_state, options.state_v_first)
-    chunk_states, errors = run.recall(start)
-    state_grads = scan_back(run, output_grad, dfinal, dinitial, dv)
-    output = None if o is None else run.rows(o)
-    parts = run.gradients(Scanned(output, output_grad, dv, run.written(errors), chunk_states, state_grads))
-    del errors, chunk_states, state_grads
-    return run.totals(parts, dv)._replace(initial_state=dinitial)
-
-
-def scan_back(run: Stages, do: Rows, dfinal: Tensor | None, dinitial: Tensor | None, dv: Rows) -> Tensor:
-    """Fills dinitial and dv, and returns the gradient of the state leaving each chunk."""
-    start, end = states(dfinal, run.options.state_v_first), states(dinitial, run.options.state_v_first)
-    if run.options.split_size:
+    first = states(run.saved.starts) if options.split_size else states(x.initial_state, options.state_v_first)
+    start, end = states(dfinal, options.state_v_first), states(dinitial, options.state_v_first)
+    run.recall(first)
+    if options.split_size:
         starts = run.new_segment_states()
-        run.chain(run.maps(run.saved.transitions, do), run.segments, start, starts, end, back=True)
+        run.chain(run.maps(run.saved.transitions, output_grad), run.segments, start, starts, end, back=True)
         start, end = states(starts), None
-    state_grads = run.new_chunk_states()
-    run.scan(start, ScanResults(end, dv, state_grads), do)
-    return state_grads
+    return run.totals(differentiate(run, first, start, end, o, output_grad, dv), dv)._replace(initial_state=dinitial)
+
+
+def differentiate(
+    run: Stages, first: States | None, start: States | None, end: States | None, o: Tensor | None, do: Rows, dv: Rows
+) -> InputGrads:
+    """After `recall`, which had the states `first`: take their gradients from `start` to `end`, and find all others."""
+    if (parts := fused.backward(run, start, end, do, dv)) is not None:
+        return parts
+    if run.spec.delta and run.saved.errors is None:  # The fused kernel has failed to compile.
+        run.recall(first)
+    return run.scan_gradients(start, end, o, do, dv)

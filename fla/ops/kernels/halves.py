@@ -3,18 +3,16 @@
 The rank's first sequence may have begun on earlier ranks, and its last may go on. Its offsets end at T.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.inputs import Maps, Options, Results, Saved, Tensors
-from fla.ops.kernels.chunk import new_saved, restore
-from fla.ops.kernels.grads import Scanned
-from fla.ops.kernels.scan import ScanResults
+from fla.ops.kernels.chunk import differentiate, new_saved, restore
 from fla.ops.kernels.stages import Segments, Stages, decayed_rows
-from fla.ops.kernels.tiles import Rows, like, rows, states
+from fla.ops.kernels.tiles import Rows, States, like, rows, states
 from fla.ops.rules import Rule
 from fla.runtime.replay import replayed
 
@@ -25,8 +23,6 @@ class Found(NamedTuple):
     saved: Saved
     decayed: tuple  # Qg, Kg and Wd, if the rule stores them
     maps: Maps  # The segments'
-    chunk_states: Any = None  # This and E are the backward's.
-    errors: Any = None
 
 
 @replayed
@@ -54,14 +50,12 @@ def finish_forward(x: Tensors, rule: Rule, options: Options, found: list[Found],
 def begin_backward(x: Tensors, rule: Rule, options: Options, saved: list[Saved], do: Tensor) -> tuple[Maps, Found]:
     """The first sequence's map, for the state's gradient."""
     run = Stages(x, rule, options, restore(saved.pop()))
-    start = run.saved.starts if options.split_size else among_zeros(run.saved.handed, x.sequences, back=False)
-    chunk_states, errors = run.recall(states(start))
+    run.recall(first_states(run))
 
     transitions = run.saved.transitions
     if not options.split_size and x.sequences > 1:  # They are another sequence's, and the first ends on this rank.
         transitions = torch.zeros_like(transitions)
-    own, found = find_maps(run, transitions, run.rows(do))
-    return own, found._replace(chunk_states=chunk_states, errors=errors)
+    return find_maps(run, transitions, run.rows(do))
 
 
 @replayed
@@ -69,19 +63,19 @@ def finish_backward(
     x: Tensors, rule: Rule, options: Options, o: Tensor | None, found: list[Found], do: Tensor, later: Maps
 ) -> Tensors:
     run, rest = resume(x, rule, options, found.pop())
-    output_grad, dv, state_grads = run.rows(do), rows(like(x.v)), run.new_chunk_states()
+    output_grad, dv = run.rows(do), rows(like(x.v))
     chain_ranks(run, later, handed := like(run.saved.handed), back=True)
     start = among_zeros(handed, x.sequences, back=True)
     if options.split_size:
         run.chain(rest.maps, run.segments, states(start), starts := run.new_segment_states(), None, back=True)
         start = starts
-    run.scan(states(start), ScanResults(tokens=dv, states=state_grads), output_grad)
-    del start
+    return run.totals(differentiate(run, first_states(run), states(start), None, o, output_grad, dv), dv)
 
-    output, errors = None if o is None else run.rows(o), run.written(rest.errors)
-    parts = run.gradients(Scanned(output, output_grad, dv, errors, rest.chunk_states, state_grads))
-    del errors, rest, state_grads
-    return run.totals(parts, dv)
+
+def first_states(run: Stages) -> States | None:
+    """Those that the forward's scans began with."""
+    saved = run.saved
+    return states(saved.starts if run.options.split_size else among_zeros(saved.handed, run.x.sequences, back=False))
 
 
 def find_maps(run: Stages, transitions: Tensor, do: Rows | None = None) -> tuple[Maps, Found]:
@@ -96,7 +90,7 @@ def find_maps(run: Stages, transitions: Tensor, do: Rows | None = None) -> tuple
 
 
 def resume(x: Tensors, rule: Rule, options: Options, found: Found) -> tuple[Stages, Found]:
-    """The stages alone hold `saved` and `decayed`, so that `gradients` can let go of them."""
+    """The stages alone hold `saved` and `decayed`, so that they can let go of them."""
     run = Stages(x, rule, options, found.saved)
     if found.decayed:
         run.decayed = decayed_rows(*found.decayed)

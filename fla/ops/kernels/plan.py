@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fla.ops.fusing import fuses_backward, fuses_forward
 from fla.ops.inputs import Options, Tensors, segment_slots
 from fla.ops.kernels import configs
 from fla.ops.kernels.chain import chain
@@ -47,6 +48,8 @@ class Plan(NamedTuple):
     scan_back: Launch
     score_grads: Any
     gradients: Launch
+    fused_forward: Any  # In place of prepare and the scan
+    fused_backward: Any  # In place of the scan back and the gradients
 
 
 def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
@@ -93,9 +96,19 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
 
     config = configs.chain_config(spec, card)
     chaining = planned(chain, config, config["BV"])
-    return Plan(
-        spec, gluon, wide, prepare if "prepare" in found else None, forward, states, chaining, back, scores, gradients
-    )
+    forward_at_once = backward_at_once = None
+    if gluon == set(STAGES) and "fused" not in failures and fuses_backward(x, rule, options, fused_at_once):
+        gluon.add("fused")
+        backward_at_once = planned(
+            fast.fused_backward2 if configs.FUSED_BACKWARD["num_warps"] == 4 else fast.fused_backward,
+            configs.FUSED_BACKWARD,
+        )
+        if fuses_forward(x, options, card.multiprocessors):
+            keeps = options.saves_states or options.output_states
+            forward_at_once = planned(fast.fused_forward, configs.fused_forward_config(keeps))
+    prepare = prepare if "prepare" in found else None
+    stages = prepare, forward, states, chaining, back, scores, gradients
+    return Plan(spec, gluon, wide, *stages, forward_at_once, backward_at_once)
 
 
 def gluon_setting() -> str:
@@ -218,3 +231,8 @@ def wide_scans_at_once(device: torch.device, dtype: torch.dtype, C: int, K: int,
     if card.capability != 90 or configs.WIDE.value < K or switched_off():
         return 0
     return 0 if limits_passed(card, dtype, True, True, C, K, V)["scans"] else card.multiprocessors
+
+
+def fused_at_once(device: torch.device, dtype: torch.dtype, C: int, K: int, V: int) -> int:
+    """The same for the fused kernels. They fold more factors into an operand than float16 has range for."""
+    return wide_scans_at_once(device, dtype, C, K, V) if dtype == torch.bfloat16 and configs.WIDE.value >= V else 0

@@ -71,12 +71,18 @@ def invert(L: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_norms(p: Prepared, s: Span, q: tl.tensor, k: tl.tensor, spec: tl.constexpr) -> tuple:
+def store_norms(p: Prepared, s: Span, t: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor) -> None:
+    if p.norms is not None:
+        tl.store(vector_at(p.norms, s, 0, 2, t), q_norm)
+        tl.store(vector_at(p.norms, s, 1, 2, t), k_norm)
+
+
+@triton.jit
+def find_norms(p: Prepared, s: Span, q: tl.tensor, k: tl.tensor, spec: tl.constexpr) -> tuple:
     t = tl.arange(0, spec.C)
     if spec.l2norm:
         q_norm, k_norm = inverse_norm(q), inverse_norm(k)
-        tl.store(vector_at(p.norms, s, 0, 2, t), q_norm)
-        tl.store(vector_at(p.norms, s, 1, 2, t), k_norm)
+        store_norms(p, s, t, q_norm, k_norm)
         return q_norm, k_norm
     else:
         return load_norms(p, s, t, spec)
@@ -124,7 +130,7 @@ def channel_prepare(x: Inputs, p: Prepared, table: tl.tensor, T: int, spec: tl.c
     t, i, j = token_indices(spec)
     if SCORES:
         whole = tl.arange(0, spec.whole_key)[None, :]
-        q_norm, k_norm = store_norms(p, s, load_tile(x.q, s, i, whole), load_tile(x.k, s, i, whole), spec)
+        q_norm, k_norm = find_norms(p, s, load_tile(x.q, s, i, whole), load_tile(x.k, s, i, whole), spec)
     else:
         q_norm, k_norm = load_norms(p, s, t, spec)
     q_norm, w_norm = q_norm * x.scale, k_norm * chunk_beta(x, s, t, spec)[0]
@@ -159,7 +165,7 @@ def head_prepare(x: Inputs, p: Prepared, table: tl.tensor, T: int, spec: tl.cons
     s = locate_chunk(table, tl.program_id(0), T, spec)
     t, d = tl.arange(0, spec.C), tl.arange(0, spec.whole_key)[None, :]
     q, k = load_tile(x.q, s, t[:, None], d), load_tile(x.k, s, t[:, None], d)
-    q_norm, k_norm = store_norms(p, s, q, k, spec)
+    q_norm, k_norm = find_norms(p, s, q, k, spec)
     q_norm, w_norm = q_norm * x.scale, k_norm * chunk_beta(x, s, t, spec)[0]
     from_start, to_end, decay, between = head_decays(x, s, spec)
     store_factors(p, s, t, q_norm * from_start, k_norm * from_start, w_norm * to_end)

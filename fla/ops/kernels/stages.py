@@ -121,19 +121,15 @@ class Stages:
         errors = None if saved.errors is None else rows(saved.errors)
         self.scan(start, ScanResults(end, rows(o), chunk_states if saved.states is None else saved.states, errors))
 
-    def recall(self, start: States | None) -> tuple[Tensor, Tensor | None]:
-        """The backward's first stages: find Qg, Kg and Wd again, and return each chunk's state and E."""
+    def recall(self, start: States | None) -> None:
+        """The backward's first stages: find what the forward has not kept, of Qg, Kg, Wd, each chunk's state and E."""
         if self.saved.queries is None:
             self.prepare(scores=False)
-        if self.options.saves_all:
-            return self.saved.states, self.saved.errors
-        chunk_states, errors = self.new_chunk_states(), like(self.x.v) if self.spec.delta else None
-        self.scan(start, ScanResults(states=chunk_states, errors=None if errors is None else rows(errors)))
-        return chunk_states, errors
-
-    def written(self, errors: Tensor | None) -> Rows:
-        """What the tokens write to the state: E or, if nothing is erased, v."""
-        return self.inputs.v if errors is None else rows(errors)
+        saved, needs_errors = self.saved, self.spec.delta and self.plan.fused_backward is None
+        if saved.states is None or (needs_errors and saved.errors is None):
+            found = ScanResults(states=self.new_chunk_states(), errors=rows(like(self.x.v)) if needs_errors else None)
+            self.scan(start, found)
+            self.saved = saved._replace(states=found.states, errors=found.errors.data if needs_errors else None)
 
     def maps(self, transitions: Tensor, do: Rows | None = None) -> Maps:
         """What each segment does to the state that enters it. That fills `transitions`.
@@ -164,16 +160,19 @@ class Stages:
         launch(stage.kernel, self.slots * self.spec.heads, *args, **stage.config)
         return out
 
-    def chunk_grads(self, y: Scanned) -> InputGrads:
-        """Each chunk goes to `parts` programs, which leave parts of some gradients."""
-        x, spec, stage, sums = self.x, self.spec, self.plan.gradients, None
-        parts = cdiv(spec.K, stage.width)
+    def new_grads(self, parts: int) -> InputGrads:
+        """For kernels that give each chunk to `parts` programs, which leave parts of some gradients."""
+        x, spec, sums = self.x, self.spec, None
         dg = like(x.g) if spec.per_channel else new_parts(x.g, parts)
         dbeta = None if x.beta is None else rows(like(x.beta)) if spec.erase == "channel" else new_parts(x.beta, parts)
         if spec.gate != "none":
             sums = like(x.g, self.slots, spec.heads, 2, dg.shape[3], dtype=torch.float32)
             sums = sums if x.cu_seqlens is None else sums.zero_()  # No program writes an empty slot's.
-        out = InputGrads(self.new_keys(), self.new_keys(), rows(dg) if spec.per_channel else dg, dbeta, sums)
+        return InputGrads(self.new_keys(), self.new_keys(), rows(dg) if spec.per_channel else dg, dbeta, sums)
+
+    def chunk_grads(self, y: Scanned) -> InputGrads:
+        spec, stage = self.spec, self.plan.gradients
+        out = self.new_grads(parts := cdiv(spec.K, stage.width))
         scores = [self.score_grads(y)] if self.plan.score_grads else []
         args = self.inputs, self.prepared, y, *scores, out, self.chunk_table, self.T, spec
         with self.trying("gradients"):
@@ -181,14 +180,25 @@ class Stages:
             return out
         return self.plan_again().chunk_grads(y)
 
-    def gradients(self, y: Scanned) -> InputGrads:
-        """It first lets go of what only the scans read, and of what `y` holds."""
+    def scan_gradients(
+        self, start: States | None, end: States | None, o: Tensor | None, do: Rows, dv: Rows
+    ) -> InputGrads:
+        """Scan back, and then find each chunk's gradients."""
+        state_grads = self.new_chunk_states()
+        self.scan(start, ScanResults(end, dv, state_grads), do)
+        written = rows(self.saved.errors) if self.spec.delta else self.inputs.v
+        scanned = Scanned(None if o is None else self.rows(o), do, dv, written, self.saved.states, state_grads)
+        self.let_go()
+        return self.chunk_grads(scanned)
+
+    def let_go(self) -> None:
+        """Of what is large, so that later stages can reuse its memory."""
         self.decayed = self.inputs.q, self.inputs.k, self.inputs.k
         self.saved = self.saved._replace(**dict.fromkeys(DONE_WITH))
-        return self.chunk_grads(y)
 
     def totals(self, out: InputGrads, dv: Rows) -> Tensors:
-        """The gradients of all inputs but the initial state. The caller should have let go of the chunks' states."""
+        """The gradients of all inputs but the initial state."""
+        self.let_go()
         x, dw = self.x, None
         if x.w is not None:
             dw = torch.mul(dv.data.to(torch.promote_types(x.v.dtype, x.w.dtype)), x.v, out=like(x.w))

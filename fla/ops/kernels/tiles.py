@@ -141,6 +141,13 @@ def advance(s: Span, chunks: tl.tensor, spec: tl.constexpr) -> Span:
 
 
 @triton.jit
+def steps_of(segment: Span, begin: tl.tensor, end: tl.tensor, spec: tl.constexpr, BACK: tl.constexpr) -> Span:
+    """The chunks from step `begin` to step `end`, where a scan that goes BACK counts from the last."""
+    s = advance(segment, tl.maximum(tl.cdiv(segment.length, spec.C) - end, 0) if BACK else begin, spec)
+    return Span(s.batch, s.head, s.start, tl.minimum(s.length, (end - begin) * spec.C), s.chunk, s.first)
+
+
+@triton.jit
 def token_indices(spec: tl.constexpr) -> tuple:
     """A chunk's tokens as a vector t, a column i and a row j."""
     t = tl.arange(0, spec.C)
@@ -162,8 +169,13 @@ def inside(mask: tl.tensor, d: tl.tensor, width: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def row_offset(x: Rows, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return batch * x.batch + token * x.token + (head // x.group).to(tl.int64) * x.head
+
+
+@triton.jit
 def row_start(x: Rows, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
-    return x.data + (batch * x.batch + token * x.token + (head // x.group).to(tl.int64) * x.head)
+    return x.data + row_offset(x, batch, head, token)
 
 
 @triton.jit

@@ -14,3 +14,9 @@ from fla.ops.kernels.gluon.scan_back import scan_back
 from fla.ops.kernels.gluon.tiles import SIDE
 
 __all__ = ["SIDE", "channel_grads", "channel_prepare", "head_grads", "head_prepare", "scan", "scan_back"]
+
+from fla.ops.kernels.gluon.copies import describe_matrices, describe_rows
+from fla.ops.kernels.gluon.fused_backward import fused_backward
+from fla.ops.kernels.gluon.fused_backward2 import fused_backward2
+from fla.ops.kernels.gluon.fused_forward import fused_forward
+from fla.ops.kernels.gluon.runs import prepare_run_ups, run_up

@@ -20,12 +20,17 @@ STRETCH = gl.constexpr(16.0)
 
 
 @gluon.jit
-def head_decays(sums: Shared, end: gl.tensor) -> tuple:
-    """From `head_sums`: 2^G, 2^(G_end - G), 2^G_end, and 2^(G[i] - G[j]) for j <= i, zero above."""
+def decays_between(sums: Shared) -> gl.tensor:
+    """With one decay a head: 2^(G[i] - G[j]) for j <= i, and zero above."""
     i, j = row_and_column()
+    return gl.where(j <= i, gl.exp2(by_row(sums)[:, None] - by_column(sums)[None, :]), 0.0)
+
+
+@gluon.jit
+def head_decays(sums: Shared, end: gl.tensor) -> tuple:
+    """From `head_sums`: 2^G, 2^(G_end - G), 2^G_end, and the decays between."""
     G = by_row(sums)
-    between = gl.where(j <= i, gl.exp2(G[:, None] - by_column(sums)[None, :]), 0.0)
-    return gl.exp2(G), gl.exp2(end - G), gl.exp2(end), between
+    return gl.exp2(G), gl.exp2(end - G), gl.exp2(end), decays_between(sums)
 
 
 @gluon.jit

@@ -23,8 +23,31 @@ from fla.ops.kernels.gluon.tiles import (
 )
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.prepare import Prepared, load_norms
-from fla.ops.kernels.tiles import locate_chunk
+from fla.ops.kernels.tiles import Span, locate_chunk
 from fla.runtime.compiler import kernel
+
+
+@gluon.jit
+def store_gate_grads(
+    out: InputGrads,
+    s: Span,
+    tokens: gl.tensor,
+    dG: gl.tensor,
+    written: gl.tensor,
+    carried: gl.tensor,
+    slopes: "tuple",
+    part: gl.tensor,
+    parts: gl.constexpr,
+    spec: gl.constexpr,
+) -> None:
+    """From the three terms of ../grads.py. `slopes` are the gate's derivatives by its input and by A_log."""
+    written = gl.where(tokens > 0, gl.gather(written, gl.maximum(tokens - 1, 0), 0), 0.0)
+    dg = tl.cumsum(dG, 0, reverse=True) + tl.cumsum(written, 0) + carried
+    gl.store(out.g + (s.first + tokens * spec.heads) * parts + part, dg * slopes[0], tokens < s.length)
+    if out.gate is not None:
+        at = out.gate + s.chunk * (2 * parts) + part
+        gl.store(at, gl.sum(dg * slopes[1], 0))
+        gl.store(at + parts, gl.sum(dg * slopes[0], 0))
 
 
 @kernel("T", jit=gluon.jit)
@@ -76,8 +99,6 @@ def head_grads(
     ends = dq * read(qs) - dw * w
     dG = gl.convert_layout(gl.sum(ends + dk * read(ks) if spec.delta else ends, 1), VECTOR)
     written = gl.convert_layout(gl.sum(v.writes * w, 1) * to_end, VECTOR)
-    written = gl.where(tokens > 0, gl.gather(written, gl.maximum(tokens - 1, 0), 0), 0.0)
-    dg = tl.cumsum(dG, 0, reverse=True) + tl.cumsum(written, 0)
 
     # The diagonal has no decay, so it stayed out of dG. Reading q and k again spares the registers.
     q, k, diagonal = read(qs), read(ks), (by_row(v.diagonal) * q_scale)[:, None]
@@ -91,11 +112,5 @@ def head_grads(
         gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta, t < s.length)
     store_block(out.q, s, first, dq)
     store_block(out.k, s, first, dk)
-
-    by_raw, by_A_log = by_raw.load(VECTOR), by_A_log.load(VECTOR)
-    dg += decay * gl.sum(v.carried, 0)
-    gl.store(out.g + (s.first + tokens * spec.heads) * parts + part, dg * by_raw, tokens < s.length)
-    if out.gate is not None:
-        at = out.gate + s.chunk * (2 * parts) + part
-        gl.store(at, gl.sum(dg * by_A_log, 0))
-        gl.store(at + parts, gl.sum(dg * by_raw, 0))
+    slopes = by_raw.load(VECTOR), by_A_log.load(VECTOR)
+    store_gate_grads(out, s, tokens, dG, written, decay * gl.sum(v.carried, 0), slopes, part, parts, spec)

@@ -124,3 +124,9 @@ def store_lines(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
     """`store_block` for any dtype."""
     at, exists = tokens_at(x, s, first, SIDE)
     gl.store(at, gl.convert_layout(tile, LINES), exists)
+
+
+@gluon.jit
+def afresh(index: gl.tensor) -> gl.tensor:
+    """The same number. Addresses that follow from it are worked out again, and not kept in registers since their last use."""
+    return gl.inline_asm_elementwise("mov.b32 $0,$1;", "=r,r", [index], gl.int32, is_pure=False, pack=1)

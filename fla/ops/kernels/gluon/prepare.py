@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, inverse_root, load_beta, load_gate
 from fla.ops.kernels.decays import close_rows, head_sums, level_factors
 from fla.ops.kernels.gluon.decays import (
+    decays_between,
     from_start,
     gap_to_anchor,
     head_decays,
@@ -46,22 +47,20 @@ from fla.ops.kernels.gluon.tiles import (
     shelve,
     widen,
 )
-from fla.ops.kernels.prepare import Prepared, load_norms, store_factors
-from fla.ops.kernels.tiles import Span, locate_chunk, vector_at
+from fla.ops.kernels.prepare import Prepared, load_norms, store_factors, store_norms
+from fla.ops.kernels.tiles import Span, locate_chunk, ones_like, vector_at
 from fla.runtime.compiler import kernel
 
 RUNS = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))  # Eight numbers of a vector in each thread
 
 
 @gluon.jit
-def store_norm(p: Prepared, s: Span, index: gl.constexpr, tile: Shared, spec: gl.constexpr) -> gl.tensor:
+def norm_of(tile: Shared, spec: gl.constexpr) -> gl.tensor:
     squares = 0.0
     for block in gl.static_range(spec.level_blocks):
         x = read(block_of(tile, block))
         squares += gl.sum(x * x, 1)
-    norm = inverse_root(squares)
-    gl.store(vector_at(p.norms, s, index, 2, row_index(PRODUCT)), norm)
-    return norm
+    return inverse_root(squares)
 
 
 @gluon.jit
@@ -154,7 +153,8 @@ def channel_prepare(
     await_fetches()
     publish(spec)
     if SCORES and spec.l2norm:
-        q_norm, k_norm = store_norm(p, s, 0, qs, spec), store_norm(p, s, 1, ks, spec)
+        q_norm, k_norm = norm_of(qs, spec), norm_of(ks, spec)
+        store_norms(p, s, t, q_norm, k_norm)
     q_norm, w_norm = q_norm * x.scale, k_norm * activate_beta(beta, spec)[0]
     if SCORES:
         store_factors(p, s, t, q_norm, k_norm, w_norm)
@@ -181,33 +181,47 @@ def channel_prepare(
             store(square_at(p.inverse, s), invert(kk * by_row(k_size)[:, None] * w_sizes, spec))
 
 
-@kernel("T", jit=gluon.jit)
-def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr) -> None:
-    s, t = locate_chunk(table, gl.program_id(0), T, spec), row_index(PRODUCT)
-    if table is not None and s.length <= 0:
-        clear_slot(p, s, spec)
-        return
-    raw, gate, live = load_gate(x, s, gl.arange(0, SIDE, VECTOR), None, spec)
-    beta = load_beta(x, s, t, spec)
-    q, k = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
-    close_group()
-    pin()
-    sums, end = head_sums(floored_gate(raw, gate, live, spec)[0], gl.arange(0, SIDE, VECTOR), spec)
-    reads, writes, decay, between = head_decays(shelve(sums), end)
-    await_fetches()
-    if spec.l2norm:
-        q_norm, k_norm = store_norm(p, s, 0, q, spec), store_norm(p, s, 1, k, spec)
-    else:
-        q_norm, k_norm = load_norms(p, s, t, spec)
-    q_norm, w_norm = q_norm * x.scale, k_norm * activate_beta(beta, spec)[0]
-    store_factors(p, s, t, q_norm * reads, k_norm * reads, w_norm * writes)
-    gl.store(p.decay + s.chunk, decay)
-    between *= by_column(shelve(w_norm))[None, :]
+@gluon.jit
+def head_pairs(q: Shared, k: Shared, sums: Shared, beta: gl.tensor, scale: gl.tensor, spec: gl.constexpr) -> tuple:
+    """With one decay a head: the norms of q and k, Aqw, and Akw with its diagonal."""
     qk, kk = None, None
     for block in gl.static_range(spec.level_blocks):
         keys = block_of(k, block)
         qk = start_product(block_of(q, block), transposed(keys), spec, qk)
         kk = start_product(keys, transposed(keys), spec, kk)
+    if spec.l2norm:
+        q_norm, k_norm = norm_of(q, spec), norm_of(k, spec)
+    else:
+        q_norm, k_norm = ones_like(beta), ones_like(beta)
     qk, kk = finish((qk, kk), spec)
-    store(square_at(p.scores, s), qk * between * q_norm[:, None])
-    store(square_at(p.inverse, s), invert(kk * between * k_norm[:, None], spec))
+    between = decays_between(sums) * by_column(shelve(k_norm * beta))[None, :]
+    return q_norm, k_norm, qk * between * (q_norm * scale)[:, None], kk * between * k_norm[:, None]
+
+
+@gluon.jit
+def prepare_head(x: Inputs, p: Prepared, s: Span, spec: gl.constexpr) -> None:
+    t, tokens = row_index(PRODUCT), gl.arange(0, SIDE, VECTOR)
+    raw, gate, live = load_gate(x, s, tokens, None, spec)
+    beta = load_beta(x, s, t, spec)
+    q, k = fetch(x.q, s, 0, spec.whole_key), fetch(x.k, s, 0, spec.whole_key)
+    close_group()
+    pin()
+    sums, end = head_sums(floored_gate(raw, gate, live, spec)[0], tokens, spec)
+    sums, beta = shelve(sums), activate_beta(beta, spec)[0]
+    await_fetches()
+    q_norm, k_norm, qk, kk = head_pairs(q, k, sums, beta, x.scale, spec)
+    store(square_at(p.scores, s), qk)
+    reads, writes, decay, _ = head_decays(sums, end)
+    store_norms(p, s, t, q_norm, k_norm)
+    store_factors(p, s, t, q_norm * x.scale * reads, k_norm * reads, k_norm * beta * writes)
+    gl.store(p.decay + s.chunk, decay)
+    store(square_at(p.inverse, s), invert(kk, spec))
+
+
+@kernel("T", jit=gluon.jit)
+def head_prepare(x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr) -> None:
+    s = locate_chunk(table, gl.program_id(0), T, spec)
+    if table is not None and s.length <= 0:
+        clear_slot(p, s, spec)
+        return
+    prepare_head(x, p, s, spec)

@@ -37,7 +37,7 @@ def start_product(a: gl.tensor, b: Shared, spec: gl.constexpr, total: gl.tensor 
     """total + a @ b, once it is through `finish`. a is shared too, or else is rounded to b's dtype."""
     rows: gl.constexpr = a.shape[0]
     columns: gl.constexpr = b.shape[1]
-    layout: gl.constexpr = product_layout(rows, columns)
+    layout: gl.constexpr = product_layout(rows, columns, gl.num_warps())
     left = left_operand(a, b.dtype, layout, spec)
     start = gl.zeros([rows, columns], gl.float32, layout) if total is None else total
     if spec.warpgroups:
@@ -49,13 +49,14 @@ def start_product(a: gl.tensor, b: Shared, spec: gl.constexpr, total: gl.tensor 
 
 
 @gluon.jit
-def finish(products: "tuple", spec: gl.constexpr) -> tuple:
+def finish(products: "tuple", spec: gl.constexpr, but: gl.constexpr = 0) -> tuple:
+    """Wait for all products `but` the last so many that were started."""
     if not spec.warpgroups:
         return products
     elif len(products) == 1:
-        return (hopper.warpgroup_mma_wait(0, products),)
+        return (hopper.warpgroup_mma_wait(but, products),)
     else:
-        return hopper.warpgroup_mma_wait(0, products)
+        return hopper.warpgroup_mma_wait(but, products)
 
 
 @gluon.jit

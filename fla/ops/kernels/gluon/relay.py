@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.gluon.pipeline import width_of
 from fla.ops.kernels.gluon.tiles import SIDE
-from fla.ops.kernels.tiles import Span, advance
+from fla.ops.kernels.tiles import Span, steps_of
 
 
 @gluon.jit
@@ -18,13 +18,6 @@ def find_work(blocks: gl.constexpr, LEAD: gl.constexpr) -> tuple:
     runners: gl.constexpr = 2 if LEAD else 1
     index = gl.program_id(0) // runners
     return index // blocks, index % blocks * width_of(gl.num_warps()), gl.program_id(0) % runners == runners - 1
-
-
-@gluon.jit
-def steps_of(segment: Span, begin: gl.tensor, end: gl.tensor, spec: gl.constexpr, BACK: gl.constexpr) -> Span:
-    """The chunks from step `begin` to step `end`, where a scan that goes BACK counts from the last."""
-    s = advance(segment, gl.cdiv(segment.length, SIDE) - end if BACK else begin, spec)
-    return Span(s.batch, s.head, s.start, gl.minimum(s.length, (end - begin) * SIDE), s.chunk, s.first)
 
 
 @gluon.jit

@@ -9,9 +9,10 @@ from fla.runtime.gluon import reinterpret
 
 
 @gluon.constexpr_function
-def product_layout(rows: int, columns: int) -> Any:
-    """Of a product's result. Each warp has 16 rows."""
-    return gl.NVMMADistributedLayout([3, 0], [rows // 16, 1], [16, columns, 16])
+def product_layout(rows: int, columns: int, warps: int = 0) -> Any:
+    """Of a product's result. Each warp has 16 rows, and if there are more `warps` they share the columns."""
+    across = max(16 * warps // rows, 1)
+    return gl.NVMMADistributedLayout([3, 0], [rows // 16, across], [16, columns // across, 16])
 
 
 @gluon.constexpr_function
@@ -25,6 +26,7 @@ PRODUCT = gl.constexpr(product_layout(64, 64))
 LINES = gl.constexpr(lines_layout(64, 4))
 COLUMNS = gl.constexpr(gl.BlockedLayout([16, 1], [1, 32], [1, 4], [1, 0]))  # One column a thread
 VECTOR = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # One number a token, all of them in each warp
+LONE = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))  # The same, for a warp that works alone
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # In shared memory: a tile of 16-bit numbers
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # And a vector
 
@@ -96,7 +98,7 @@ def new_tiles(count: gl.constexpr, columns: gl.constexpr, spec: gl.constexpr) ->
 @gluon.jit
 def block_of(tile: Shared, block: gl.tensor) -> Shared:
     """64 columns of a wider tile. The layout stores such blocks one after another."""
-    return reinterpret(tile, tile.dtype, [tile.shape[1] // SIDE, SIDE, SIDE], tile.layout).index(block)
+    return reinterpret(tile, tile.dtype, [tile.shape[1] // SIDE, tile.shape[0], SIDE], tile.layout).index(block)
 
 
 @gluon.jit
@@ -111,7 +113,7 @@ def widen(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def read(tile: Shared) -> gl.tensor:
-    return widen(tile.load(product_layout(tile.shape[0], tile.shape[1])))
+    return widen(tile.load(product_layout(tile.shape[0], tile.shape[1], gl.num_warps())))
 
 
 @gluon.jit

@@ -1,0 +1,116 @@
+"""Hopper's copy engine, and the signals by which a program's warps of different roles wait for it and for each other.
+
+Signals come in rings, like the tiles that they guard, and each is given once in a step.
+"""
+
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from fla.ops.kernels.configs import WIDE
+from fla.ops.kernels.gluon.tiles import SIDE, Shared
+from fla.ops.kernels.tiles import Rows, Span, row_offset
+from fla.runtime.gluon import barrier, reinterpret, tma_load, tma_store
+from fla.runtime.recorder import Address
+
+BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=3))  # SWIZZLED, as the engine sees it
+GRAIN = gl.constexpr(8)  # Numbers in 16 bytes
+
+Described: TypeAlias = tma.tensor_descriptor
+
+
+def describe_rows(x: Rows) -> Any:
+    """As [where a chunk ends, the 64 tokens before that, channels].
+
+    A shorter chunk's box starts further on and so sticks out. The engine then reads zeros and writes nothing, where a
+    plain description would reach into the next sequence.
+    """
+    token, shape = x.token.value, [2**31 - 1, SIDE.value, x.width.value]
+    base = Address(x.data, -SIDE.value * token * x.data.itemsize)
+    return TensorDescriptor(base, shape, [GRAIN.value, token, 1], [1, SIDE.value, WIDE.value], BOX.value)
+
+
+def describe_matrices(x: Tensor | None, side: int) -> Any:
+    """For a [slots,HV,...] tensor of matrices, in tiles of `side` by `side`."""
+    if x is None:
+        return None
+    slots, heads, rows, columns = x.shape
+    shape, strides = [slots * heads, rows, columns], [rows * columns, columns, 1]
+    return TensorDescriptor(Address(x, 0), shape, strides, [1, side, side], BOX.value)
+
+
+@gluon.jit
+def chunk_box(x: Rows, s: Span) -> tuple:
+    length = gl.minimum(s.length, SIDE)
+    return (row_offset(x, s.batch, s.head, s.start + length) >> 3).to(gl.int32), SIDE - length, 0
+
+
+@gluon.jit
+def matrix_box(s: Span) -> tuple:
+    return s.chunk.to(gl.int32), 0, 0
+
+
+@gluon.jit
+def as_box(tile: Shared) -> Shared:
+    return reinterpret(tile, tile.dtype, [1, tile.shape[0], tile.shape[1]], BOX)
+
+
+@gluon.jit
+def copy_in(tile: Shared, described: Described, box: "tuple", signal: Shared) -> None:
+    tma_load(described, box, signal, as_box(tile))
+
+
+@gluon.jit
+def copy_out(described: Described, box: "tuple", tile: Shared) -> None:
+    tma_store(described, box, as_box(tile))
+
+
+@gluon.jit
+def await_copies_out() -> None:
+    """Until their tiles have been read."""
+    tma.store_wait(0)
+
+
+@gluon.jit
+def new_signals(count: gl.constexpr, givers: gl.constexpr = 1) -> Shared:
+    signals = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(count):
+        mbarrier.init(signals.index(index), givers)
+    return signals
+
+
+@gluon.jit
+def expect(signals: Shared, step: gl.tensor, numbers: gl.constexpr) -> Shared:
+    """Give this step's signal once copies have brought so many 16-bit numbers."""
+    signal = signals.index(step % signals.shape[0])
+    barrier()
+    mbarrier.expect(signal, 2 * numbers)
+    return signal
+
+
+@gluon.jit
+def give(signals: Shared, step: gl.tensor) -> None:
+    """After a barrier."""
+    mbarrier.arrive(signals.index(step % signals.shape[0]))
+
+
+@gluon.jit
+def await_signal(signals: Shared, step: gl.tensor) -> None:
+    mbarrier.wait(signals.index(step % signals.shape[0]), step // signals.shape[0] & 1)
+
+
+@gluon.jit
+def await_room(signals: Shared, step: gl.tensor) -> None:
+    """Wait for the signal of the step that last used this one's place in the ring, if there is one."""
+    await_signal(signals, step + signals.shape[0])
+
+
+@gluon.jit
+def warm_cache(at: gl.tensor, size: gl.constexpr) -> None:
+    """Bring `size` bytes from each address into the L2 cache."""
+    code: gl.constexpr = "cp.async.bulk.prefetch.L2.global [$1],$2;"
+    gl.inline_asm_elementwise(code, "=r,l,r", [at, size], gl.int32, is_pure=False, pack=1)
