@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from operator import index
 
+import torch
+
 from fla.ops.inputs import Options, Tensors, segment_slots
 from fla.ops.rules import Rule
 
@@ -30,7 +32,7 @@ def forward_pays(x: Tensors, options: Options, programs: int) -> bool:
 def fuses_backward(x: Tensors, rule: Rule, options: Options, at_once: Callable[..., int]) -> bool:
     """`at_once` is the kernels' `fused_at_once`."""
     C, K, V = map(index, (options.chunk_size, x.k.shape[3], x.v.shape[3]))
-    if rule.erase != "beta" or rule.per_channel(K):
+    if rule.erase != "beta" or x.g.dtype == torch.float64:
         return False
     programs = at_once(x.v.device, x.v.dtype, C, K, V)
     return programs > 0 and backward_pays(x, options, programs)

@@ -175,6 +175,7 @@ LANGUAGE = Language(
     barrier=nothing,
     arange=lambda start, end, layout: tl.arange(start, end),
     zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
+    full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
     zeros_like=lambda x: tl.full(x.shape, 0, x.dtype),
     to_tensor=lambda x: tl.full([], x, tl.int1 if x is True else tl.int32),
     convert_layout=lambda x, layout, assert_trivial=False: x,

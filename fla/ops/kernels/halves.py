@@ -86,7 +86,7 @@ def find_maps(run: Stages, transitions: Tensor, do: Rows | None = None) -> tuple
         own = Maps(*(y[n : n + 1] for y in compose(run, maps, back=do is not None)))
     else:
         own = maps = run.only(n).maps(transitions, do)
-    return own, Found(run.saved, tuple(y.data for y in run.decayed if run.spec.per_channel), maps)
+    return own, Found(run.saved, tuple(y.data for y in run.decayed or ()), maps)
 
 
 def resume(x: Tensors, rule: Rule, options: Options, found: Found) -> tuple[Stages, Found]:

@@ -59,7 +59,10 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     gluon = {stage for stage, reasons in found.items() if not reasons}
     fast: Any = load_gluon() if gluon else None
     may_widen = {"prepare", "scans"} <= gluon and not options.saves_operands
-    wide = may_widen and scans_wide(x, rule, options, wide_scans_at_once)
+    if gluon == set(STAGES) and "fused" not in failures and fuses_backward(x, rule, options, fused_at_once):
+        gluon.add("fused")
+    fuses_both = "fused" in gluon and fuses_forward(x, options, card.multiprocessors)
+    wide = may_widen and spec.per_channel and (fuses_both or scans_wide(x, rule, options, wide_scans_at_once))
     target = {} if card == cards.card_of(x.q.device) else {"arch": f"sm{card.capability}"}
 
     def planned(kernel: Any, config: dict[str, Any], width: int = 0) -> Launch:
@@ -97,15 +100,13 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
     config = configs.chain_config(spec, card)
     chaining = planned(chain, config, config["BV"])
     forward_at_once = backward_at_once = None
-    if gluon == set(STAGES) and "fused" not in failures and fuses_backward(x, rule, options, fused_at_once):
-        gluon.add("fused")
-        backward_at_once = planned(
-            fast.fused_backward2 if configs.FUSED_BACKWARD["num_warps"] == 4 else fast.fused_backward,
-            configs.FUSED_BACKWARD,
-        )
-        if fuses_forward(x, options, card.multiprocessors):
-            keeps = options.saves_states or options.output_states
-            forward_at_once = planned(fast.fused_forward, configs.fused_forward_config(keeps))
+    if "fused" in gluon:
+        kernel = fast.fused.channel_backward if spec.per_channel else fast.fused.head_backward
+        backward_at_once = planned(kernel, configs.fused_backward_config(spec))
+    if fuses_both:
+        kernel = fast.fused.channel_forward if spec.per_channel else fast.fused.head_forward
+        keeps = options.saves_states or options.output_states
+        forward_at_once = planned(kernel, configs.fused_forward_config(spec, keeps))
     prepare = prepare if "prepare" in found else None
     stages = prepare, forward, states, chaining, back, scores, gradients
     return Plan(spec, gluon, wide, *stages, forward_at_once, backward_at_once)

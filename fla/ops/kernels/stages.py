@@ -21,6 +21,7 @@ from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, contiguous, like,
 from fla.ops.rules import Rule
 from fla.runtime.replay import launch
 
+Decayed = tuple[Rows, Rows, Rows]
 DONE_WITH = ("scores", "inverse", "queries", "keys", "writes", "states", "errors")
 
 
@@ -50,7 +51,8 @@ class Stages:
         beta = self.rows(x.beta) if x.beta is not None and spec.erase == "channel" else contiguous(x.beta)
         v = self.rows(x.v if x.w is None else torch.mul(x.v, x.w, out=like(x.v)))
         self.inputs = Inputs(q, k, v, g, beta, gate_of(x, rule), options.scale)
-        self.decayed = (q, k, k) if saved.queries is None else decayed_rows(saved.queries, saved.keys, saved.writes)
+        # Qg, Kg and Wd, once they are stored
+        self.decayed = None if saved.queries is None else decayed_rows(saved.queries, saved.keys, saved.writes)
 
     def rows(self, x: Tensor) -> Rows:
         """A tensor of the caller's."""
@@ -66,10 +68,14 @@ class Stages:
         shape = self.segment_slots, self.spec.heads, self.spec.V, self.spec.K
         return like(self.x.k, *shape, dtype=torch.float32)
 
-    @property
-    def prepared(self) -> Prepared:
-        s = self.saved
-        return Prepared(*self.decayed, s.factors, s.decay, s.scores, s.inverse, s.norms, s.closed_at)
+    def new_decayed(self) -> Decayed:
+        queries, writes = self.new_keys().data, self.new_keys().data
+        return decayed_rows(queries, self.new_keys().data if self.spec.delta else None, writes)
+
+    def prepared(self, decayed: Decayed | None = None) -> Prepared:
+        x, s = self.inputs, self.saved
+        operands = decayed or self.decayed or (x.q, x.k, x.k)
+        return Prepared(*operands, s.factors, s.decay, s.scores, s.inverse, s.norms, s.closed_at)
 
     def trying(self, stage: str) -> AbstractContextManager:
         return trying_gluon(*self.plan.gluon & {stage})
@@ -80,28 +86,37 @@ class Stages:
 
     def only(self, n: int) -> "Stages":
         """These stages with scans that take only sequence n, of packed input that is not split."""
+        self.store_operands()
         one = copy.copy(self)
         table: Any = self.segment_table
         one.segment_table, one.segment_slots = table[n : n + 1].clone(), 1  # A copy starts on a 16-byte boundary.
         return one
 
+    @property
+    def lacks_operands(self) -> bool:
+        return self.spec.per_channel and not self.plan.wide and self.decayed is None
+
+    def store_operands(self) -> None:
+        """Qg, Kg and Wd, if the scans read them from memory and they are not there yet."""
+        if self.lacks_operands:
+            self.prepare(scores=False)
+
     def prepare(self, scores: bool) -> None:
         """Qg, Kg and Wd and, with `scores`, all else that a chunk can work out without the state."""
         spec, stage = self.spec, self.plan.prepare
-        operands = spec.per_channel and not self.plan.wide
-        if stage is None or not (scores or operands):
+        if stage is None:
             return
-        if operands and self.saved.queries is None:
-            queries, writes = self.new_keys().data, self.new_keys().data
-            self.decayed = decayed_rows(queries, self.new_keys().data if spec.delta else None, writes)
+        if self.lacks_operands:
+            self.decayed = self.new_decayed()
         config = stage.config | {"SCORES": scores} if spec.per_channel else stage.config
-        args = self.inputs, self.prepared, self.chunk_table, self.T, spec
+        args = self.inputs, self.prepared(), self.chunk_table, self.T, spec
         with self.trying("prepare"):
             return launch(stage.kernel, self.slots * spec.heads, *args, **config)
         self.plan_again().prepare(scores)
 
     def scan(self, start: States | None, out: ScanResults, do: Rows | None = None) -> None:
         """Carry each segment's state from `start` through its chunks or, given dO, the state's gradient back."""
+        self.store_operands()
         spec, plan = self.spec, self.plan
         stage = plan.scan_back if do is not None else plan.scan_states if out.tokens is None else plan.scan
         identity = 0 if spec.simple or out.transitions is None else spec.K  # Further rows of the state
@@ -109,11 +124,8 @@ class Stages:
         args = *(() if do is None else (do,)), start, out, self.segment_table, self.T, self.segments.size, spec
         with self.trying("scans"):
             programs = self.segment_slots * spec.heads * blocks * (2 if stage.config.get("LEAD") else 1)
-            return launch(stage.kernel, programs, self.inputs, self.prepared, *args, **stage.config)
-        self.plan_again()
-        if plan.wide:  # The plain scans need Qg, Kg and Wd stored.
-            self.prepare(scores=False)
-        self.scan(start, out, do)
+            return launch(stage.kernel, programs, self.inputs, self.prepared(), *args, **stage.config)
+        self.plan_again().scan(start, out, do)
 
     def scan_outputs(self, start: States | None, end: States | None, o: Tensor, chunk_states: Tensor | None) -> None:
         """The forward's last stage. It also fills what `recall` is to find in `saved`."""
@@ -122,9 +134,7 @@ class Stages:
         self.scan(start, ScanResults(end, rows(o), chunk_states if saved.states is None else saved.states, errors))
 
     def recall(self, start: States | None) -> None:
-        """The backward's first stages: find what the forward has not kept, of Qg, Kg, Wd, each chunk's state and E."""
-        if self.saved.queries is None:
-            self.prepare(scores=False)
+        """The backward's first stage: find what the forward has not kept, of each chunk's state and E."""
         saved, needs_errors = self.saved, self.spec.delta and self.plan.fused_backward is None
         if saved.states is None or (needs_errors and saved.errors is None):
             found = ScanResults(states=self.new_chunk_states(), errors=rows(like(self.x.v)) if needs_errors else None)
@@ -174,7 +184,7 @@ class Stages:
         spec, stage = self.spec, self.plan.gradients
         out = self.new_grads(parts := cdiv(spec.K, stage.width))
         scores = [self.score_grads(y)] if self.plan.score_grads else []
-        args = self.inputs, self.prepared, y, *scores, out, self.chunk_table, self.T, spec
+        args = self.inputs, self.prepared(), y, *scores, out, self.chunk_table, self.T, spec
         with self.trying("gradients"):
             launch(stage.kernel, self.slots * spec.heads * parts, *args, **stage.config)
             return out
@@ -193,7 +203,7 @@ class Stages:
 
     def let_go(self) -> None:
         """Of what is large, so that later stages can reuse its memory."""
-        self.decayed = self.inputs.q, self.inputs.k, self.inputs.k
+        self.decayed = None
         self.saved = self.saved._replace(**dict.fromkeys(DONE_WITH))
 
     def totals(self, out: InputGrads, dv: Rows) -> Tensors:
@@ -209,7 +219,7 @@ class Stages:
         return Tensors(*totals, *parameter_grads(x, out.gate))._replace(w=dw).shaped_like(self.given)
 
 
-def decayed_rows(queries: Tensor, keys: Tensor | None, writes: Tensor) -> tuple[Rows, Rows, Rows]:
+def decayed_rows(queries: Tensor, keys: Tensor | None, writes: Tensor) -> Decayed:
     """GLA has no Kg."""
     return rows(queries), rows(writes if keys is None else keys), rows(writes)
 

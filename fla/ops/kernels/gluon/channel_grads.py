@@ -1,38 +1,73 @@
 """The gradients of q, k, g and beta for a decay per channel, through the norms and the gate."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta
 from fla.ops.kernels.decays import level_factors
-from fla.ops.kernels.gluon.decays import from_start, gap_to_anchor, level_columns, portions, stretched, to_end
-from fla.ops.kernels.gluon.grads import start_values, value_products
+from fla.ops.kernels.gluon.decays import (
+    from_start,
+    gap_to_anchor,
+    level_columns,
+    portions,
+    stretched,
+    to_end,
+    weights_before,
+)
+from fla.ops.kernels.gluon.grads import Products, start_values, value_products
 from fla.ops.kernels.gluon.moves import fetch, load_gates, pin, store_block, store_lines, times_erase
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
-    COLUMNS,
-    LINES,
-    PRODUCT,
     SIDE,
     SWIZZLED,
-    VECTOR,
     Shared,
+    as_rows,
     by_row,
     column_index,
     column_sums,
     columns_before,
+    columns_layout,
+    keys_layout,
+    lines_layout,
+    pairs_layout,
     read,
     row_and_column,
-    row_index,
     share,
     shelve,
+    token_index,
+    vector_layout,
     widen,
+    width_of,
 )
 from fla.ops.kernels.grads import InputGrads, Scanned
 from fla.ops.kernels.prepare import Prepared, load_norms
-from fla.ops.kernels.tiles import locate_chunk, vector_at
+from fla.ops.kernels.tiles import Span, locate_chunk, vector_at
 from fla.runtime.compiler import kernel
+
+
+class Chunk(NamedTuple):
+    """What a program has of its chunk and its channels, all in shared memory."""
+
+    q: Any
+    k: Any
+    gates: Any  # Floored, in float16
+    q_norm: Any
+    k_norm: Any
+    beta: Any
+    beta_slope: Any  # Times k's norm
+    closed_at: Any
+
+
+class Grads(NamedTuple):
+    q: Any
+    k: Any
+    beta: Any  # `block_sums` or, with a beta for each channel, the erase key's gradient
+    ends: Any  # dG of ../grads.py
+    written: Any  # This and the next are dg's other terms, in shared memory.
+    carried: Any
 
 
 @gluon.jit
@@ -58,41 +93,64 @@ def share_pairs(q_pairs: gl.tensor, k_pairs: gl.tensor, spec: gl.constexpr) -> S
     tiles = gl.allocate_shared_memory(gl.bfloat16, [spec.operand_parts, SIDE, SIDE], SWIZZLED)
     of_q, of_k = portions(q_pairs, spec), portions(k_pairs, spec)
     for part in gl.static_range(spec.operand_parts):
-        above = transposed(share(of_k[part], gl.bfloat16)).load(PRODUCT)
+        above = transposed(share(of_k[part], gl.bfloat16)).load(pairs_layout(gl.num_warps()))
         tiles.index(part).store(gl.where(j < i, of_q[part], above))
     return tiles
 
 
-@kernel("T", jit=gluon.jit)
-def channel_grads(
-    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr
-) -> None:
-    parts: gl.constexpr = spec.level_blocks
-    s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
-    if s.length <= 0:
-        return
-    t, tokens = row_index(PRODUCT), gl.arange(0, SIDE, VECTOR)
-    first = part * SIDE
-    channels = first + column_index(COLUMNS)
-    raw_gates, gate, live = load_gates(x, s, first, SIDE, spec)
-    q_norm, k_norm = load_norms(p, s, tokens, spec)
-    beta, decay = load_beta(x, s, tokens, spec), gl.load(p.decay + s.chunk * spec.padded_key + channels)
-    closed_at = gl.load(vector_at(p.closed_at, s, part, parts, tokens)).to(gl.int32)
-    qs, ks = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
-    room = start_values(x, y, s, first, spec)
-    pin()
-    gates = share(floored_gate(raw_gates, gate, live, spec)[0], gl.float16)
-    beta, beta_slope = activate_beta(beta, spec)
-    q_norm, k_norm, beta, beta_slope = shelve(q_norm), shelve(k_norm), shelve(beta), shelve(k_norm * beta_slope)
-    closed_at = shelve(closed_at)
-    v = value_products(room, x, y, s, first, spec)
+@gluon.jit
+def block_sums(tile: gl.tensor) -> gl.tensor:
+    """Of each row in each block of channels. Those need no other warp."""
+    return gl.sum(gl.reshape(tile, [SIDE, tile.shape[1] // SIDE, SIDE]), 2)
 
-    # The registers are all needed below, so whatever waits does so in shared memory.
+
+@gluon.jit
+def load_chunk(x: Inputs, p: Prepared, s: Span, first: gl.tensor, spec: gl.constexpr) -> tuple:
+    """Start all loads that `activate` waits for. Where blocks close a row at different levels, the later suits both."""
+    warps: gl.constexpr = gl.num_warps()
+    width: gl.constexpr = width_of(warps)
+    tokens = gl.arange(0, SIDE, vector_layout(warps))
+    gates, norms, beta = (
+        load_gates(x, s, first, width, spec),
+        load_norms(p, s, tokens, spec),
+        load_beta(x, s, tokens, spec),
+    )
+    closed_at = gl.load(vector_at(p.closed_at, s, first // SIDE, spec.level_blocks, tokens)).to(gl.int32)
+    if width > SIDE and spec.K > SIDE:
+        closed_at = gl.minimum(closed_at, gl.load(vector_at(p.closed_at, s, 1, spec.level_blocks, tokens)))
+    return fetch(x.q, s, first, width), fetch(x.k, s, first, width), gates, norms, beta, closed_at
+
+
+@gluon.jit
+def activate(loaded: "tuple", spec: gl.constexpr) -> Chunk:
+    q, k, gates, norms, beta, closed_at = loaded
     pin()
-    q_norm, k_norm, beta = by_row(q_norm), by_row(k_norm), by_row(beta)
+    gates = share(floored_gate(gates[0], gates[1], gates[2], spec)[0], gl.float16)
+    beta, beta_slope = activate_beta(beta, spec)
+    q_norm, k_norm = norms
+    return Chunk(
+        q, k, gates, shelve(q_norm), shelve(k_norm), shelve(beta), shelve(k_norm * beta_slope), shelve(closed_at)
+    )
+
+
+@gluon.jit
+def load_decay(p: Prepared, s: Span, first: gl.tensor, layout: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+    d = first + column_index(layout, width_of(gl.num_warps()))
+    return gl.load(p.decay + s.chunk * spec.padded_key + d % spec.padded_key)
+
+
+@gluon.jit
+def find_grads(
+    x: Inputs, s: Span, first: gl.tensor, c: Chunk, v: Products, decay: gl.tensor, spec: gl.constexpr
+) -> Grads:
+    """The registers are all needed here, so whatever waits does so in shared memory."""
+    square: gl.constexpr = pairs_layout(gl.num_warps())
+    t, qs, ks, gates = token_index(), c.q, c.k, c.gates
+    pin()
+    q_norm, k_norm, beta = by_row(c.q_norm), by_row(c.k_norm), by_row(c.beta)
     q_scale, w_norm = q_norm * x.scale, (k_norm * beta)[:, None]
-    all_pairs = share_pairs(v.q_pairs * q_scale[:, None], v.k_pairs * -k_norm[:, None], spec)
-    carried = shelve(decay * v.carried)
+    q_pairs, k_pairs = v.q_pairs * as_rows(q_scale, square)[:, None], v.k_pairs * -as_rows(k_norm, square)[:, None]
+    all_pairs, carried = share_pairs(q_pairs, k_pairs, spec), shelve(decay * v.carried)
     publish(spec)
 
     # Reads of the incoming state: dq = 2^G scale dO S^T, dk = -2^G dV S^T
@@ -108,20 +166,21 @@ def channel_grads(
     q, k = read(qs), read(ks)
     written = share_parts(k * w_norm * dw, spec.operand_parts)
     dw += q * diagonal
-    dq, dk, dbeta = dq + k * (w_norm * diagonal), dk + dw * w_norm, gl.sum(k * dw, 1)
-    if spec.l2norm:
+    dq, dk, dbeta = dq + k * (w_norm * diagonal), dk + dw * w_norm, block_sums(k * dw)
+    if spec.l2norm and v.along_q is not None:
         dq -= q * (by_row(v.along_q) * q_norm * q_norm)[:, None]
         dk -= k * (by_row(v.along_k) * k_norm * k_norm)[:, None]
 
     # Pairs within the chunk. dG takes the products' own rounded operands, so that a pair's two ends cancel.
-    step, last = gl.to_tensor(0), gl.min(closed_at.load(VECTOR), 0)
+    step, last = gl.to_tensor(0), gl.min(c.closed_at.load(vector_layout(gl.num_warps())), 0)
     while condition(SIDE >> step // spec.operand_parts >= last, disable_licm=True):  # What is hoisted out is spilled.
         half, which = SIDE >> step // spec.operand_parts, step % spec.operand_parts
         pin()
-        start, count = level_columns(by_row(closed_at), half)
-        mask = columns_before(gl.minimum(start + count, t), gl.bfloat16) - columns_before(start, gl.bfloat16)
-        level_q = share(all_pairs.index(which).load(PRODUCT) * mask, gl.bfloat16)
-        level_k = share(transposed(all_pairs.index(which)).load(PRODUCT) * mask, gl.bfloat16)
+        start, count = level_columns(by_row(c.closed_at), half)
+        mask = columns_before(gl.minimum(start + count, t), gl.bfloat16, square)
+        mask -= columns_before(start, gl.bfloat16, square)
+        level_q = share(all_pairs.index(which).load(square) * mask, gl.bfloat16)
+        level_k = share(transposed(all_pairs.index(which)).load(square) * mask, gl.bfloat16)
         rows, columns = level_factors(gap_to_anchor(gates, half, spec), t[:, None], half, spec)
         queries, k = share(stretched(read(qs) * rows, which, spec), gl.bfloat16), read(ks)
         keys = share(stretched(times_erase(k, x, s, first, spec) * rows, which, spec), gl.bfloat16)
@@ -131,7 +190,7 @@ def channel_grads(
         dw = product(transposed(level_k), keys, spec, dw) if spec.delta else finish((dw,), spec)[0]
         dG -= read(writes) * dw
         dw *= columns
-        dk, dbeta = dk + dw * w_norm, dbeta + gl.sum(read(ks) * dw, 1)
+        dk, dbeta = dk + dw * w_norm, dbeta + block_sums(read(ks) * dw)
         if spec.delta:
             by_q, by_k = finish((start_product(level_q, writes, spec), start_product(level_k, writes, spec)), spec)
         else:
@@ -142,24 +201,62 @@ def channel_grads(
         elif spec.delta:
             dG, dk = dG + read(keys) * by_k, dk + rows * by_k
         step += 1
-    raw_gates, gate, live = load_gates(x, s, first, SIDE, spec)  # Again, since there was no room to keep them
+    if spec.l2norm and v.along_q is None:
+        dq, dk = across(dq, read(qs), by_row(c.q_norm)), across(dk, read(ks), by_row(c.k_norm))
+    return Grads(dq, dk, de if spec.erase == "channel" else dbeta, dG, written, carried)
+
+
+@gluon.jit
+def across(grad: gl.tensor, x: gl.tensor, norm: gl.tensor) -> gl.tensor:
+    """Without its part along x, which l2norm takes away."""
+    return grad - x * (gl.sum(grad * x, 1) * norm * norm)[:, None]
+
+
+@gluon.jit
+def store_grads(
+    x: Inputs, out: InputGrads, s: Span, part: gl.tensor, c: Chunk, grads: Grads, spec: gl.constexpr
+) -> None:
+    warps: gl.constexpr = gl.num_warps()
+    width: gl.constexpr = width_of(warps)
+    lines: gl.constexpr = lines_layout(width, warps)
+    t, first, dk = token_index(), part * width, grads.k
+    ends = share_parts(grads.ends, 2)
+    publish(spec)  # Before the loads and stores, which its fence would wait for
+    raw_gates, gate, live = load_gates(x, s, first, width, spec)  # Again, since there was no room to keep them
     pin()
-    store_block(out.q, s, first, dq)
+    store_block(out.q, s, first, grads.q)
     if spec.erase == "channel":
-        store_lines(out.beta, s, first, read(ks) * de)
-        dk += times_erase(de, x, s, first, spec)
+        store_lines(out.beta, s, first, read(c.k) * grads.beta)
+        dk += times_erase(grads.beta, x, s, first, spec)
     store_block(out.k, s, first, dk)
     if spec.erase == "beta":
-        gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta * by_row(beta_slope), t < s.length)
+        dbeta = gl.convert_layout(gl.sum(grads.beta, 1), gl.SliceLayout(1, keys_layout(warps))) * by_row(c.beta_slope)
+        parts: gl.constexpr = (spec.K + width - 1) // width
+        gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta, t < s.length)
 
-    ends = share_parts(dG, 2)
-    publish(spec)
-    earlier = columns_before(t, gl.bfloat16)
-    dg = finish((start_sums(1 - earlier, ends, spec, start_sums(earlier, written, spec, None)),), spec)[0]
-    dg = gl.convert_layout(dg, LINES) + carried.load(gl.SliceLayout(0, LINES))[None, :]
+    earlier = weights_before(t, gl.bfloat16)
+    dg = finish((start_sums(1 - earlier, ends, spec, start_sums(earlier, grads.written, spec, None)),), spec)[0]
+    dg = gl.convert_layout(dg, lines) + grads.carried.load(gl.SliceLayout(0, lines))[None, :]
     _, by_raw, by_A_log = floored_gate(raw_gates, gate, live, spec)
     store_lines(out.g, s, first, dg * by_raw)
     if out.gate is not None:
+        channels = first + column_index(columns_layout(warps), width)
         sums = out.gate + s.chunk * (2 * spec.K) + channels
         gl.store(sums, column_sums(dg * by_A_log), channels < spec.K)
         gl.store(sums + spec.K, column_sums(dg * by_raw), channels < spec.K)
+
+
+@kernel("T", jit=gluon.jit)
+def channel_grads(
+    x: Inputs, p: Prepared, y: Scanned, out: InputGrads, table: gl.tensor, T: int, spec: gl.constexpr
+) -> None:
+    parts: gl.constexpr = spec.level_blocks
+    s, part = locate_chunk(table, gl.program_id(0) // parts, T, spec), gl.program_id(0) % parts
+    if s.length <= 0:
+        return
+    first = part * SIDE
+    decay, loaded = load_decay(p, s, first, columns_layout(4), spec), load_chunk(x, p, s, first, spec)
+    room = start_values(x, y, s, first, spec)
+    c = activate(loaded, spec)
+    grads = find_grads(x, s, first, c, value_products(room, x, y, s, first, spec), decay, spec)
+    store_grads(x, out, s, part, c, grads, spec)

@@ -11,8 +11,9 @@ from fla.ops.kernels.gluon.tiles import (
     by_column,
     by_row,
     columns_before,
+    keys_layout,
     row_and_column,
-    row_index,
+    token_index,
     widen,
 )
 
@@ -34,29 +35,36 @@ def head_decays(sums: Shared, end: gl.tensor) -> tuple:
 
 
 @gluon.jit
+def weights_before(bound: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """The left operand that sums each token's rows before its `bound`. Every four warps need all of it."""
+    warps: gl.constexpr = gl.num_warps()
+    return columns_before(bound, dtype, PRODUCT if warps == 4 else gl.DotOperandLayout(0, keys_layout(warps), 2))
+
+
+@gluon.jit
 def from_start(gates: Shared, spec: gl.constexpr) -> gl.tensor:
     """2^G"""
-    return gl.exp2(product(columns_before(row_index(PRODUCT) + 1, gl.float16), gates, spec))
+    return gl.exp2(product(weights_before(token_index() + 1, gl.float16), gates, spec))
 
 
 @gluon.jit
 def to_end(gates: Shared, spec: gl.constexpr) -> gl.tensor:
     """2^(G_end - G)"""
-    return gl.exp2(product(1 - columns_before(row_index(PRODUCT) + 1, gl.float16), gates, spec))
+    return gl.exp2(product(1 - weights_before(token_index() + 1, gl.float16), gates, spec))
 
 
 @gluon.jit
 def gap_to_anchor(gates: Shared, half: gl.tensor, spec: gl.constexpr) -> gl.tensor:
     """G - G[anchor], summed from only the gates between the two."""
-    t = row_index(PRODUCT)
-    weights = columns_before(t + 1, gl.float16) - columns_before(anchor_of(t, half, spec) + 1, gl.float16)
+    t = token_index()
+    weights = weights_before(t + 1, gl.float16) - weights_before(anchor_of(t, half, spec) + 1, gl.float16)
     return product(weights, gates, spec)
 
 
 @gluon.jit
 def level_columns(closed_at: gl.tensor, half: gl.tensor) -> tuple:
     """The run of columns that this level pairs each row with, as a start and a count. It may pass the diagonal."""
-    t = row_index(PRODUCT)
+    t = token_index()
     return t & -(2 * half), gl.where(closed_at == half, 2 * half, gl.where(closed_at < half, t & half, 0))
 
 

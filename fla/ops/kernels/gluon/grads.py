@@ -55,7 +55,7 @@ class Products(NamedTuple):
     writes: Any  # E dS^T
     carried: Any  # S.dS for each channel
     diagonal: Any  # Of q_pairs. This and the next two are shelved.
-    along_q: Any  # q.dq = dO.O
+    along_q: Any  # q.dq = dO.O. A program that has all channels needs neither this nor the next.
     along_k: Any  # k.dk = dV.(2E - V)
 
 
@@ -99,6 +99,12 @@ def times(a: Shared, b: Shared, layout: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def diagonal_of(pairs: gl.tensor) -> gl.tensor:
+    i, j = row_and_column()
+    return gl.sum(gl.where(i == j, pairs, 0.0), 1)
+
+
+@gluon.jit
 def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr) -> Products:
     zero = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
     q_pairs, k_pairs, q_reads, k_reads, writes = zero, zero, zero, zero, zero
@@ -130,8 +136,7 @@ def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor,
         barrier()
         fetch_values(room, step + DEPTH, x, y, s, first, spec)
         step += 1
-    i, j = row_and_column()
-    diagonal, own_errors = gl.sum(gl.where(i == j, q_pairs, 0.0), 1), gl.sum(gl.where(i == j, k_pairs, 0.0), 1)
+    diagonal, own_errors = diagonal_of(q_pairs), diagonal_of(k_pairs)
     along_k = shelve(2 * own_errors - by_row(shelve(along_v)))
     diagonal, along_q = shelve(diagonal), shelve(along_q)
     return Products(q_pairs, k_pairs, q_reads, k_reads, writes, column_sums(carried), diagonal, along_q, along_k)

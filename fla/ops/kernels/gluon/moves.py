@@ -6,15 +6,16 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fla.ops.kernels.activations import Inputs, bias_index, erase_keys, load_parameters
 from fla.ops.kernels.gluon.tiles import (
-    LINES,
-    PRODUCT,
     SIDE,
     SWIZZLED,
     Shared,
     column_index,
+    keys_layout,
+    line_threads,
     lines_layout,
     row_index,
     share,
+    token_index,
 )
 from fla.ops.kernels.tiles import Rows, Span, inside, row_start
 from fla.runtime.gluon import async_load, barrier
@@ -29,7 +30,7 @@ def lines_at(
     A row's index is split into the thread's own part and a constant, so that one address serves all of a thread's.
     """
     layout: gl.constexpr = lines_layout(shape[1], gl.num_warps())
-    step: gl.constexpr = gl.num_warps() * (8 if shape[1] < SIDE else 4)
+    step: gl.constexpr = gl.num_warps() * 32 // line_threads(shape[1], gl.num_warps())
     t, d = row_index(layout, shape[0])[:, None], column_index(layout, shape[1])[None, :]
     own, fixed = t & (step - 1), t & -step
     return start + first + (own * stride + d) + fixed * stride, inside(own < count - fixed, first + d, width)
@@ -70,14 +71,16 @@ def fetch(x: Rows, s: Span, first: gl.tensor, columns: gl.constexpr) -> Shared:
 def load_gates(x: Inputs, s: Span, first: gl.tensor, columns: gl.constexpr, spec: gl.constexpr) -> tuple:
     """`load_gate` for a decay per channel."""
     at, live = tokens_at(x.g, s, first, columns)
-    gate = load_parameters(x.gate, s.head, bias_index(s.head, first + column_index(LINES, columns)[None, :], spec))
+    d = first + column_index(lines_layout(columns, gl.num_warps()), columns)[None, :]
+    gate = load_parameters(x.gate, s.head, bias_index(s.head, d, spec))
     return gl.load(at, live, 0.0), gate, live
 
 
 @gluon.jit
 def times_erase(tile: gl.tensor, x: Inputs, s: Span, first: gl.tensor, spec: gl.constexpr) -> gl.tensor:
     """`erase_keys` for a block. beta is loaded at each use, since a small card has no room to keep it."""
-    return erase_keys(tile, x, s, row_index(PRODUCT)[:, None], first + column_index(PRODUCT)[None, :], spec)
+    d = first + column_index(keys_layout(gl.num_warps()), tile.shape[1])
+    return erase_keys(tile, x, s, token_index()[:, None], d[None, :], spec)
 
 
 @gluon.jit
@@ -122,11 +125,5 @@ def store_block(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
 @gluon.jit
 def store_lines(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
     """`store_block` for any dtype."""
-    at, exists = tokens_at(x, s, first, SIDE)
-    gl.store(at, gl.convert_layout(tile, LINES), exists)
-
-
-@gluon.jit
-def afresh(index: gl.tensor) -> gl.tensor:
-    """The same number. Addresses that follow from it are worked out again, and not kept in registers since their last use."""
-    return gl.inline_asm_elementwise("mov.b32 $0,$1;", "=r,r", [index], gl.int32, is_pure=False, pack=1)
+    at, exists = tokens_at(x, s, first, tile.shape[1])
+    gl.store(at, gl.convert_layout(tile, lines_layout(tile.shape[1], gl.num_warps())), exists)

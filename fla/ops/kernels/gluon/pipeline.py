@@ -28,6 +28,8 @@ from fla.ops.kernels.gluon.tiles import (
     new_tiles,
     product_layout,
     row_index,
+    vector,
+    width_of,
 )
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.tiles import Rows, Span, only_if
@@ -46,11 +48,6 @@ class Room(NamedTuple):
     inverse: Any
     factors: Any  # The three, and then the head's decay
     decays: Any  # Each channel's
-
-
-@gluon.constexpr_function
-def width_of(warps: int) -> int:
-    return 16 * warps
 
 
 @gluon.constexpr_function
@@ -156,7 +153,7 @@ def await_first_half(
 
 @gluon.jit
 def factors_at(room: Room, step: gl.tensor, index: gl.constexpr) -> Shared:
-    return tile_at(room.factors, step).slice(index * SIDE, SIDE)
+    return vector(tile_at(room.factors, step), index)
 
 
 @gluon.jit

@@ -29,7 +29,6 @@ from fla.ops.kernels.gluon.moves import (
 )
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
-    COLUMNS,
     PRODUCT,
     SIDE,
     VECTOR,
@@ -40,6 +39,7 @@ from fla.ops.kernels.gluon.tiles import (
     column_index,
     column_parts,
     column_sums,
+    columns_layout,
     read,
     row_and_column,
     row_index,
@@ -56,11 +56,15 @@ RUNS = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))  # Eight numbers of a
 
 @gluon.jit
 def norm_of(tile: Shared, spec: gl.constexpr) -> gl.tensor:
-    squares = 0.0
-    for block in gl.static_range(spec.level_blocks):
-        x = read(block_of(tile, block))
-        squares += gl.sum(x * x, 1)
-    return inverse_root(squares)
+    """1 / |x| for each row, or 1 without l2norm."""
+    if spec.l2norm:
+        squares = 0.0
+        for block in gl.static_range(spec.level_blocks):
+            x = read(block_of(tile, block))
+            squares += gl.sum(x * x, 1)
+        return inverse_root(squares)
+    else:
+        return ones_like(row_index(PRODUCT))
 
 
 @gluon.jit
@@ -126,16 +130,10 @@ def clear_slot(p: Prepared, s: Span, spec: gl.constexpr) -> None:
     clear(p.closed_at, s, spec.level_blocks * SIDE)
 
 
-@kernel("T", jit=gluon.jit)
-def channel_prepare(
-    x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr, SCORES: gl.constexpr, OPERANDS: gl.constexpr
+@gluon.jit
+def prepare_channels(
+    x: Inputs, p: Prepared, s: Span, spec: gl.constexpr, SCORES: gl.constexpr, OPERANDS: gl.constexpr
 ) -> None:
-    """Without OPERANDS it leaves Qg, Kg and Wd to a wide scan."""
-    s = locate_chunk(table, gl.program_id(0), T, spec)
-    if table is not None and s.length <= 0:
-        if SCORES:
-            clear_slot(p, s, spec)
-        return
     t = row_index(PRODUCT)
     i, j = row_and_column()
     raw, gate, live = load_gates(x, s, 0, spec.whole_key, spec)
@@ -148,7 +146,7 @@ def channel_prepare(
     g = floored_gate(widen(raw), gate, live, spec)[0]
     all_gates = share(g, gl.float16)
     if SCORES:
-        d = column_index(COLUMNS, spec.whole_key)
+        d = column_index(columns_layout(4), spec.whole_key)
         gl.store(p.decay + s.chunk * spec.padded_key + d, gl.exp2(column_sums(g)), d < spec.padded_key)
     await_fetches()
     publish(spec)
@@ -181,21 +179,31 @@ def channel_prepare(
             store(square_at(p.inverse, s), invert(kk * by_row(k_size)[:, None] * w_sizes, spec))
 
 
+@kernel("T", jit=gluon.jit)
+def channel_prepare(
+    x: Inputs, p: Prepared, table: gl.tensor, T: int, spec: gl.constexpr, SCORES: gl.constexpr, OPERANDS: gl.constexpr
+) -> None:
+    """Without OPERANDS it leaves Qg, Kg and Wd to a wide scan."""
+    s = locate_chunk(table, gl.program_id(0), T, spec)
+    if table is not None and s.length <= 0:
+        if SCORES:
+            clear_slot(p, s, spec)
+        return
+    prepare_channels(x, p, s, spec, SCORES, OPERANDS)
+
+
 @gluon.jit
-def head_pairs(q: Shared, k: Shared, sums: Shared, beta: gl.tensor, scale: gl.tensor, spec: gl.constexpr) -> tuple:
-    """With one decay a head: the norms of q and k, Aqw, and Akw with its diagonal."""
-    qk, kk = None, None
+def start_pairs(x: Shared, k: Shared, spec: gl.constexpr) -> gl.tensor:
+    pairs = None
     for block in gl.static_range(spec.level_blocks):
-        keys = block_of(k, block)
-        qk = start_product(block_of(q, block), transposed(keys), spec, qk)
-        kk = start_product(keys, transposed(keys), spec, kk)
-    if spec.l2norm:
-        q_norm, k_norm = norm_of(q, spec), norm_of(k, spec)
-    else:
-        q_norm, k_norm = ones_like(beta), ones_like(beta)
-    qk, kk = finish((qk, kk), spec)
-    between = decays_between(sums) * by_column(shelve(k_norm * beta))[None, :]
-    return q_norm, k_norm, qk * between * (q_norm * scale)[:, None], kk * between * k_norm[:, None]
+        pairs = start_product(block_of(x, block), transposed(block_of(k, block)), spec, pairs)
+    return pairs
+
+
+@gluon.jit
+def pair_weights(sums: Shared, w_norm: Shared) -> gl.tensor:
+    """With one decay a head: what turns a row of q k^T or k k^T into one of Aqw or Akw, but for its own norm."""
+    return decays_between(sums) * by_column(w_norm)[None, :]
 
 
 @gluon.jit
@@ -209,13 +217,16 @@ def prepare_head(x: Inputs, p: Prepared, s: Span, spec: gl.constexpr) -> None:
     sums, end = head_sums(floored_gate(raw, gate, live, spec)[0], tokens, spec)
     sums, beta = shelve(sums), activate_beta(beta, spec)[0]
     await_fetches()
-    q_norm, k_norm, qk, kk = head_pairs(q, k, sums, beta, x.scale, spec)
-    store(square_at(p.scores, s), qk)
-    reads, writes, decay, _ = head_decays(sums, end)
+    q_norm, k_norm = norm_of(q, spec), norm_of(k, spec)
     store_norms(p, s, t, q_norm, k_norm)
-    store_factors(p, s, t, q_norm * x.scale * reads, k_norm * reads, k_norm * beta * writes)
+    q_norm, w_norm = q_norm * x.scale, k_norm * beta
+    reads, writes, decay, _ = head_decays(sums, end)
+    store_factors(p, s, t, q_norm * reads, k_norm * reads, w_norm * writes)
     gl.store(p.decay + s.chunk, decay)
-    store(square_at(p.inverse, s), invert(kk, spec))
+    weights = pair_weights(sums, shelve(w_norm))
+    qk, kk = finish((start_pairs(q, k, spec), start_pairs(k, k, spec)), spec)
+    store(square_at(p.scores, s), qk * weights * q_norm[:, None])
+    store(square_at(p.inverse, s), invert(kk * weights * k_norm[:, None], spec))
 
 
 @kernel("T", jit=gluon.jit)

@@ -7,8 +7,7 @@ takes the rest. So neither waits for the other, and they find the same states.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.gluon.pipeline import width_of
-from fla.ops.kernels.gluon.tiles import SIDE
+from fla.ops.kernels.gluon.tiles import SIDE, width_of
 from fla.ops.kernels.tiles import Span, steps_of
 
 

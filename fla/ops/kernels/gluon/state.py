@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.gluon.moves import state_at, store
-from fla.ops.kernels.gluon.pipeline import block_at, blocks_of, width_of
+from fla.ops.kernels.gluon.pipeline import block_at, blocks_of
 from fla.ops.kernels.gluon.products import start_product
-from fla.ops.kernels.gluon.tiles import SIDE, Shared, column_index, product_layout, row_index
+from fla.ops.kernels.gluon.tiles import SIDE, Shared, column_index, product_layout, row_index, width_of
 from fla.ops.kernels.scan import ScanResults, load_start, store_end, store_transitions
 from fla.ops.kernels.tiles import Span, States
 

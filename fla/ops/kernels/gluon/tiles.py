@@ -16,17 +16,51 @@ def product_layout(rows: int, columns: int, warps: int = 0) -> Any:
 
 
 @gluon.constexpr_function
+def width_of(warps: int) -> int:
+    """The channels in a program's tiles."""
+    return 16 * warps
+
+
+@gluon.constexpr_function
+def keys_layout(warps: int) -> Any:
+    """A row for each of a chunk's tokens, and a column for each of the program's channels"""
+    return product_layout(64, width_of(warps), warps)
+
+
+@gluon.constexpr_function
+def pairs_layout(warps: int) -> Any:
+    """A row and a column for each token"""
+    return product_layout(64, 64, warps)
+
+
+@gluon.constexpr_function
+def line_threads(columns: int, warps: int) -> int:
+    return min(columns // 8, 2 * warps)
+
+
+@gluon.constexpr_function
 def lines_layout(columns: int, warps: int) -> Any:
     """For global memory: eight numbers in a row to a thread."""
-    return gl.BlockedLayout([1, 8], [4, 8] if columns >= 64 else [8, 4], [warps, 1], [1, 0])
+    across = line_threads(columns, warps)
+    return gl.BlockedLayout([1, 8], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def columns_layout(warps: int) -> Any:
+    """One column a thread"""
+    return gl.BlockedLayout([16, 1], [1, 32], [1, warps], [1, 0])
+
+
+@gluon.constexpr_function
+def vector_layout(warps: int) -> Any:
+    """One number a token, all of them in each warp"""
+    return gl.BlockedLayout([2], [32], [warps], [0])
 
 
 SIDE = gl.constexpr(64)  # Tokens in a chunk, and channels in a block
 PRODUCT = gl.constexpr(product_layout(64, 64))
 LINES = gl.constexpr(lines_layout(64, 4))
-COLUMNS = gl.constexpr(gl.BlockedLayout([16, 1], [1, 32], [1, 4], [1, 0]))  # One column a thread
-VECTOR = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # One number a token, all of them in each warp
-LONE = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))  # The same, for a warp that works alone
+VECTOR = gl.constexpr(vector_layout(4))
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # In shared memory: a tile of 16-bit numbers
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # And a vector
 
@@ -51,38 +85,50 @@ def column_parts(layout: gl.constexpr = PRODUCT) -> tuple:
 
 
 @gluon.jit
+def token_index() -> gl.tensor:
+    return row_index(keys_layout(gl.num_warps()))
+
+
+@gluon.jit
 def row_and_column() -> tuple:
     """An entry's i and j, only to compare with each other. Both lack the thread's own part, so j takes no registers."""
-    fixed, own = column_parts()
-    return row_index(PRODUCT)[:, None] - own, fixed
+    layout: gl.constexpr = pairs_layout(gl.num_warps())
+    fixed, own = column_parts(layout)
+    return row_index(layout)[:, None] - own, fixed
 
 
 @gluon.jit
-def shelve(vector: gl.tensor) -> Shared:
+def shelve(numbers: gl.tensor) -> Shared:
     """Where a vector waits, or changes its layout. Left in registers it would be spilled, once for each thread."""
-    return gl.allocate_shared_memory(vector.dtype, vector.shape, PLAIN, vector)
+    return gl.allocate_shared_memory(numbers.dtype, numbers.shape, PLAIN, numbers)
 
 
 @gluon.jit
-def by_row(vector: Shared) -> gl.tensor:
-    return vector.load(gl.SliceLayout(1, PRODUCT))
+def by_row(shelf: Shared) -> gl.tensor:
+    return shelf.load(gl.SliceLayout(1, keys_layout(gl.num_warps())))
 
 
 @gluon.jit
-def by_column(vector: Shared, layout: gl.constexpr = PRODUCT) -> gl.tensor:
-    return vector.load(gl.SliceLayout(0, layout))
+def as_rows(numbers: gl.tensor, layout: gl.constexpr) -> gl.tensor:
+    """All layouts of products with 64 rows give a thread the same two."""
+    return gl.convert_layout(numbers, gl.SliceLayout(1, layout), assert_trivial=True)
+
+
+@gluon.jit
+def by_column(shelf: Shared, layout: gl.constexpr = PRODUCT) -> gl.tensor:
+    return shelf.load(gl.SliceLayout(0, layout))
 
 
 @gluon.jit
 def own_sums(tile: gl.tensor) -> gl.tensor:
-    """Add up the rows that a thread holds in LINES, which leaves 16."""
+    """Add up the rows that a thread holds in lines, which leaves 16."""
     return gl.sum(gl.reshape(tile, [tile.shape[0] // 16, 16, tile.shape[1]]), 0)
 
 
 @gluon.jit
 def column_sums(tile: gl.tensor) -> gl.tensor:
-    """From LINES to COLUMNS. Each sum stays within a thread, which is far faster than `gl.sum` across warps."""
-    return gl.sum(gl.convert_layout(own_sums(tile), COLUMNS), 0)
+    """From lines to a column a thread. Each sum stays within a thread, which is far faster than `gl.sum` across warps."""
+    return gl.sum(gl.convert_layout(own_sums(tile), columns_layout(gl.num_warps())), 0)
 
 
 @gluon.jit
@@ -93,6 +139,27 @@ def share(tile: gl.tensor, dtype: gl.constexpr) -> Shared:
 @gluon.jit
 def new_tiles(count: gl.constexpr, columns: gl.constexpr, spec: gl.constexpr) -> Shared:
     return gl.allocate_shared_memory(spec.operand, [count, SIDE, columns], SWIZZLED)
+
+
+@gluon.jit
+def new_tile(rows: gl.constexpr, columns: gl.constexpr, spec: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(spec.operand, [rows, columns], SWIZZLED)
+
+
+@gluon.jit
+def vector(vectors: Shared, index: gl.constexpr) -> Shared:
+    """One of several, each with a number for every token."""
+    return vectors.slice(index * SIDE, SIDE)
+
+
+@gluon.jit
+def rows_of(vectors: Shared, index: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    return vector(vectors, index).load(gl.SliceLayout(1, layout))[:, None]
+
+
+@gluon.jit
+def columns_of(vectors: Shared, index: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    return by_column(vector(vectors, index), layout)[None, :]
 
 
 @gluon.jit
@@ -123,7 +190,7 @@ def columns_before(bound: gl.tensor, dtype: gl.constexpr, layout: gl.constexpr =
     It is marked impure so that it stays inside loops: kept across one, it would take 16 registers.
     """
     fixed, own = column_parts(layout)
-    j, bound = gl.broadcast(fixed.to(gl.float16), (bound[:, None] - own).to(gl.float16))
+    j, bound = gl.broadcast(fixed.to(gl.float16), (as_rows(bound, layout)[:, None] - own).to(gl.float16))
     if dtype == gl.float16:
         return gl.inline_asm_elementwise("set.lt.f16x2.f16x2 $0,$1,$2;", "=r,r,r", [j, bound], gl.float16, False, 2)
     else:  # Cards before Hopper cannot compare bfloat16.

@@ -13,7 +13,9 @@ from triton.language import condition
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta, load_gate
 from fla.ops.kernels.configs import WIDE
 from fla.ops.kernels.decays import head_sums
-from fla.ops.kernels.gluon.copies import (
+from fla.ops.kernels.gluon.fused.copies import (
+    LONE,
+    TILE,
     Described,
     await_copies_out,
     await_room,
@@ -26,20 +28,30 @@ from fla.ops.kernels.gluon.copies import (
     matrix_box,
     new_signals,
 )
-from fla.ops.kernels.gluon.fused_backward import TILE, columns_of, new_tile, vector
+from fla.ops.kernels.gluon.fused.runs import enter, leave
 from fla.ops.kernels.gluon.inverse import invert
 from fla.ops.kernels.gluon.pipeline import tile_at
-from fla.ops.kernels.gluon.prepare import head_pairs
+from fla.ops.kernels.gluon.prepare import norm_of, pair_weights, start_pairs
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
-from fla.ops.kernels.gluon.runs import enter, leave
-from fla.ops.kernels.gluon.tiles import LONE, PLAIN, PRODUCT, SIDE, block_of, by_row, new_tiles, read
+from fla.ops.kernels.gluon.tiles import (
+    PLAIN,
+    PRODUCT,
+    SIDE,
+    block_of,
+    by_row,
+    columns_of,
+    new_tile,
+    new_tiles,
+    read,
+    vector,
+)
 from fla.ops.kernels.prepare import Prepared, store_factors, store_norms
 from fla.ops.kernels.schedule import Schedule, Work, count_runs, find_run
 from fla.ops.kernels.tiles import Rows, States, advance
 from fla.runtime.compiler import kernel
 from fla.runtime.gluon import barrier
 
-TO_QG, TO_KG, TO_WD, Q_NORM, K_NORM = map(gl.constexpr, range(5))
+TO_QG, TO_KG, TO_WD, Q_NORM, K_NORM, W_NORM = map(gl.constexpr, range(6))
 SUMS, FROM_START, TO_END, BETA = map(gl.constexpr, range(4))
 
 
@@ -57,6 +69,7 @@ class Tiles(NamedTuple):
 class Signals(NamedTuple):
     keys_in: Any
     values_in: Any
+    normed: Any
     prepared: Any
     stored: Any  # The state is in its tile.
     kept: Any  # And has left it
@@ -73,10 +86,23 @@ def step_forward(
     spec: gl.constexpr,
     HALF: gl.constexpr,
     STATES: gl.constexpr,
+    scale: gl.tensor,
+    SPLIT: gl.constexpr,
 ) -> tuple:
     q, k, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.factors, step)
     v, predicted, recalled = transposed(block_of(tile_at(t.v, step), HALF)), None, None
-    await_signal(signals.prepared, step)
+    if SPLIT and step % 2 == HALF:
+        g = tile_at(t.gates, step)
+        await_signal(signals.normed, step)
+        qk, q_norm = start_pairs(q, k, spec), norm_of(q, spec)
+        vector(f, Q_NORM).store(q_norm)
+        vector(f, TO_QG).store(q_norm * scale * by_row(vector(g, FROM_START)))
+        weights = pair_weights(vector(g, SUMS), vector(f, W_NORM))
+        qk = finish((qk,), spec)[0]
+        tile_at(t.scores, step).store((qk * weights * (q_norm * scale)[:, None]).to(spec.operand))
+        publish(spec)
+        give(signals.prepared, step)
+    await_signal(signals.keys_in, step)
     for b in gl.static_range(2):  # The registers hold one rounded block at a time.
         rounded = state[b].to(spec.operand)
         if b == 1:
@@ -95,6 +121,7 @@ def step_forward(
                 give(signals.stored, step)
         if b == 1:
             await_signal(signals.values_in, step)
+            await_signal(signals.prepared, step)
         predicted, recalled = finish((predicted, recalled), spec)
 
     # E = Y (V - Kg S);  O = Qg S + Aqw E;  S = decay S + Wd^T E
@@ -125,34 +152,52 @@ def scan_runs(
     spec: gl.constexpr,
     HALF: gl.constexpr,
     STATES: gl.constexpr,
+    scale: gl.tensor,
+    SPLIT: gl.constexpr,
 ) -> None:
     step, index = gl.to_tensor(0), gl.to_tensor(0)
     while condition(index < count_runs(work), disable_licm=True):
         run = find_run(work, index, spec, BACK=False)
         state, last = enter(work, run, start, HALF * SIDE, spec), step + gl.cdiv(run.span.length, SIDE)
         while condition(step < last, disable_licm=True):
-            state = step_forward(state, step, t, signals, spec, HALF, STATES)
+            state = step_forward(state, step, t, signals, spec, HALF, STATES, scale, SPLIT)
             step += 1
         leave(work, find_run(work, index, spec, BACK=False), end, HALF * SIDE, state, spec)
         index += 1
 
 
 @gluon.jit
-def prepare_runs(work: Work, scale: gl.tensor, t: Tiles, signals: Signals, spec: gl.constexpr) -> None:
+def prepare_runs(
+    work: Work, scale: gl.tensor, t: Tiles, signals: Signals, spec: gl.constexpr, SPLIT: gl.constexpr
+) -> None:
     step, last = gl.to_tensor(0), 0
     for index in range(count_runs(work)):
         last += gl.cdiv(find_run(work, index, spec, BACK=False).span.length, SIDE)
     while condition(step < last, disable_licm=True):
-        g, f = tile_at(t.gates, step), tile_at(t.factors, step)
+        q, k, g, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.gates, step), tile_at(t.factors, step)
         await_signal(signals.keys_in, step)
-        beta = by_row(vector(g, BETA))
-        q_norm, k_norm, qk, kk = head_pairs(tile_at(t.q, step), tile_at(t.k, step), vector(g, SUMS), beta, scale, spec)
+        kk = start_pairs(k, k, spec)
+        if not SPLIT:
+            qk, q_norm = start_pairs(q, k, spec), norm_of(q, spec)
+        k_norm, reads = norm_of(k, spec), by_row(vector(g, FROM_START))
+        w_norm = k_norm * by_row(vector(g, BETA))
         await_room(signals.sent, step + signals.sent.shape[0] - t.scores.shape[0])
-        tile_at(t.scores, step).store(qk.to(spec.operand))
-        reads = by_row(vector(g, FROM_START))
-        factors = q_norm * scale * reads, k_norm * reads, k_norm * beta * by_row(vector(g, TO_END)), q_norm, k_norm
-        for n in gl.static_range(len(factors)):
-            vector(f, n).store(factors[n])
+        vector(f, W_NORM).store(w_norm)
+        vector(f, K_NORM).store(k_norm)
+        vector(f, TO_KG).store(k_norm * reads)
+        vector(f, TO_WD).store(w_norm * by_row(vector(g, TO_END)))
+        if SPLIT:
+            barrier()
+            give(signals.normed, step)
+            weights = pair_weights(vector(g, SUMS), vector(f, W_NORM))
+            kk = finish((kk,), spec)[0]
+        else:
+            vector(f, Q_NORM).store(q_norm)
+            vector(f, TO_QG).store(q_norm * scale * reads)
+            qk, kk = finish((qk, kk), spec)
+            weights = pair_weights(vector(g, SUMS), vector(f, W_NORM))
+            tile_at(t.scores, step).store((qk * weights * (q_norm * scale)[:, None]).to(spec.operand))
+        kk *= weights * k_norm[:, None]
         tile_at(t.inverse, step).store(invert(kk, spec).to(spec.operand))
         publish(spec)
         give(signals.prepared, step)
@@ -238,7 +283,7 @@ def send_results(
 
 
 @kernel("T", "size", "rows", jit=gluon.jit)
-def fused_forward(
+def head_forward(
     x: Inputs,
     p: Prepared,
     o: Rows,
@@ -260,6 +305,7 @@ def fused_forward(
     KEYS: gl.constexpr,
     VALUES: gl.constexpr,
     REGISTERS: gl.constexpr,
+    SPLIT: gl.constexpr,
 ) -> None:
     """The names in capitals describe tensors to the copy engine."""
     work = Work(schedule, table, T, size, rows)
@@ -277,6 +323,7 @@ def fused_forward(
         new_signals(KEYS, 2),
         new_signals(VALUES),
         new_signals(2),
+        new_signals(2, 1 + SPLIT),
         new_signals(1, 2),
         new_signals(1),
         new_signals(4, 2),
@@ -285,9 +332,9 @@ def fused_forward(
     states: gl.constexpr = S is not None
     gl.warp_specialize(
         [
-            (scan_runs, (work, start, end, t, signals, spec, 0, states)),
-            (scan_runs, (work, start, end, t, signals, spec, 1, states)),
-            (prepare_runs, (work, x.scale, t, signals, spec)),
+            (scan_runs, (work, start, end, t, signals, spec, 0, states, x.scale, SPLIT)),
+            (scan_runs, (work, start, end, t, signals, spec, 1, states, x.scale, SPLIT)),
+            (prepare_runs, (work, x.scale, t, signals, spec, SPLIT)),
             (bring_keys, (work, x, Q, K, t, signals, spec)),
             (bring_values, (work, x.v, V, t, signals, spec)),
             (send_results, (work, p, o, O, S, A, Y, t, signals, spec)),

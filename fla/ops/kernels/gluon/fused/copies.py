@@ -12,12 +12,14 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fla.ops.kernels.configs import WIDE
-from fla.ops.kernels.gluon.tiles import SIDE, Shared
-from fla.ops.kernels.tiles import Rows, Span, row_offset
+from fla.ops.kernels.gluon.tiles import SIDE, Shared, column_index, row_index, vector_layout
+from fla.ops.kernels.tiles import Rows, Span, row_offset, row_start
 from fla.runtime.gluon import barrier, reinterpret, tma_load, tma_store
 from fla.runtime.recorder import Address
 
 BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=3))  # SWIZZLED, as the engine sees it
+LONE = gl.constexpr(vector_layout(1))  # For a role of one warp
+TILE = gl.constexpr(SIDE * WIDE)
 GRAIN = gl.constexpr(8)  # Numbers in 16 bytes
 
 Described: TypeAlias = tma.tensor_descriptor
@@ -110,7 +112,23 @@ def await_room(signals: Shared, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def warm_cache(at: gl.tensor, size: gl.constexpr) -> None:
-    """Bring `size` bytes from each address into the L2 cache."""
-    code: gl.constexpr = "cp.async.bulk.prefetch.L2.global [$1],$2;"
-    gl.inline_asm_elementwise(code, "=r,l,r", [at, size], gl.int32, is_pure=False, pack=1)
+def warm(start: gl.tensor, stride: gl.constexpr, width: gl.constexpr, count: gl.tensor, rows: gl.constexpr) -> None:
+    """Start to bring the first `count` of so many `rows` into the L2 cache, 64 bytes to a thread."""
+    grain: gl.constexpr = 512 // start.dtype.element_ty.primitive_bitwidth
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [gl.num_warps(), 1], [1, 0])
+    t, d = (
+        gl.minimum(row_index(layout, rows), count - 1),
+        gl.minimum(column_index(layout, WIDE // grain) * grain, width - 1),
+    )
+    at = start + (t[:, None] * stride + d[None, :])
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def warm_tokens(x: Rows, s: Span) -> None:
+    warm(row_start(x, s.batch, s.head, s.start), x.token, x.width, s.length, SIDE)
+
+
+@gluon.jit
+def warm_matrix(x: gl.tensor, s: Span, rows: gl.constexpr, columns: gl.constexpr) -> None:
+    warm(x + s.chunk * (rows * columns), columns, columns, rows, WIDE)

@@ -13,7 +13,9 @@ from triton.language import condition
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta, load_gate
 from fla.ops.kernels.configs import WIDE
 from fla.ops.kernels.decays import head_sums
-from fla.ops.kernels.gluon.copies import (
+from fla.ops.kernels.gluon.fused.copies import (
+    LONE,
+    TILE,
     Described,
     await_copies_out,
     await_room,
@@ -25,58 +27,59 @@ from fla.ops.kernels.gluon.copies import (
     give,
     matrix_box,
     new_signals,
-    warm_cache,
+    warm_matrix,
+    warm_tokens,
 )
+from fla.ops.kernels.gluon.fused.runs import enter, leave
+from fla.ops.kernels.gluon.fused.step_back import STATE, TO_KG, TO_QG, TO_WD, Values, finish_back, start_back
 from fla.ops.kernels.gluon.head_grads import store_gate_grads
-from fla.ops.kernels.gluon.moves import afresh
 from fla.ops.kernels.gluon.pipeline import tile_at
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
-from fla.ops.kernels.gluon.runs import enter, leave
 from fla.ops.kernels.gluon.scan_back import from_end
 from fla.ops.kernels.gluon.tiles import (
-    LONE,
     PLAIN,
     SIDE,
-    SWIZZLED,
     Shared,
     column_index,
+    columns_of,
+    keys_layout,
+    new_tile,
     new_tiles,
-    product_layout,
+    pairs_layout,
     read,
     row_index,
+    rows_of,
+    vector,
 )
 from fla.ops.kernels.grads import InputGrads
 from fla.ops.kernels.prepare import Prepared, load_norms
 from fla.ops.kernels.schedule import Schedule, Work, count_runs, find_run
-from fla.ops.kernels.tiles import Rows, States, row_start, store_scalars
+from fla.ops.kernels.tiles import Rows, States, store_scalars
 from fla.runtime.compiler import kernel
 from fla.runtime.gluon import barrier
 
-STATE = gl.constexpr(product_layout(WIDE, WIDE, 8))
-VALUES = gl.constexpr(product_layout(WIDE, SIDE, 8))  # A column for each token
-KEYS = gl.constexpr(product_layout(SIDE, WIDE, 8))  # This and the next have a half for each four warps.
-PAIRS = gl.constexpr(product_layout(SIDE, SIDE, 8))
-TILE = gl.constexpr(SIDE * WIDE)
-
-# A chunk's vectors
-TO_QG, TO_KG, TO_WD, DECAY, SUMS, Q_SIZE, K_SIZE, BETA, TO_END, Q_SQUARE, BY_RAW, BY_A_LOG, BY_BETA = map(
-    gl.constexpr, range(13)
+KEYS, PAIRS = gl.constexpr(keys_layout(8)), gl.constexpr(pairs_layout(8))  # Each has a half for every four warps.
+THREADS = gl.constexpr(
+    gl.DistributedLinearLayout(
+        [[8, 0, 0]],
+        [[0, 0, 1], [0, 0, 2], [1, 0, 0], [2, 0, 0], [4, 0, 0]],
+        [[16, 0, 0], [32, 0, 0], [0, 1, 0]],
+        [],
+        [64, 2, 4],
+    )
 )
+
+# A chunk's vectors, after the three factors
+DECAY, SUMS, Q_SIZE, K_SIZE, BETA, TO_END, Q_SQUARE, BY_RAW, BY_A_LOG, BY_BETA = map(gl.constexpr, range(3, 13))
 
 
 class Tiles(NamedTuple):
     q: Any  # This and k are rings of two, and end up holding their gradients.
     k: Any
     vectors: Any
-    do: Any
-    v: Any  # And then E
-    dv: Any
-    state: Any
-    state_grad: Any
-    scores: Any
-    inverse: Any
     q_pairs: Any
     k_pairs: Any
+    y: Values
 
 
 class Parts(NamedTuple):
@@ -106,41 +109,10 @@ def new_vectors(size: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def new_tile(rows: gl.constexpr, columns: gl.constexpr, spec: gl.constexpr) -> Shared:
-    return gl.allocate_shared_memory(spec.operand, [rows, columns], SWIZZLED)
-
-
-@gluon.jit
-def vector(vectors: Shared, index: gl.constexpr) -> Shared:
-    return vectors.slice(index * SIDE, SIDE)
-
-
-@gluon.jit
-def rows_of(vectors: Shared, index: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    return vector(vectors, index).load(gl.SliceLayout(1, layout))[:, None]
-
-
-@gluon.jit
-def columns_of(vectors: Shared, index: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    return vector(vectors, index).load(gl.SliceLayout(0, layout))[None, :]
-
-
-@gluon.jit
 def thread_sums(tile: gl.tensor) -> gl.tensor:
     """Of a row's entries in KEYS or PAIRS, as [rows, half, thread]."""
     sums = gl.sum(gl.sum(gl.reshape(tile, [SIDE, 2, tile.shape[1] // 16, 4, 2]), 4), 2)
     return gl.convert_layout(sums, THREADS, assert_trivial=True)
-
-
-THREADS = gl.constexpr(
-    gl.DistributedLinearLayout(
-        [[8, 0, 0]],
-        [[0, 0, 1], [0, 0, 2], [1, 0, 0], [2, 0, 0], [4, 0, 0]],
-        [[16, 0, 0], [32, 0, 0], [0, 1, 0]],
-        [],
-        [64, 2, 4],
-    )
-)
 
 
 @gluon.jit
@@ -162,36 +134,17 @@ def step_back(
     grad: gl.tensor, step: gl.tensor, t: Tiles, parts: Parts, signals: Signals, spec: gl.constexpr
 ) -> gl.tensor:
     q, k, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.vectors, step)
-
-    # E = Y (V - Kg S);  dV = Y^T (Aqw^T dO + Wd dS);  dS = decay dS + Qg^T dO - Kg^T dV
     await_signal(signals.keys_in, step)
-    rounded = grad.to(spec.operand)
-    grad *= f.slice(DECAY * SIDE, 1).load(gl.SliceLayout(0, STATE))[None, :]
-    carried = start_product(rounded, transposed(k), spec)
-    t.state_grad.store(rounded)
+    grad, carried = start_back(grad, f.slice(DECAY * SIDE, 1).load(gl.SliceLayout(0, STATE)), k, t.y, spec)
     await_signal(signals.values_in, step)
-    carried = finish((carried,), spec)[0]
-    total = start_product(transposed(t.do), t.scores, spec, carried * columns_of(f, TO_WD, VALUES))
-    predicted = start_product(t.state, transposed(k), spec)
-    tile_at(parts.carried, step).store(gl.sum(grad * read(t.state), 1))
-    grad = start_product(read(transposed(t.do)) * columns_of(f, TO_QG, VALUES), q, spec, grad)
-    total, predicted = finish((total, predicted), spec, but=1)
-    dv = start_product(total, t.inverse, spec)
-    surprise = read(transposed(t.v)) - predicted * columns_of(f, TO_KG, VALUES)
-    errors = start_product(surprise, transposed(t.inverse), spec)
-    grad, dv = finish((grad, dv), spec, but=1)
-    grad = start_product(dv * -columns_of(f, TO_KG, VALUES), k, spec, grad)
-    transposed(t.dv).store(dv.to(spec.operand))
-    transposed(t.v).store(finish((errors,), spec, but=1)[0].to(spec.operand))
-    step = afresh(step)
-    q, k, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.vectors, step)
+    grad = finish_back(grad, carried, q, k, f, t.y, tile_at(parts.carried, step), spec)
     qk, kk = start_product(q, transposed(k), spec), start_product(k, transposed(k), spec)
     publish(spec)
     give(signals.scanned, step)
 
     # The pairs within the chunk. Their two ends take the same numbers, so that those cancel in dg.
-    q_pairs, k_pairs = start_product(t.do, transposed(t.v), spec), start_product(t.dv, transposed(t.v), spec)
-    dq = start_product(t.do, t.state, spec)
+    q_pairs, k_pairs = start_product(t.y.do, transposed(t.y.v), spec), start_product(t.y.dv, transposed(t.y.v), spec)
+    dq = start_product(t.y.do, t.y.state, spec)
     i, j = row_index(PAIRS)[:, None], column_index(PAIRS)[None, :]
     between = gl.exp2(rows_of(f, SUMS, PAIRS) - columns_of(f, SUMS, PAIRS)) * columns_of(f, K_SIZE, PAIRS)
     grad, qk, kk, q_pairs, k_pairs = finish((grad, qk, kk, q_pairs, k_pairs), spec, but=1)
@@ -202,14 +155,14 @@ def step_back(
     t.q_pairs.store((q_pairs * beta).to(spec.operand))
     t.k_pairs.store((k_pairs * beta).to(spec.operand))
     by_q, by_k = q_pairs * qk, k_pairs * kk
-    dk = start_product(t.dv, t.state, spec)
+    dk = start_product(t.y.dv, t.y.state, spec)
     pairs = gl.where(j < i, by_q + by_k, 0.0)
     put_halves(parts.own, step, thread_sums(gl.where(i == j, by_q, 0.0)))
     tile_at(parts.writes, step).store(gl.reshape(gl.sum(gl.reshape(pairs, [4, 16, SIDE]), 1), [4 * SIDE]))
     along_q, along_k, reads = thread_sums(by_q * beta), along_k + thread_sums(by_k * beta), thread_sums(pairs * beta)
 
     # The incoming state's reads, and the writes to the outgoing one
-    dw = start_product(t.v, t.state_grad, spec)
+    dw = start_product(t.y.v, t.y.state_grad, spec)
     dq = finish((dq,), spec, but=2)[0] * rows_of(f, TO_QG, KEYS)
     q_reads = thread_sums(dq * read(q))
     dk = finish((dk,), spec, but=1)[0] * -rows_of(f, TO_KG, KEYS)
@@ -222,8 +175,6 @@ def step_back(
     dw = finish((dw,), spec)[0]
     publish(spec)
     give(signals.summed, step)
-    step = afresh(step)
-    q, k, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.vectors, step)
     dq = start_product(t.q_pairs, k, spec, dq)
     dk = start_product(t.k_pairs, k, spec, dk + dw * rows_of(f, TO_WD, KEYS))
     dk = start_product(transposed(t.q_pairs), q, spec, start_product(transposed(t.k_pairs), k, spec, dk))
@@ -308,13 +259,11 @@ def bring_keys(
                 vector(f, n).store(vectors[n])
             barrier()
             give(signals.keys_in, step)
-            if WARM == 1:
-                present = gl.minimum(tokens, s.length - 1)
-                warm_cache(row_start(do, s.batch, s.head, s.start) + present * do.token, 2 * spec.V)
-                warm_cache(row_start(x.v, s.batch, s.head, s.start) + present * x.v.token, 2 * spec.V)
             if WARM > 0:
-                part = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-                warm_cache(states + (s.chunk * 32 + part) * (spec.V * spec.K // 32), spec.V * spec.K // 16)
+                warm_matrix(states, s, spec.V, spec.K)
+            if WARM > 1:
+                warm_tokens(do, s)
+                warm_tokens(x.v, s)
             step += 1
 
 
@@ -339,15 +288,15 @@ def bring_values(
         span = find_run(work, index, spec, BACK=True).span
         for passed in range(gl.cdiv(span.length, SIDE)):
             s, signal = from_end(span, passed, spec), expect(signals.values_in, step, 5 * TILE)
-            copy_in(t.scores, A, matrix_box(s), signal)
-            copy_in(t.inverse, Y, matrix_box(s), signal)
+            copy_in(t.y.scores, A, matrix_box(s), signal)
+            copy_in(t.y.inverse, Y, matrix_box(s), signal)
             await_copies_out()
             await_room(signals.summed, step)
-            copy_in(t.do, DO, chunk_box(do, s), signal)
-            copy_in(t.state, S, matrix_box(s), signal)
-            copy_in(t.v, V, chunk_box(v, s), signal)
+            copy_in(t.y.do, DO, chunk_box(do, s), signal)
+            copy_in(t.y.state, S, matrix_box(s), signal)
+            copy_in(t.y.v, V, chunk_box(v, s), signal)
             await_signal(signals.scanned, step)
-            copy_out(DV, chunk_box(dv, s), t.dv)
+            copy_out(DV, chunk_box(dv, s), t.y.dv)
             step += 1
     await_copies_out()
 
@@ -386,7 +335,7 @@ def send_grads(
 
 
 @kernel("T", "size", "rows", jit=gluon.jit)
-def fused_backward(
+def head_backward(
     x: Inputs,
     p: Prepared,
     do: Rows,
@@ -415,20 +364,17 @@ def fused_backward(
 ) -> None:
     """The names in capitals describe tensors to the copy engine."""
     work = Work(schedule, table, T, size, rows)
-    t = Tiles(
-        new_tiles(2, WIDE, spec),
-        new_tiles(2, WIDE, spec),
-        new_vectors(16 * SIDE),
+    y = Values(
         new_tile(SIDE, WIDE, spec),
         new_tile(SIDE, WIDE, spec),
         new_tile(SIDE, WIDE, spec),
         new_tile(WIDE, WIDE, spec),
         new_tile(WIDE, WIDE, spec),
-        new_tile(SIDE, SIDE, spec),
-        new_tile(SIDE, SIDE, spec),
         new_tile(SIDE, SIDE, spec),
         new_tile(SIDE, SIDE, spec),
     )
+    q, k = new_tiles(2, WIDE, spec), new_tiles(2, WIDE, spec)
+    t = Tiles(q, k, new_vectors(16 * SIDE), new_tile(SIDE, SIDE, spec), new_tile(SIDE, SIDE, spec), y)
     parts = Parts(
         new_vectors(WIDE),
         new_vectors(2 * SIDE),

@@ -1,11 +1,11 @@
-"""The states at the two ends of a run of ../schedule.py, and the run-ups that find those inside a long lane."""
+"""The states at the two ends of a run of kernels/schedule.py, and the run-ups that find those inside a long lane."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs
 from fla.ops.kernels.gluon.pipeline import blocks_of
-from fla.ops.kernels.gluon.prepare import prepare_head
+from fla.ops.kernels.gluon.prepare import prepare_channels, prepare_head
 from fla.ops.kernels.gluon.relay import find_work
 from fla.ops.kernels.gluon.scan import carry
 from fla.ops.kernels.gluon.scan_back import carry_back
@@ -68,13 +68,17 @@ def prepare_run_ups(
     size: int,
     spec: gl.constexpr,
     EACH: gl.constexpr,
+    BACK: gl.constexpr,
 ) -> None:
-    """EACH programs take turns at the chunks of a run-up."""
+    """EACH programs take turns at the chunks of a run-up, and find what the forward does not store for the others."""
     row = schedule.run_ups + gl.program_id(0) // EACH * FIELDS
-    span = span_at(row, Work(schedule, table, T, size, 0), spec, BACK=False)
+    span = span_at(row, Work(schedule, table, T, size, 0), spec, BACK)
     for step in range(gl.program_id(0) % EACH, gl.cdiv(span.length, SIDE), EACH):
         barrier()
-        prepare_head(x, p, advance(span, step, spec), spec)
+        if spec.per_channel:
+            prepare_channels(x, p, advance(span, step, spec), spec, SCORES=False, OPERANDS=True)
+        else:
+            prepare_head(x, p, advance(span, step, spec), spec)
 
 
 @kernel("T", "size", jit=gluon.jit)
