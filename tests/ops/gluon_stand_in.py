@@ -139,7 +139,11 @@ def multiply(a, b, total, use_acc=True, is_async=False):
 def assembly(code, constraints, args, dtype, is_pure, pack):
     if code.startswith("set.lt"):
         return (args[0].to(tl.float32) < args[1].to(tl.float32)).to(dtype)
-    if "0xffff0000" in code:
+    if "set.lt" in code:
+        return tl.where(args[0] < args[1], args[2], 0.0).to(dtype)
+    if "ctaid.y" in code:
+        return tl.program_id(1)
+    if "0xffff0000" in code or code.startswith("cvt"):
         return args[0].to(dtype)
     if code.startswith("movmatrix"):
         return tl.permute(args[0], (0, 2, 1))

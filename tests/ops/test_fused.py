@@ -35,6 +35,6 @@ def test_whole_sequences(rule, monkeypatch):
 
 @pytest.mark.parametrize("rule", ["gdn", "kda"])
 def test_a_packed_row_with_run_ups_and_states_handed_over(rule, monkeypatch):
-    launched = fuse(monkeypatch, multiprocessors=5)
-    assert_matches(op(rule, impl="fused"), mild(rule, T=650, K=96, V=80, offsets=[0, 0, 100, 530, 640]))
+    launched = fuse(monkeypatch, multiprocessors=10)
+    assert_matches(op(rule, impl="fused"), mild(rule, T=650, HV=2, K=96, V=80, offsets=[0, 0, 100, 530, 640]))
     assert {"divide", "prepare_run_ups", "run_up", *kernels_of(rule)} <= set(launched())

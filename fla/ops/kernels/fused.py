@@ -1,5 +1,6 @@
 """The launches of the fused kernels, each of which does the work of two stages, on the runs of schedule.py."""
 
+import math
 
 import torch
 from torch import Tensor
@@ -66,17 +67,19 @@ def share_out(run: Stages, start: States | None, end: States | None, do: Rows | 
     if dense and programs >= lanes >= configs.WHOLE_LANES * programs:
         return lanes, None, *segments, 0
 
+    abreast = math.gcd(spec.heads, configs.ABREAST)
+    programs -= programs % abreast
     most = cdiv((run.slots + run.segment_slots) * spec.heads, programs) + 1
     shapes = (programs, most, FIELDS.value), (programs, FIELDS.value), (2 * programs, 2)
     runs, run_ups, ready = (like(run.x.q, *shape, dtype=torch.int32) for shape in shapes)
     schedule = Schedule(runs, run_ups, like(run.x.q, 2 * programs, spec.V, spec.K, dtype=torch.float32), ready)
-    launch(divide, programs, schedule, *segments, most, lanes, spec, ENDS=end is not None, num_warps=8)
+    launch(divide, programs, schedule, *segments, most, lanes, spec, ENDS=end is not None, ABREAST=abreast, num_warps=8)
     if not dense or longest > cdiv(run.slots * spec.heads, programs):
-        run_up(run, start, do, programs, (schedule, *segments, spec))
+        run_up(run, start, do, programs, abreast, (schedule, *segments, spec))
     return programs, schedule, *segments, most
 
 
-def run_up(run: Stages, start: States | None, do: Rows | None, programs: int, work: tuple) -> None:
+def run_up(run: Stages, start: States | None, do: Rows | None, programs: int, abreast: int, work: tuple) -> None:
     """Run-ups are the stages' narrow scans, which are the quickest from one chunk to the next."""
     spec, fast, decayed = run.spec, plan.load_gluon().fused, run.decayed
     if decayed is None if spec.per_channel else do is None:
@@ -84,4 +87,4 @@ def run_up(run: Stages, start: States | None, do: Rows | None, programs: int, wo
         args = run.inputs, run.prepared(decayed), *work
         launch(fast.prepare_run_ups, programs * each, *args, EACH=each, BACK=do is not None, maxnreg=168)
     args = run.inputs, run.prepared(decayed), do, start, *work
-    launch(fast.run_up, programs * spec.value_blocks.value, *args, DEPTH=2, **configs.ALL_REGISTERS)
+    launch(fast.run_up, programs * spec.value_blocks.value, *args, ABREAST=abreast, **configs.ALL_REGISTERS)

@@ -1,11 +1,14 @@
 """Divide the scans of a call into equal work for each multiprocessor, whatever their lengths, without the host.
 
-A *lane* is the scan of one segment for one head, and a *step* is one of its chunks, counted in the scan's direction. All
-lanes' steps are laid in a line, and each program takes an equal *share* of it. A *run* is what it has of one lane.
+A *lane* is the scan of one segment for one head, and a *step* is one of its chunks, counted in the scan's direction.
+The lanes' steps are laid in a line, and each program takes an equal *share* of it. A *run* is what it has of one lane.
 
 A program takes its runs last to first. So a lane that crosses into the next share begins at once, and the next program
 finds its state waiting when it comes to the rest. That cannot work for a lane that is longer than a share. Such a lane
 is cut into *pieces* of a share each, counted from its end, and a *run-up* first finds the state that enters each.
+
+There are several such lines ABREAST, for as many neighbouring heads. Their programs then read neighbouring memory at
+the same time.
 """
 
 from typing import Any, NamedTuple
@@ -63,23 +66,33 @@ def store_row(row: tl.tensor, numbers: "tuple", mask: tl.tensor) -> None:
 
 @kernel("T", "size", "rows", "lanes")
 def divide(
-    out: Schedule, table: tl.tensor, T: int, size: int, rows: int, lanes: int, spec: tl.constexpr, ENDS: tl.constexpr
+    out: Schedule,
+    table: tl.tensor,
+    T: int,
+    size: int,
+    rows: int,
+    lanes: int,
+    spec: tl.constexpr,
+    ENDS: tl.constexpr,
+    ABREAST: tl.constexpr,
 ) -> None:
     """Each program writes the runs of the same program of a fused kernel."""
     program, programs, n = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
     total = program * 0
     for segment in range(0, lanes // spec.heads, BLOCK):
-        total += tl.sum(count_steps(table, (segment + n) * spec.heads, lanes, T, size, spec, ENDS), 0) * spec.heads
-    share = tl.maximum(tl.cdiv(total, programs), 1)
-    left, right = program * share, tl.minimum(program * share + share, total)
+        total += tl.sum(count_steps(table, (segment + n) * spec.heads, lanes, T, size, spec, ENDS), 0)
+    total *= spec.heads // ABREAST
+    share = tl.maximum(tl.cdiv(total, programs // ABREAST), 1)
+    left = program // ABREAST * share
+    right = tl.minimum(left + share, total)
     runs, run_up = out.runs + program.to(tl.int64) * rows * FIELDS, out.run_ups + program * FIELDS
     tl.store(run_up + tl.arange(0, FIELDS), 0)
     tl.store(out.ready + 2 * program + tl.arange(0, 2), 1)
     tl.store(out.ready + 2 * (programs + program) + tl.arange(0, 2), 0)
     tl.debug_barrier()
-    first, passed, count = program * 0, program * 0, program * 0
+    first, passed, count = program % ABREAST, program * 0, program * 0
     while passed < right:
-        lane = first + n
+        lane = first + n * ABREAST
         steps = count_steps(table, lane, lanes, T, size, spec, ENDS)
         start = passed + tl.cumsum(steps, 0) - steps
         begin, end = tl.maximum(left - start, 0), tl.minimum(right - start, steps)
@@ -90,12 +103,12 @@ def divide(
         before = begin < middle
         added = before.to(tl.int32) + is_cut.to(tl.int32)
         row = runs + (count + tl.cumsum(added, 0) - added + 1) * FIELDS
-        source = tl.where(begin == 0, OWN, programs + program - 1)
+        source = tl.where(begin == 0, OWN, programs + program - ABREAST)
         target = tl.where(end == steps, OWN, tl.where((steps - end) % share == 0, NOWHERE, programs + program))
         store_row(row, (lane, begin, middle, source, tl.where(is_cut, NOWHERE, target)), before)
         store_row(row + before.to(tl.int32) * FIELDS, (lane, cut, end, program + 0 * n, target), is_cut)
         store_row(run_up + 0 * n, (lane, tl.maximum(cut - share, 0), cut), is_cut)
-        first, passed, count = first + BLOCK, passed + tl.sum(steps, 0), count + tl.sum(added, 0)
+        first, passed, count = first + BLOCK * ABREAST, passed + tl.sum(steps, 0), count + tl.sum(added, 0)
     tl.store(runs, count)
 
 

@@ -18,7 +18,7 @@ from fla.ops.kernels.gluon.decays import (
     weights_before,
 )
 from fla.ops.kernels.gluon.grads import Products, start_values, value_products
-from fla.ops.kernels.gluon.moves import fetch, load_gates, pin, store_block, store_lines, times_erase
+from fla.ops.kernels.gluon.moves import fetch, load_gates, pin, store_block, store_lines, times_erase, tokens_at
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     SIDE,
@@ -106,31 +106,29 @@ def block_sums(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def load_chunk(x: Inputs, p: Prepared, s: Span, first: gl.tensor, spec: gl.constexpr) -> tuple:
-    """Start all loads that `activate` waits for. Where blocks close a row at different levels, the later suits both."""
+    """Start the loads that `activate` waits for."""
     warps: gl.constexpr = gl.num_warps()
-    width: gl.constexpr = width_of(warps)
     tokens = gl.arange(0, SIDE, vector_layout(warps))
-    gates, norms, beta = (
-        load_gates(x, s, first, width, spec),
-        load_norms(p, s, tokens, spec),
-        load_beta(x, s, tokens, spec),
+    raw, gate, _ = load_gates(x, s, first, width_of(warps), spec)
+    last = gl.minimum(first + width_of(warps), spec.K) - 1
+    closed_at = (
+        gl.load(vector_at(p.closed_at, s, first // SIDE, spec.level_blocks, tokens)),
+        gl.load(vector_at(p.closed_at, s, (last if warps > 4 else first) // SIDE, spec.level_blocks, tokens)),
     )
-    closed_at = gl.load(vector_at(p.closed_at, s, first // SIDE, spec.level_blocks, tokens)).to(gl.int32)
-    if width > SIDE and spec.K > SIDE:
-        closed_at = gl.minimum(closed_at, gl.load(vector_at(p.closed_at, s, 1, spec.level_blocks, tokens)))
-    return fetch(x.q, s, first, width), fetch(x.k, s, first, width), gates, norms, beta, closed_at
+    return raw, gate, load_norms(p, s, tokens, spec), load_beta(x, s, tokens, spec), closed_at
 
 
 @gluon.jit
-def activate(loaded: "tuple", spec: gl.constexpr) -> Chunk:
-    q, k, gates, norms, beta, closed_at = loaded
+def activate(x: Inputs, s: Span, first: gl.tensor, q: Shared, k: Shared, loaded: "tuple", spec: gl.constexpr) -> Chunk:
+    """Where two blocks close a row at different levels, the later one suits both."""
+    raw, gate, norms, beta, closed_at = loaded
     pin()
-    gates = share(floored_gate(gates[0], gates[1], gates[2], spec)[0], gl.float16)
-    beta, beta_slope = activate_beta(beta, spec)
+    live = tokens_at(x.g, s, first, raw.shape[1])[1]
+    gates = share(floored_gate(widen(raw), gate, live, spec)[0], gl.float16)
     q_norm, k_norm = norms
-    return Chunk(
-        q, k, gates, shelve(q_norm), shelve(k_norm), shelve(beta), shelve(k_norm * beta_slope), shelve(closed_at)
-    )
+    beta, slope = activate_beta(beta, spec)
+    closed_at = shelve(gl.minimum(closed_at[0].to(gl.int32), closed_at[1].to(gl.int32)))
+    return Chunk(q, k, gates, shelve(q_norm), shelve(k_norm), shelve(beta), shelve(k_norm * slope), closed_at)
 
 
 @gluon.jit
@@ -215,7 +213,8 @@ def across(grad: gl.tensor, x: gl.tensor, norm: gl.tensor) -> gl.tensor:
 @gluon.jit
 def store_grads(
     x: Inputs, out: InputGrads, s: Span, part: gl.tensor, c: Chunk, grads: Grads, spec: gl.constexpr
-) -> None:
+) -> tuple:
+    """All but the gate's. It returns what `store_gate_grads` needs for those."""
     warps: gl.constexpr = gl.num_warps()
     width: gl.constexpr = width_of(warps)
     lines: gl.constexpr = lines_layout(width, warps)
@@ -237,10 +236,16 @@ def store_grads(
     earlier = weights_before(t, gl.bfloat16)
     dg = finish((start_sums(1 - earlier, ends, spec, start_sums(earlier, grads.written, spec, None)),), spec)[0]
     dg = gl.convert_layout(dg, lines) + grads.carried.load(gl.SliceLayout(0, lines))[None, :]
-    _, by_raw, by_A_log = floored_gate(raw_gates, gate, live, spec)
+    return dg, raw_gates, gate, live
+
+
+@gluon.jit
+def store_gate_grads(out: InputGrads, s: Span, first: gl.tensor, found: "tuple", spec: gl.constexpr) -> None:
+    dg, raw, gate, live = found
+    _, by_raw, by_A_log = floored_gate(widen(raw), gate, live, spec)
     store_lines(out.g, s, first, dg * by_raw)
     if out.gate is not None:
-        channels = first + column_index(columns_layout(warps), width)
+        channels = first + column_index(columns_layout(gl.num_warps()), dg.shape[1])
         sums = out.gate + s.chunk * (2 * spec.K) + channels
         gl.store(sums, column_sums(dg * by_A_log), channels < spec.K)
         gl.store(sums + spec.K, column_sums(dg * by_raw), channels < spec.K)
@@ -256,7 +261,8 @@ def channel_grads(
         return
     first = part * SIDE
     decay, loaded = load_decay(p, s, first, columns_layout(4), spec), load_chunk(x, p, s, first, spec)
+    q, k = fetch(x.q, s, first, SIDE), fetch(x.k, s, first, SIDE)
     room = start_values(x, y, s, first, spec)
-    c = activate(loaded, spec)
+    c = activate(x, s, first, q, k, loaded, spec)
     grads = find_grads(x, s, first, c, value_products(room, x, y, s, first, spec), decay, spec)
-    store_grads(x, out, s, part, c, grads, spec)
+    store_gate_grads(out, s, first, store_grads(x, out, s, part, c, grads, spec), spec)

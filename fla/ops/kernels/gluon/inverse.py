@@ -7,14 +7,23 @@ tokens lie within one warp, which doubles them in its registers and waits for no
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fla.ops.kernels.gluon.products import BLOCKS, block_products, product, publish
-from fla.ops.kernels.gluon.tiles import PRODUCT, SIDE, column_index, column_parts, row_and_column, row_index, share
+from fla.ops.kernels.gluon.products import BLOCKS, block_indices, block_products, product, publish
+from fla.ops.kernels.gluon.tiles import PRODUCT, SIDE, column_parts, only_before, row_index, share
+
+
+@gluon.jit
+def halved(tile: gl.tensor) -> gl.tensor:
+    """As float16. Before a product with a mask, the compiler would round one number at a time."""
+    if tile.dtype == gl.float16:
+        return tile
+    else:
+        return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0,$2,$1;", "=r,r,r", [tile], gl.float16, True, pack=2)
 
 
 @gluon.jit
 def corners(tile: gl.tensor, i: gl.tensor, j: gl.tensor, bit: gl.constexpr) -> gl.tensor:
     """What lies between each diagonal block of 2^bit tokens and its neighbour."""
-    return tile.to(gl.float16) * (i >> bit == (j >> bit ^ 1)).to(gl.float16)
+    return halved(tile) * (i >> bit == (j >> bit ^ 1)).to(gl.float16)
 
 
 @gluon.jit
@@ -24,8 +33,7 @@ def invert_blocks(negated: gl.tensor) -> gl.tensor:
     own = gl.reshape(own.to(gl.float16), [4, 16, 4, 16])
     gathered = gl.sum(gl.reshape(negated, [4, 16, 4, 16]) * own, 2)
     blocks = gl.convert_layout(gathered, BLOCKS, assert_trivial=True)
-    square: gl.constexpr = gl.SliceLayout(0, BLOCKS)
-    i, j = row_index(square, 16)[:, None][None, :, :], column_index(square, 16)[None, :][None, :, :]
+    i, j = block_indices()
     identity = (i == j).to(gl.float16)
     inverse = corners(blocks, i, j, 0) + identity
     for bit in gl.static_range(1, 4):
@@ -36,8 +44,7 @@ def invert_blocks(negated: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def invert(L: gl.tensor, spec: gl.constexpr) -> gl.tensor:
-    i, j = row_and_column()
-    L = gl.where(j < i, -L, 0.0).to(gl.float16)
+    j, L = column_parts()[0], only_before(row_index(PRODUCT), halved(-L))
     negated, inverse = share(L, gl.float16), invert_blocks(L)
     for bit in gl.static_range(4, 6):
         blocks = share(inverse, gl.float16)

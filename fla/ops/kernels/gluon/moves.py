@@ -127,3 +127,10 @@ def store_lines(x: Rows, s: Span, first: gl.tensor, tile: gl.tensor) -> None:
     """`store_block` for any dtype."""
     at, exists = tokens_at(x, s, first, tile.shape[1])
     gl.store(at, gl.convert_layout(tile, lines_layout(tile.shape[1], gl.num_warps())), exists)
+
+
+@gluon.jit
+def unknown_zero() -> gl.tensor:
+    """A 0 that the compiler can match with no other. What follows from it is worked out anew, and not kept."""
+    code: gl.constexpr = "{.reg .b32 y; mov.u32 y,%ctaid.y; mul.lo.u32 $0,y,${:uid}+1;}"
+    return gl.inline_asm_elementwise(code, "=r", [], gl.int32, is_pure=False, pack=1)

@@ -27,7 +27,7 @@ from fla.ops.kernels.gluon.moves import (
     store_block,
     times_erase,
 )
-from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
+from fla.ops.kernels.gluon.products import finish, publish, row_squares, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     PRODUCT,
     SIDE,
@@ -58,11 +58,7 @@ RUNS = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))  # Eight numbers of a
 def norm_of(tile: Shared, spec: gl.constexpr) -> gl.tensor:
     """1 / |x| for each row, or 1 without l2norm."""
     if spec.l2norm:
-        squares = 0.0
-        for block in gl.static_range(spec.level_blocks):
-            x = read(block_of(tile, block))
-            squares += gl.sum(x * x, 1)
-        return inverse_root(squares)
+        return inverse_root(row_squares(tile, spec))
     else:
         return ones_like(row_index(PRODUCT))
 

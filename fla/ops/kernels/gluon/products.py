@@ -9,9 +9,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 
-from fla.ops.kernels.gluon.moves import pin
-from fla.ops.kernels.gluon.tiles import PRODUCT, Shared, product_layout
-from fla.runtime.gluon import barrier
+from fla.ops.kernels.gluon.moves import pin, unknown_zero
+from fla.ops.kernels.gluon.tiles import (
+    PRODUCT,
+    SIDE,
+    Shared,
+    as_rows,
+    block_of,
+    column_index,
+    product_layout,
+    row_index,
+)
+from fla.runtime.gluon import barrier, reinterpret
 
 BY_WARPS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))  # PRODUCT, as other cards name it
 BLOCKS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # A [16,16] matrix in each warp
@@ -33,11 +42,21 @@ def left_operand(a: gl.tensor, dtype: gl.constexpr, result: gl.constexpr, spec: 
 
 
 @gluon.jit
+def afresh(tile: Shared) -> Shared:
+    """The same tile. Else the tensor cores' description of it would be made once, and spilled between products."""
+    return reinterpret(tile, tile.dtype, [1, tile.shape[0], tile.shape[1]], tile.layout).index(unknown_zero())
+
+
+@gluon.jit
 def start_product(a: gl.tensor, b: Shared, spec: gl.constexpr, total: gl.tensor = None) -> gl.tensor:
     """total + a @ b, once it is through `finish`. a is shared too, or else is rounded to b's dtype."""
     rows: gl.constexpr = a.shape[0]
     columns: gl.constexpr = b.shape[1]
     layout: gl.constexpr = product_layout(rows, columns, gl.num_warps())
+    if gl.num_warps() > 4:
+        b = afresh(b)
+        if isinstance(a, gl.shared_memory_descriptor):
+            a = afresh(a)
     left = left_operand(a, b.dtype, layout, spec)
     start = gl.zeros([rows, columns], gl.float32, layout) if total is None else total
     if spec.warpgroups:
@@ -73,6 +92,25 @@ def block_products(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     left = gl.convert_layout(a, gl.DotOperandLayout(0, BLOCKS, 2), assert_trivial=True)
     right = gl.convert_layout(turned.permute((0, 2, 1)), gl.DotOperandLayout(1, BLOCKS, 2), assert_trivial=True)
     return ampere.mma_v2(left, right, gl.zeros(a.shape, gl.float32, BLOCKS)).to(gl.float16)
+
+
+@gluon.jit
+def block_indices() -> tuple:
+    square: gl.constexpr = gl.SliceLayout(0, BLOCKS)
+    return row_index(square, 16)[:, None][None, :, :], column_index(square, 16)[None, :][None, :, :]
+
+
+@gluon.jit
+def row_squares(tile: Shared, spec: gl.constexpr) -> gl.tensor:
+    """Each key's dot product with itself. Multiplying a warp's 16 rows by each other takes a quarter of the instructions."""
+    products = gl.zeros([4, 16, 16], gl.float32, BLOCKS)
+    for block in gl.static_range(spec.level_blocks):
+        rows = gl.reshape(block_of(tile, block).load(PRODUCT), [4, 16, SIDE])
+        left = gl.convert_layout(rows, gl.DotOperandLayout(0, BLOCKS, 2), assert_trivial=True)
+        right = gl.convert_layout(rows.permute((0, 2, 1)), gl.DotOperandLayout(1, BLOCKS, 2), assert_trivial=True)
+        products = ampere.mma_v2(left, right, products)
+    i, j = block_indices()
+    return as_rows(gl.reshape(gl.sum(gl.where(i == j, products, 0.0), 2), [SIDE]), PRODUCT)
 
 
 @gluon.jit

@@ -184,15 +184,29 @@ def read(tile: Shared) -> gl.tensor:
 
 
 @gluon.jit
+def to_compare(bound: gl.tensor, layout: gl.constexpr) -> tuple:
+    """j and bound[i] in float16, of which one instruction compares two pairs."""
+    fixed, own = column_parts(layout)
+    return gl.broadcast(fixed.to(gl.float16), (as_rows(bound, layout)[:, None] - own).to(gl.float16))
+
+
+@gluon.jit
 def columns_before(bound: gl.tensor, dtype: gl.constexpr, layout: gl.constexpr = PRODUCT) -> gl.tensor:
-    """1 where j < bound[i] and 0 elsewhere, two entries to an instruction.
+    """1 where j < bound[i] and 0 elsewhere.
 
     It is marked impure so that it stays inside loops: kept across one, it would take 16 registers.
     """
-    fixed, own = column_parts(layout)
-    j, bound = gl.broadcast(fixed.to(gl.float16), (as_rows(bound, layout)[:, None] - own).to(gl.float16))
+    j, bound = to_compare(bound, layout)
     if dtype == gl.float16:
         return gl.inline_asm_elementwise("set.lt.f16x2.f16x2 $0,$1,$2;", "=r,r,r", [j, bound], gl.float16, False, 2)
     else:  # Cards before Hopper cannot compare bfloat16.
         code: gl.constexpr = "set.lt.u32.f16x2 $0,$1,$2; and.b32 $0,$0,0x3f803f80;"
         return gl.inline_asm_elementwise(code, "=r,r,r", [j, bound], gl.bfloat16, is_pure=False, pack=2)
+
+
+@gluon.jit
+def only_before(bound: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """A 16-bit tile where j < bound[i], and 0 elsewhere."""
+    j, bound = to_compare(bound, PRODUCT)
+    code: gl.constexpr = "{.reg .b32 kept; set.lt.u32.f16x2 kept,$1,$2; and.b32 $0,kept,$3;}"
+    return gl.inline_asm_elementwise(code, "=r,r,r,r", [j, bound, tile], tile.dtype, is_pure=False, pack=2)

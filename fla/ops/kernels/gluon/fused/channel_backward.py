@@ -10,7 +10,14 @@ from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs
 from fla.ops.kernels.configs import WIDE
-from fla.ops.kernels.gluon.channel_grads import activate, find_grads, load_chunk, load_decay, store_grads
+from fla.ops.kernels.gluon.channel_grads import (
+    activate,
+    find_grads,
+    load_chunk,
+    load_decay,
+    store_gate_grads,
+    store_grads,
+)
 from fla.ops.kernels.gluon.decays import from_start, to_end
 from fla.ops.kernels.gluon.fused.copies import warm_matrix, warm_tokens
 from fla.ops.kernels.gluon.fused.runs import enter, leave
@@ -25,6 +32,7 @@ from fla.ops.kernels.gluon.moves import (
     square_at,
     state_at,
     tokens_at,
+    unknown_zero,
 )
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
@@ -60,18 +68,21 @@ def fetch_matrix(place: "tuple", spec: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def note_down(note: Shared, s: Span) -> None:
+def note_down(s: Span) -> Shared:
+    note = gl.allocate_shared_memory(gl.int64, [8], PLAIN)
     for n in gl.static_range(len(s)):
         note.slice(n, 1).store(gl.full([1], s[n], gl.int64, ONE))
+    return note
 
 
 @gluon.jit
-def look_up(note: Shared) -> Span:
-    """Each part of a step reads the span afresh. Else its addresses would be found once, and spilled until their use."""
+def chunk_of(run: Shared, index: gl.tensor, spec: gl.constexpr) -> Span:
+    """Each part of a step reads the note again, so that no address waits in a register for a later part."""
     s: "tuple" = ()
     for n in gl.static_range(6):
-        s += (gl.sum(note.slice(n, 1).load(ONE), 0),)
-    return Span(s[0], s[1].to(gl.int32), s[2], s[3].to(gl.int32), s[4], s[5])
+        s += (gl.sum(run.slice(n, 1).load(ONE), 0),)
+    span = Span(s[0], s[1].to(gl.int32), s[2], s[3].to(gl.int32), s[4], s[5])
+    return advance(span, gl.maximum(index, unknown_zero()), spec)
 
 
 @gluon.jit
@@ -87,8 +98,9 @@ def warm_chunk(x: Inputs, p: Prepared, do: Rows, states: gl.tensor, s: Span, spe
 @gluon.jit
 def step_back(
     grad: gl.tensor,
-    note: Shared,
-    more: gl.tensor,
+    loaded: "tuple",
+    run: Shared,
+    index: gl.tensor,
     x: Inputs,
     p: Prepared,
     do: Rows,
@@ -97,15 +109,17 @@ def step_back(
     out: InputGrads,
     spec: gl.constexpr,
     WARM: gl.constexpr,
-) -> gl.tensor:
-    s = look_up(note)
-    decay, loaded = load_decay(p, s, 0, COLUMNS, spec), load_chunk(x, p, s, 0, spec)
+) -> tuple:
+    s = chunk_of(run, index, spec)
+    q, k = fetch(x.q, s, 0, WIDE), fetch(x.k, s, 0, WIDE)
     close_group()
-    c, decay = activate(loaded, spec), shelve(decay)
+    decay = load_decay(p, s, 0, COLUMNS, spec)
+    c = activate(x, s, 0, q, k, loaded, spec)
+    decay = shelve(decay)
     await_fetches()
     publish(spec)
 
-    s = look_up(note)
+    s = chunk_of(run, index, spec)
     output_grad, v = fetch(do, s, 0, WIDE), fetch(x.v, s, 0, WIDE)
     state = fetch_matrix(state_at(states, s, 0, 0, (WIDE, WIDE), spec), spec)
     scores, inverse = fetch_matrix(square_at(p.scores, s), spec), fetch_matrix(square_at(p.inverse, s), spec)
@@ -123,7 +137,7 @@ def step_back(
     publish(spec)
 
     q_pairs, k_pairs = start_product(y.do, transposed(y.v), spec), start_product(y.dv, transposed(y.v), spec)
-    at, exists = tokens_at(dv, look_up(note), 0, WIDE)
+    at, exists = tokens_at(dv, chunk_of(run, index, spec), 0, WIDE)
     gl.store(at, y.dv.load(LINES), exists)
     carried = column_sums(times(y.state, y.state_grad, LINES))
     pin()
@@ -134,15 +148,16 @@ def step_back(
     diagonal = shelve(diagonal_of(q_pairs))
     products = Products(q_pairs, k_pairs, q_reads, k_reads, written, carried, diagonal, None, None)
 
-    if WARM == 1 and more:
-        warm_chunk(x, p, do, states, advance(look_up(note), -1, spec), spec)
+    if WARM == 1:
+        warm_chunk(x, p, do, states, chunk_of(run, index - 1, spec), spec)
     grads = find_grads(x, None, 0, c, products, by_column(decay, COLUMNS), spec)
-    if WARM == 2 and more:
-        warm_chunk(x, p, do, states, advance(look_up(note), -1, spec), spec)
-    s = look_up(note)
-    store_grads(x, out, s, 0, c, grads, spec)
-    note_down(note, advance(look_up(note), -1, spec))
-    return parked.load(STATE)
+    if WARM == 2:
+        warm_chunk(x, p, do, states, chunk_of(run, index - 1, spec), spec)
+    s = chunk_of(run, index, spec)
+    dg = store_grads(x, out, s, 0, c, grads, spec)
+    loaded = load_chunk(x, p, chunk_of(run, index - 1, spec), 0, spec)
+    store_gate_grads(out, s, 0, dg, spec)
+    return parked.load(STATE), loaded
 
 
 @kernel("T", "size", "rows", jit=gluon.jit)
@@ -164,13 +179,13 @@ def channel_backward(
     WARM: gl.constexpr,
 ) -> None:
     work, index = Work(schedule, table, T, size, rows), gl.to_tensor(0)
-    note = gl.allocate_shared_memory(gl.int64, [8], PLAIN)
     while condition(index < count_runs(work), disable_licm=True):
         run = find_run(work, index, spec, BACK=True)
         grad, left = enter(work, run, start, 0, spec)[0], gl.cdiv(run.span.length, SIDE)
-        note_down(note, advance(run.span, left - 1, spec))
+        note = note_down(run.span)
+        loaded = load_chunk(x, p, chunk_of(note, left - 1, spec), 0, spec)
         while condition(left > 0, disable_licm=True):
             left -= 1
-            grad = step_back(grad, note, left > 0, x, p, do, dv, states, out, spec, WARM)
+            grad, loaded = step_back(grad, loaded, note, left, x, p, do, dv, states, out, spec, WARM)
         leave(work, find_run(work, index, spec, BACK=True), end, 0, (grad,), spec)
         index += 1

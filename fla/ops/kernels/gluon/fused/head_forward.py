@@ -69,7 +69,6 @@ class Tiles(NamedTuple):
 class Signals(NamedTuple):
     keys_in: Any
     values_in: Any
-    normed: Any
     prepared: Any
     stored: Any  # The state is in its tile.
     kept: Any  # And has left it
@@ -86,22 +85,9 @@ def step_forward(
     spec: gl.constexpr,
     HALF: gl.constexpr,
     STATES: gl.constexpr,
-    scale: gl.tensor,
-    SPLIT: gl.constexpr,
 ) -> tuple:
     q, k, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.factors, step)
     v, predicted, recalled = transposed(block_of(tile_at(t.v, step), HALF)), None, None
-    if SPLIT and step % 2 == HALF:
-        g = tile_at(t.gates, step)
-        await_signal(signals.normed, step)
-        qk, q_norm = start_pairs(q, k, spec), norm_of(q, spec)
-        vector(f, Q_NORM).store(q_norm)
-        vector(f, TO_QG).store(q_norm * scale * by_row(vector(g, FROM_START)))
-        weights = pair_weights(vector(g, SUMS), vector(f, W_NORM))
-        qk = finish((qk,), spec)[0]
-        tile_at(t.scores, step).store((qk * weights * (q_norm * scale)[:, None]).to(spec.operand))
-        publish(spec)
-        give(signals.prepared, step)
     await_signal(signals.keys_in, step)
     for b in gl.static_range(2):  # The registers hold one rounded block at a time.
         rounded = state[b].to(spec.operand)
@@ -152,52 +138,37 @@ def scan_runs(
     spec: gl.constexpr,
     HALF: gl.constexpr,
     STATES: gl.constexpr,
-    scale: gl.tensor,
-    SPLIT: gl.constexpr,
 ) -> None:
     step, index = gl.to_tensor(0), gl.to_tensor(0)
     while condition(index < count_runs(work), disable_licm=True):
         run = find_run(work, index, spec, BACK=False)
         state, last = enter(work, run, start, HALF * SIDE, spec), step + gl.cdiv(run.span.length, SIDE)
         while condition(step < last, disable_licm=True):
-            state = step_forward(state, step, t, signals, spec, HALF, STATES, scale, SPLIT)
+            state = step_forward(state, step, t, signals, spec, HALF, STATES)
             step += 1
         leave(work, find_run(work, index, spec, BACK=False), end, HALF * SIDE, state, spec)
         index += 1
 
 
 @gluon.jit
-def prepare_runs(
-    work: Work, scale: gl.tensor, t: Tiles, signals: Signals, spec: gl.constexpr, SPLIT: gl.constexpr
-) -> None:
+def prepare_runs(work: Work, scale: gl.tensor, t: Tiles, signals: Signals, spec: gl.constexpr) -> None:
     step, last = gl.to_tensor(0), 0
     for index in range(count_runs(work)):
         last += gl.cdiv(find_run(work, index, spec, BACK=False).span.length, SIDE)
     while condition(step < last, disable_licm=True):
         q, k, g, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.gates, step), tile_at(t.factors, step)
         await_signal(signals.keys_in, step)
-        kk = start_pairs(k, k, spec)
-        if not SPLIT:
-            qk, q_norm = start_pairs(q, k, spec), norm_of(q, spec)
-        k_norm, reads = norm_of(k, spec), by_row(vector(g, FROM_START))
-        w_norm = k_norm * by_row(vector(g, BETA))
+        q_norm, k_norm, reads = norm_of(q, spec), norm_of(k, spec), by_row(vector(g, FROM_START))
+        qk, kk = start_pairs(q, k, spec), start_pairs(k, k, spec)
+        q_size, w_norm = q_norm * scale, k_norm * by_row(vector(g, BETA))
+        factors = q_size * reads, k_norm * reads, w_norm * by_row(vector(g, TO_END)), q_norm, k_norm, w_norm
         await_room(signals.sent, step + signals.sent.shape[0] - t.scores.shape[0])
-        vector(f, W_NORM).store(w_norm)
-        vector(f, K_NORM).store(k_norm)
-        vector(f, TO_KG).store(k_norm * reads)
-        vector(f, TO_WD).store(w_norm * by_row(vector(g, TO_END)))
-        if SPLIT:
-            barrier()
-            give(signals.normed, step)
-            weights = pair_weights(vector(g, SUMS), vector(f, W_NORM))
-            kk = finish((kk,), spec)[0]
-        else:
-            vector(f, Q_NORM).store(q_norm)
-            vector(f, TO_QG).store(q_norm * scale * reads)
-            qk, kk = finish((qk, kk), spec)
-            weights = pair_weights(vector(g, SUMS), vector(f, W_NORM))
-            tile_at(t.scores, step).store((qk * weights * (q_norm * scale)[:, None]).to(spec.operand))
-        kk *= weights * k_norm[:, None]
+        for n in gl.static_range(len(factors)):
+            vector(f, n).store(factors[n])
+        qk, kk = finish((qk, kk), spec)
+        weights = pair_weights(vector(g, SUMS), vector(f, W_NORM))
+        tile_at(t.scores, step).store((qk * weights * q_size[:, None]).to(spec.operand))
+        kk = kk * weights * k_norm[:, None]
         tile_at(t.inverse, step).store(invert(kk, spec).to(spec.operand))
         publish(spec)
         give(signals.prepared, step)
@@ -305,7 +276,6 @@ def head_forward(
     KEYS: gl.constexpr,
     VALUES: gl.constexpr,
     REGISTERS: gl.constexpr,
-    SPLIT: gl.constexpr,
 ) -> None:
     """The names in capitals describe tensors to the copy engine."""
     work = Work(schedule, table, T, size, rows)
@@ -323,7 +293,6 @@ def head_forward(
         new_signals(KEYS, 2),
         new_signals(VALUES),
         new_signals(2),
-        new_signals(2, 1 + SPLIT),
         new_signals(1, 2),
         new_signals(1),
         new_signals(4, 2),
@@ -332,9 +301,9 @@ def head_forward(
     states: gl.constexpr = S is not None
     gl.warp_specialize(
         [
-            (scan_runs, (work, start, end, t, signals, spec, 0, states, x.scale, SPLIT)),
-            (scan_runs, (work, start, end, t, signals, spec, 1, states, x.scale, SPLIT)),
-            (prepare_runs, (work, x.scale, t, signals, spec, SPLIT)),
+            (scan_runs, (work, start, end, t, signals, spec, 0, states)),
+            (scan_runs, (work, start, end, t, signals, spec, 1, states)),
+            (prepare_runs, (work, x.scale, t, signals, spec)),
             (bring_keys, (work, x, Q, K, t, signals, spec)),
             (bring_values, (work, x.v, V, t, signals, spec)),
             (send_results, (work, p, o, O, S, A, Y, t, signals, spec)),

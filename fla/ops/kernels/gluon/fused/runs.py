@@ -29,7 +29,7 @@ def set_down(work: Work, index: gl.tensor, first: gl.tensor, state: "tuple", spe
 
 @gluon.jit
 def pick_up(work: Work, index: gl.tensor, first: gl.tensor, spec: gl.constexpr) -> tuple:
-    """It waits only for the program before this one, which the GPU has started first."""
+    """It waits only for an earlier program, which the GPU has started first."""
     while gl.atomic_add(work.schedule.ready + 2 * index + first // SIDE, 0, sem="acquire") == 0:
         pass
     state: "tuple" = ()
@@ -92,7 +92,7 @@ def run_up(
     T: int,
     size: int,
     spec: gl.constexpr,
-    DEPTH: gl.constexpr,
+    ABREAST: gl.constexpr,
 ) -> None:
     """The programs of a lane's first piece go on through the others, backwards if they are given dO."""
     blocks: gl.constexpr = blocks_of(spec.V, gl.num_warps())
@@ -103,9 +103,9 @@ def run_up(
     while more:
         span = span_at(row, work, spec, BACK=do is not None)
         if do is None:
-            state = carry(state, span, first, x, p, nothing, spec, DEPTH, RESULTS=False)
+            state = carry(state, span, first, x, p, nothing, spec, DEPTH=2, RESULTS=False)
         else:
-            state = carry_back(state, span, first, do, x, p, nothing, spec, DEPTH, RESULTS=False)
+            state = carry_back(state, span, first, do, x, p, nothing, spec, DEPTH=2, RESULTS=False)
         set_down(work, index, first, state, spec)
-        index, row = index + 1, row + FIELDS
+        index, row = index + ABREAST, row + ABREAST * FIELDS
         more = gl.load(row + 1, index < gl.num_programs(0) // blocks, 0) > 0
