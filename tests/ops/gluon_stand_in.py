@@ -1,7 +1,8 @@
 """The part of Gluon that the kernels use, on top of Triton's interpreter.
 
 Layouts mean nothing here, and copies and products end at once. So this checks a kernel's arithmetic and indices, and
-the signals between its roles, each of which is a thread. Only a GPU checks its layouts and barriers. test_offline.py compiles the kernels against the real Gluon.
+the signals between its roles, each of which is a thread. Only a GPU checks its layouts and barriers. test_offline.py
+compiles the kernels against the real Gluon.
 """
 
 import functools
@@ -104,7 +105,9 @@ def specialize(roles, warps, registers):
                 TURN.notify_all()
 
     with ThreadPoolExecutor(len(roles)) as pool:
-        list(pool.map(play, roles, [ROLE.warps, *warps]))
+        plays = [pool.submit(play, *each) for each in zip(roles, [ROLE.warps, *warps], strict=True)]
+        while not all(future.done() for future in plays):
+            TURN.wait(0.01)
     if failed:
         raise failed[0]
 
@@ -155,8 +158,9 @@ def jit(function, **options):
     jitted = triton.jit(function, **options)
 
     def run_with_warps(*args, num_warps=4, **config):
-        ROLE.warps = num_warps
-        return type(jitted).run(jitted, *args, num_warps=num_warps, **config)
+        ROLE.warps, ROLE.failed = num_warps, []
+        with TURN:
+            return type(jitted).run(jitted, *args, num_warps=num_warps, **config)
 
     jitted.run = run_with_warps
     return jitted

@@ -109,11 +109,11 @@ def gluon_prepare_config(spec: Spec, wide: bool) -> dict[str, int]:
 def fused_forward_config(spec: Spec, keeps_states: bool) -> dict[str, int]:
     if spec.per_channel:
         return {"num_warps": 8, **ALL_REGISTERS}
-    return {"KEYS": 3, "VALUES": 2 if keeps_states else 3, "REGISTERS": 120, "num_warps": 4, "maxnreg": 128}
+    return {"KEYS": 3, "VALUES": 2 if keeps_states else 3, "REGISTERS": (176, 120, 40), "num_warps": 4, "maxnreg": 128}
 
 
 def fused_backward_config(spec: Spec) -> dict[str, int]:
-    return {"WARM": 1, "num_warps": 8, "maxnreg": 255 if spec.per_channel else 168}
+    return {"num_warps": 8, "maxnreg": 255 if spec.per_channel else 168}
 
 
 def gluon_scan_bytes(per_channel: bool, K: int, depth: int, reads: bool = True) -> int:

@@ -1,6 +1,7 @@
 """The launches of the fused kernels, each of which does the work of two stages, on the runs of schedule.py."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,19 +45,20 @@ def backward(run: Stages, start: States | None, end: States | None, do: Rows, dv
         programs, *work = share_out(run, start, end, do)
         run.decayed = None
         out = run.new_grads(parts=1)
-        args: tuple = do, dv, saved.states, start, end, out
-        if not run.spec.per_channel:
-            args += describe((x.q, x.k, x.v, do, out.q, out.k, dv), saved.states, saved.scores, saved.inverse)
+        args = do, dv, *(() if run.spec.per_channel else (saved.states,)), start, end, out
+        args += describe((x.q, x.k, x.v, do), saved.states, saved.scores, saved.inverse, out.q, out.k, dv)
         launch(stage.kernel, programs, x, run.prepared(), *args, *work, run.spec, **stage.config)
         return out
     run.plan_again()
     return None
 
 
-def describe(tokens: tuple[Rows, ...], states: Tensor | None, *squares: Tensor | None) -> tuple:
+def describe(tokens: tuple[Rows, ...], states: Any, scores: Any, inverse: Any, *grads: Rows) -> tuple:
+    """For the copy engine, in the order of `Descriptions`."""
     fast = plan.load_gluon()
-    matrices = [fast.fused.describe_matrices(x, fast.SIDE.value) for x in squares]
-    return *map(fast.fused.describe_rows, tokens), fast.fused.describe_matrices(states, configs.WIDE.value), *matrices
+    sides = configs.WIDE.value, fast.SIDE.value, fast.SIDE.value
+    matrices = map(fast.fused.describe_matrices, (states, scores, inverse), sides)
+    return *map(fast.fused.describe_rows, tokens), *matrices, *map(fast.fused.describe_rows, grads)
 
 
 def share_out(run: Stages, start: States | None, end: States | None, do: Rows | None) -> tuple:

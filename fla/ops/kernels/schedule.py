@@ -136,3 +136,12 @@ def find_run(work: Work, index: tl.tensor, spec: tl.constexpr, BACK: tl.constexp
     else:
         row = first_row(work) + (count_runs(work) - index) * FIELDS
         return Run(tl.load(row), span_at(row, work, spec, BACK), tl.load(row + 3), tl.load(row + 4))
+
+
+@triton.jit
+def count_chunks(work: Work, spec: tl.constexpr) -> tl.tensor:
+    """In all of this program's runs."""
+    count = tl.program_id(0) * 0
+    for index in range(count_runs(work)):
+        count += tl.cdiv(find_run(work, index, spec, BACK=False).span.length, spec.C)
+    return count

@@ -30,7 +30,6 @@ from fla.ops.kernels.gluon.tiles import (
     column_sums,
     columns_before,
     columns_layout,
-    keys_layout,
     lines_layout,
     pairs_layout,
     read,
@@ -211,37 +210,27 @@ def across(grad: gl.tensor, x: gl.tensor, norm: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def store_grads(
-    x: Inputs, out: InputGrads, s: Span, part: gl.tensor, c: Chunk, grads: Grads, spec: gl.constexpr
-) -> tuple:
-    """All but the gate's. It returns what `store_gate_grads` needs for those."""
-    warps: gl.constexpr = gl.num_warps()
-    width: gl.constexpr = width_of(warps)
-    lines: gl.constexpr = lines_layout(width, warps)
-    t, first, dk = token_index(), part * width, grads.k
-    ends = share_parts(grads.ends, 2)
-    publish(spec)  # Before the loads and stores, which its fence would wait for
-    raw_gates, gate, live = load_gates(x, s, first, width, spec)  # Again, since there was no room to keep them
-    pin()
-    store_block(out.q, s, first, grads.q)
-    if spec.erase == "channel":
-        store_lines(out.beta, s, first, read(c.k) * grads.beta)
-        dk += times_erase(grads.beta, x, s, first, spec)
-    store_block(out.k, s, first, dk)
-    if spec.erase == "beta":
-        dbeta = gl.convert_layout(gl.sum(grads.beta, 1), gl.SliceLayout(1, keys_layout(warps))) * by_row(c.beta_slope)
-        parts: gl.constexpr = (spec.K + width - 1) // width
-        gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta, t < s.length)
-
-    earlier = weights_before(t, gl.bfloat16)
-    dg = finish((start_sums(1 - earlier, ends, spec, start_sums(earlier, grads.written, spec, None)),), spec)[0]
-    dg = gl.convert_layout(dg, lines) + grads.carried.load(gl.SliceLayout(0, lines))[None, :]
-    return dg, raw_gates, gate, live
+def store_beta_grads(out: InputGrads, s: Span, part: gl.tensor, c: Chunk, grads: Grads, spec: gl.constexpr) -> None:
+    t, width = token_index(), grads.k.shape[1]
+    dbeta = gl.convert_layout(gl.sum(grads.beta, 1), t.type.layout) * by_row(c.beta_slope)
+    gl.store(out.beta + (s.first + t * spec.heads) * ((spec.K + width - 1) // width) + part, dbeta, t < s.length)
 
 
 @gluon.jit
-def store_gate_grads(out: InputGrads, s: Span, first: gl.tensor, found: "tuple", spec: gl.constexpr) -> None:
-    dg, raw, gate, live = found
+def sum_terms(ends: "tuple", grads: Grads, spec: gl.constexpr) -> gl.tensor:
+    """dg, in lines. `ends` are dG's published parts."""
+    lines: gl.constexpr = lines_layout(width_of(gl.num_warps()), gl.num_warps())
+    earlier = weights_before(token_index(), gl.bfloat16)
+    dg = finish((start_sums(1 - earlier, ends, spec, start_sums(earlier, grads.written, spec, None)),), spec)[0]
+    return gl.convert_layout(dg, lines) + grads.carried.load(gl.SliceLayout(0, lines))[None, :]
+
+
+@gluon.jit
+def store_gate_grads(
+    out: InputGrads, s: Span, first: gl.tensor, dg: gl.tensor, gates: "tuple", spec: gl.constexpr
+) -> None:
+    """`gates` are from `load_gates`, a second time, since there was no room to keep them."""
+    raw, gate, live = gates
     _, by_raw, by_A_log = floored_gate(widen(raw), gate, live, spec)
     store_lines(out.g, s, first, dg * by_raw)
     if out.gate is not None:
@@ -265,4 +254,16 @@ def channel_grads(
     room = start_values(x, y, s, first, spec)
     c = activate(x, s, first, q, k, loaded, spec)
     grads = find_grads(x, s, first, c, value_products(room, x, y, s, first, spec), decay, spec)
-    store_gate_grads(out, s, first, store_grads(x, out, s, part, c, grads, spec), spec)
+    gates = load_gates(x, s, first, SIDE, spec)
+    pin()
+    store_block(out.q, s, first, grads.q)
+    if spec.erase == "channel":
+        store_lines(out.beta, s, first, read(k) * grads.beta)
+        store_block(out.k, s, first, grads.k + times_erase(grads.beta, x, s, first, spec))
+    else:
+        store_block(out.k, s, first, grads.k)
+    if spec.erase == "beta":
+        store_beta_grads(out, s, part, c, grads, spec)
+    ends = share_parts(grads.ends, 2)
+    publish(spec)
+    store_gate_grads(out, s, first, sum_terms(ends, grads, spec), gates, spec)

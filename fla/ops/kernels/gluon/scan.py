@@ -16,6 +16,7 @@ from fla.ops.kernels.gluon.pipeline import (
     await_half,
     block_at,
     blocks_of,
+    decay,
     factor,
     fetch_keys,
     fetch_square,
@@ -26,7 +27,7 @@ from fla.ops.kernels.gluon.pipeline import (
 )
 from fla.ops.kernels.gluon.products import finish, product, start_product, transposed
 from fla.ops.kernels.gluon.relay import find_work, legs
-from fla.ops.kernels.gluon.state import keep_state, load_state, round_and_decay, start_update, store_state
+from fla.ops.kernels.gluon.state import keep_state, load_state, start_update, store_state
 from fla.ops.kernels.gluon.tiles import SIDE, product_layout, widen
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.scan import ScanResults
@@ -94,21 +95,19 @@ def carry(
         fetch_first_half(room, early, p, x.v, first, segment, spec, DEPTH, reads)
     for step in range(gl.cdiv(segment.length, SIDE)):
         s, predicted, recalled = advance(segment, step, spec), None, None
-        ready: "tuple" = ()
         decayed: "tuple" = ()
         if wide:
             make_operands(room, step, x, s, weights, spec, reads)
         else:
             await_first_half(room, step, p, s, spec, DEPTH)
         for b in gl.static_range(blocks):
-            if b == 0 or blocks > 2:
-                ready += round_and_decay(state, b, b + 1 if blocks > 2 else blocks, room, step, spec)
-            rounded, decayed = ready[b][0], decayed + (ready[b][1],)
+            rounded = state[b].to(spec.operand)
             predicted = start_product(rounded, transposed(block_at(room.keys, step, b, spec)), spec, predicted)
             if reads:
                 recalled = start_product(rounded, transposed(block_at(room.queries, step, b, spec)), spec, recalled)
             if b == 0:
                 fetch_second_half(room, step + ahead - 1, x, p, segment, spec, reads)
+            decayed += (state[b] * decay(room, step, b, spec),)
             if RESULTS:
                 keep_state(out.states, s, first, b, rounded, spec)
             if b == blocks - 1:

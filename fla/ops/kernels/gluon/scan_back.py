@@ -12,6 +12,7 @@ from fla.ops.kernels.gluon.pipeline import (
     await_half,
     block_at,
     blocks_of,
+    decay,
     factor,
     fetch_keys,
     fetch_square,
@@ -22,7 +23,7 @@ from fla.ops.kernels.gluon.pipeline import (
 )
 from fla.ops.kernels.gluon.products import finish, start_product, transposed
 from fla.ops.kernels.gluon.relay import find_work, legs
-from fla.ops.kernels.gluon.state import keep_state, load_state, round_and_decay, start_update, store_state
+from fla.ops.kernels.gluon.state import keep_state, load_state, start_update, store_state
 from fla.ops.kernels.gluon.tiles import SIDE, read
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.scan import ScanResults
@@ -91,7 +92,6 @@ def carry_back(
         fetch_first_half(room, early, p, do, first, segment, spec, DEPTH)
     for step in range(gl.cdiv(segment.length, SIDE)):
         s, carried = from_end(segment, step, spec), None
-        ready: "tuple" = ()
         decayed: "tuple" = ()
         if wide:
             make_operands(room, step, x, s, weights, spec, READS=True)
@@ -101,12 +101,11 @@ def carry_back(
         # dV = Y^T (Aqw^T dO + Wd dS);  dS = decay dS + Qg^T dO - Kg^T dV
         output_grad = transposed(tile_at(room.tokens, step))
         for b in gl.static_range(blocks):
-            if b == 0 or blocks > 2:
-                ready += round_and_decay(state_grad, b, b + 1 if blocks > 2 else blocks, room, step, spec)
-            rounded, decayed = ready[b][0], decayed + (ready[b][1],)
+            rounded = state_grad[b].to(spec.operand)
             carried = start_product(rounded, transposed(block_at(room.writes, step, b, spec)), spec, carried)
             if b == 0:
                 fetch_second_half(room, step + ahead - 1, x, p, segment, spec)
+            decayed += (state_grad[b] * decay(room, step, b, spec),)
             if RESULTS:
                 keep_state(out.states, s, first, b, rounded, spec)
             if b == blocks - 1 or blocks > 2:

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.gluon.moves import state_at, store
-from fla.ops.kernels.gluon.pipeline import Room, block_at, blocks_of, decay
+from fla.ops.kernels.gluon.pipeline import block_at, blocks_of
 from fla.ops.kernels.gluon.products import start_product
 from fla.ops.kernels.gluon.tiles import SIDE, Shared, column_index, product_layout, row_index, width_of
 from fla.ops.kernels.scan import ScanResults, load_start, store_end, store_transitions
@@ -46,17 +46,6 @@ def keep_state(
 ) -> None:
     if states is not None:
         store(state_at(states, s, first, block * tile.shape[1], tile.shape, spec), tile)
-
-
-@gluon.jit
-def round_and_decay(
-    state: "tuple", first: gl.constexpr, last: gl.constexpr, room: Room, step: gl.tensor, spec: gl.constexpr
-) -> tuple:
-    """Both forms of these blocks. Call it while no product runs: to read the state, ptxas would wait for that."""
-    forms: "tuple" = ()
-    for block in gl.static_range(first, last):
-        forms += ((state[block].to(spec.operand), state[block] * decay(room, step, block, spec)),)
-    return forms
 
 
 @gluon.jit

@@ -1,8 +1,10 @@
 """The backward scan and all gradients in one kernel, for a decay per channel. Neither dS nor E reaches memory.
 
 The gradients need every register, so dS waits in shared memory meanwhile, in the place of the scan's tiles. That leaves
-no room to fetch the next chunk early. It is brought as far as the L2 cache.
+no room to bring the next chunk early. A chunk comes while its gates are activated.
 """
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,25 +17,29 @@ from fla.ops.kernels.gluon.channel_grads import (
     find_grads,
     load_chunk,
     load_decay,
+    share_parts,
+    store_beta_grads,
     store_gate_grads,
-    store_grads,
+    sum_terms,
 )
 from fla.ops.kernels.gluon.decays import from_start, to_end
-from fla.ops.kernels.gluon.fused.copies import warm_matrix, warm_tokens
+from fla.ops.kernels.gluon.fused.copies import (
+    TILE,
+    Described,
+    Descriptions,
+    await_copies_out,
+    await_signal,
+    chunk_box,
+    copy_in,
+    copy_out,
+    expect,
+    matrix_box,
+    new_signals,
+)
 from fla.ops.kernels.gluon.fused.runs import enter, leave
 from fla.ops.kernels.gluon.fused.step_back import STATE, Values, finish_back, start_back
 from fla.ops.kernels.gluon.grads import Products, diagonal_of, times
-from fla.ops.kernels.gluon.moves import (
-    await_fetches,
-    close_group,
-    fetch,
-    fetch_into,
-    pin,
-    square_at,
-    state_at,
-    tokens_at,
-    unknown_zero,
-)
+from fla.ops.kernels.gluon.moves import load_gates, pin, unknown_zero
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
     PLAIN,
@@ -54,17 +60,20 @@ from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.schedule import Schedule, Work, count_runs, find_run
 from fla.ops.kernels.tiles import Rows, Span, States, advance
 from fla.runtime.compiler import kernel
+from fla.runtime.gluon import barrier
 
 LINES, COLUMNS = gl.constexpr(lines_layout(WIDE, 8)), gl.constexpr(columns_layout(8))
 ONE = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
 PARKED = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))  # Float32 from a product's layout, with no conflicts
 
 
-@gluon.jit
-def fetch_matrix(place: "tuple", spec: gl.constexpr) -> Shared:
-    tile = new_tile(place[0].shape[0], place[0].shape[1], spec)
-    fetch_into(tile, place)
-    return tile
+class Room(NamedTuple):
+    """What lasts from one step to the next. The compiler lays all other tiles over each other."""
+
+    q: Any  # This and k end up holding their gradients.
+    k: Any
+    keys_in: Any
+    values_in: Any
 
 
 @gluon.jit
@@ -86,77 +95,83 @@ def chunk_of(run: Shared, index: gl.tensor, spec: gl.constexpr) -> Span:
 
 
 @gluon.jit
-def warm_chunk(x: Inputs, p: Prepared, do: Rows, states: gl.tensor, s: Span, spec: gl.constexpr) -> None:
-    tensors = x.g, x.q, x.k, do, x.v
-    for n in gl.static_range(len(tensors)):
-        warm_tokens(tensors[n], s)
-    warm_matrix(states, s, spec.V, spec.K)
-    warm_matrix(p.scores, s, SIDE // 2, 2 * SIDE)
-    warm_matrix(p.inverse, s, SIDE // 2, 2 * SIDE)
-
-
-@gluon.jit
 def step_back(
     grad: gl.tensor,
     loaded: "tuple",
     run: Shared,
     index: gl.tensor,
+    step: gl.tensor,
+    room: Room,
     x: Inputs,
     p: Prepared,
     do: Rows,
     dv: Rows,
-    states: gl.tensor,
     out: InputGrads,
+    d: Descriptions,
     spec: gl.constexpr,
-    WARM: gl.constexpr,
 ) -> tuple:
-    s = chunk_of(run, index, spec)
-    q, k = fetch(x.q, s, 0, WIDE), fetch(x.k, s, 0, WIDE)
-    close_group()
+    """dS before the run's chunk at `index`, and `load_chunk` of the chunk before that."""
+    s, signal = chunk_of(run, index, spec), expect(room.keys_in, step, 2 * TILE)
+    copy_in(room.q, d.q, chunk_box(x.q, s), signal)
+    copy_in(room.k, d.k, chunk_box(x.k, s), signal)
+    output_grad, v, state = new_tile(SIDE, WIDE, spec), new_tile(SIDE, WIDE, spec), new_tile(WIDE, WIDE, spec)
+    scores, inverse, signal = (
+        new_tile(SIDE, SIDE, spec),
+        new_tile(SIDE, SIDE, spec),
+        expect(room.values_in, step, 5 * TILE),
+    )
+    copy_in(output_grad, d.o, chunk_box(do, s), signal)
+    copy_in(v, d.v, chunk_box(x.v, s), signal)
+    copy_in(state, d.states, matrix_box(s), signal)
+    copy_in(scores, d.scores, matrix_box(s), signal)
+    copy_in(inverse, d.inverse, matrix_box(s), signal)
     decay = load_decay(p, s, 0, COLUMNS, spec)
-    c = activate(x, s, 0, q, k, loaded, spec)
+    c = activate(x, s, 0, room.q, room.k, loaded, spec)
     decay = shelve(decay)
-    await_fetches()
     publish(spec)
 
-    s = chunk_of(run, index, spec)
-    output_grad, v = fetch(do, s, 0, WIDE), fetch(x.v, s, 0, WIDE)
-    state = fetch_matrix(state_at(states, s, 0, 0, (WIDE, WIDE), spec), spec)
-    scores, inverse = fetch_matrix(square_at(p.scores, s), spec), fetch_matrix(square_at(p.inverse, s), spec)
-    close_group()
-    factor, k, k_norm = from_start(c.gates, spec), read(c.k), by_row(c.k_norm)
+    factor = from_start(c.gates, spec)
+    await_signal(room.keys_in, step)
+    k, k_norm = read(c.k), by_row(c.k_norm)
     queries = share(read(c.q) * factor * (by_row(c.q_norm) * x.scale)[:, None], spec.operand)
     keys = share(k * factor * k_norm[:, None], spec.operand)
     writes = share(k * to_end(c.gates, spec) * (k_norm * by_row(c.beta))[:, None], spec.operand)
-    await_fetches()
     publish(spec)
 
     y = Values(output_grad, v, writes, state, new_tile(WIDE, WIDE, spec), scores, inverse)
     grad, carried = start_back(grad, by_column(decay, STATE), writes, y, spec)
+    await_signal(room.values_in, step)
     grad = finish((finish_back(grad, carried, queries, keys, None, y, None, spec),), spec)[0]
     publish(spec)
 
+    copy_out(d.dv, chunk_box(dv, chunk_of(run, index, spec)), y.dv)
     q_pairs, k_pairs = start_product(y.do, transposed(y.v), spec), start_product(y.dv, transposed(y.v), spec)
-    at, exists = tokens_at(dv, chunk_of(run, index, spec), 0, WIDE)
-    gl.store(at, y.dv.load(LINES), exists)
     carried = column_sums(times(y.state, y.state_grad, LINES))
     pin()
     q_reads, k_reads = start_product(y.do, y.state, spec), start_product(y.dv, y.state, spec)
     written = start_product(y.v, y.state_grad, spec)
     q_pairs, k_pairs, q_reads, k_reads, written = finish((q_pairs, k_pairs, q_reads, k_reads, written), spec)
+    await_copies_out()
+    barrier()
     parked = gl.allocate_shared_memory(gl.float32, [WIDE, WIDE], PARKED, grad)
     diagonal = shelve(diagonal_of(q_pairs))
     products = Products(q_pairs, k_pairs, q_reads, k_reads, written, carried, diagonal, None, None)
 
-    if WARM == 1:
-        warm_chunk(x, p, do, states, chunk_of(run, index - 1, spec), spec)
     grads = find_grads(x, None, 0, c, products, by_column(decay, COLUMNS), spec)
-    if WARM == 2:
-        warm_chunk(x, p, do, states, chunk_of(run, index - 1, spec), spec)
+
+    room.q.store(grads.q.to(spec.operand))
+    room.k.store(grads.k.to(spec.operand))
+    ends = share_parts(grads.ends, 2)
+    publish(spec)
     s = chunk_of(run, index, spec)
-    dg = store_grads(x, out, s, 0, c, grads, spec)
-    loaded = load_chunk(x, p, chunk_of(run, index - 1, spec), 0, spec)
-    store_gate_grads(out, s, 0, dg, spec)
+    gates = load_gates(x, s, 0, WIDE, spec)
+    copy_out(d.dq, chunk_box(out.q, s), room.q)
+    copy_out(d.dk, chunk_box(out.k, s), room.k)
+    pin()
+    store_beta_grads(out, s, 0, c, grads, spec)
+    dg, loaded = sum_terms(ends, grads, spec), load_chunk(x, p, chunk_of(run, index - 1, spec), 0, spec)
+    store_gate_grads(out, s, 0, dg, gates, spec)
+    await_copies_out()
     return parked.load(STATE), loaded
 
 
@@ -166,19 +181,29 @@ def channel_backward(
     p: Prepared,
     do: Rows,
     dv: Rows,
-    states: gl.tensor,
     start: States,
     end: States,
     out: InputGrads,
+    Q: Described,
+    K: Described,
+    V: Described,
+    DO: Described,
+    S: Described,
+    A: Described,
+    Y: Described,
+    DQ: Described,
+    DK: Described,
+    DV: Described,
     schedule: Schedule,
     table: gl.tensor,
     T: int,
     size: int,
     rows: int,
     spec: gl.constexpr,
-    WARM: gl.constexpr,
 ) -> None:
-    work, index = Work(schedule, table, T, size, rows), gl.to_tensor(0)
+    work, d = Work(schedule, table, T, size, rows), Descriptions(Q, K, V, DO, S, A, Y, DQ, DK, DV)
+    room = Room(new_tile(SIDE, WIDE, spec), new_tile(SIDE, WIDE, spec), new_signals(1), new_signals(1))
+    index, step = gl.to_tensor(0), gl.to_tensor(0)
     while condition(index < count_runs(work), disable_licm=True):
         run = find_run(work, index, spec, BACK=True)
         grad, left = enter(work, run, start, 0, spec)[0], gl.cdiv(run.span.length, SIDE)
@@ -186,6 +211,7 @@ def channel_backward(
         loaded = load_chunk(x, p, chunk_of(note, left - 1, spec), 0, spec)
         while condition(left > 0, disable_licm=True):
             left -= 1
-            grad, loaded = step_back(grad, loaded, note, left, x, p, do, dv, states, out, spec, WARM)
+            grad, loaded = step_back(grad, loaded, note, left, step, room, x, p, do, dv, out, d, spec)
+            step += 1
         leave(work, find_run(work, index, spec, BACK=True), end, 0, (grad,), spec)
         index += 1

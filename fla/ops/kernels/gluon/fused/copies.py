@@ -3,7 +3,7 @@
 Signals come in rings, like the tiles that they guard, and each is given once in a step.
 """
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fla.ops.kernels.configs import WIDE
-from fla.ops.kernels.gluon.tiles import SIDE, Shared, column_index, row_index, vector_layout
-from fla.ops.kernels.tiles import Rows, Span, row_offset, row_start
+from fla.ops.kernels.gluon.tiles import SIDE, Shared, vector_layout
+from fla.ops.kernels.tiles import Rows, Span, row_offset
 from fla.runtime.gluon import barrier, reinterpret, tma_load, tma_store
 from fla.runtime.recorder import Address
 
@@ -23,6 +23,21 @@ TILE = gl.constexpr(SIDE * WIDE)
 GRAIN = gl.constexpr(8)  # Numbers in 16 bytes
 
 Described: TypeAlias = tma.tensor_descriptor
+
+
+class Descriptions(NamedTuple):
+    """A kernel takes these one by one: Triton's launcher finds no description inside a tuple."""
+
+    q: Any
+    k: Any
+    v: Any
+    o: Any  # Or dO
+    states: Any
+    scores: Any
+    inverse: Any
+    dq: Any = None
+    dk: Any = None
+    dv: Any = None
 
 
 def describe_rows(x: Rows) -> Any:
@@ -112,23 +127,8 @@ def await_room(signals: Shared, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def warm(start: gl.tensor, stride: gl.constexpr, width: gl.constexpr, count: gl.tensor, rows: gl.constexpr) -> None:
-    """Start to bring the first `count` of so many `rows` into the L2 cache, 64 bytes to a thread."""
-    grain: gl.constexpr = 512 // start.dtype.element_ty.primitive_bitwidth
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [gl.num_warps(), 1], [1, 0])
-    t, d = (
-        gl.minimum(row_index(layout, rows), count - 1),
-        gl.minimum(column_index(layout, WIDE // grain) * grain, width - 1),
-    )
-    at = start + (t[:, None] * stride + d[None, :])
+def warm_state(states: gl.tensor, s: Span, spec: gl.constexpr) -> None:
+    """A role of one warp starts to bring the chunk's state into the L2 cache, 64 bytes to a thread."""
+    n = gl.minimum(gl.arange(0, WIDE * WIDE // 32, gl.BlockedLayout([1], [32], [1], [0])) * 32, spec.V * spec.K - 1)
+    at = states + s.chunk * (spec.V * spec.K) + n
     gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def warm_tokens(x: Rows, s: Span) -> None:
-    warm(row_start(x, s.batch, s.head, s.start), x.token, x.width, s.length, SIDE)
-
-
-@gluon.jit
-def warm_matrix(x: gl.tensor, s: Span, rows: gl.constexpr, columns: gl.constexpr) -> None:
-    warm(x + s.chunk * (rows * columns), columns, columns, rows, WIDE)

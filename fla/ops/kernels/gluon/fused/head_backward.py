@@ -17,6 +17,7 @@ from fla.ops.kernels.gluon.fused.copies import (
     LONE,
     TILE,
     Described,
+    Descriptions,
     await_copies_out,
     await_room,
     await_signal,
@@ -27,8 +28,7 @@ from fla.ops.kernels.gluon.fused.copies import (
     give,
     matrix_box,
     new_signals,
-    warm_matrix,
-    warm_tokens,
+    warm_state,
 )
 from fla.ops.kernels.gluon.fused.runs import enter, leave
 from fla.ops.kernels.gluon.fused.step_back import STATE, TO_KG, TO_QG, TO_WD, Values, finish_back, start_back
@@ -216,14 +216,11 @@ def bring_keys(
     work: Work,
     x: Inputs,
     p: Prepared,
-    do: Rows,
     states: gl.tensor,
-    Q: Described,
-    K: Described,
+    d: Descriptions,
     t: Tiles,
     signals: Signals,
     spec: gl.constexpr,
-    WARM: gl.constexpr,
 ) -> None:
     step, tokens = 0, gl.arange(0, SIDE, LONE)
     for index in range(count_runs(work)):
@@ -235,8 +232,8 @@ def bring_keys(
             beta, beta_slope = activate_beta(load_beta(x, s, tokens, spec), spec)
             await_room(signals.sent, step)
             signal = expect(signals.keys_in, step, 2 * TILE)
-            copy_in(tile_at(t.k, step), K, chunk_box(x.k, s), signal)
-            copy_in(tile_at(t.q, step), Q, chunk_box(x.q, s), signal)
+            copy_in(tile_at(t.k, step), d.k, chunk_box(x.k, s), signal)
+            copy_in(tile_at(t.q, step), d.q, chunk_box(x.q, s), signal)
             g, by_raw, by_A_log = floored_gate(raw, gate, live, spec)
             sums, end = head_sums(g, tokens, spec)
             reads, writes, q_size, zero = gl.exp2(sums), gl.exp2(end - sums) * k_norm, q_norm * x.scale, 0 * q_norm
@@ -259,11 +256,7 @@ def bring_keys(
                 vector(f, n).store(vectors[n])
             barrier()
             give(signals.keys_in, step)
-            if WARM > 0:
-                warm_matrix(states, s, spec.V, spec.K)
-            if WARM > 1:
-                warm_tokens(do, s)
-                warm_tokens(x.v, s)
+            warm_state(states, s, spec)
             step += 1
 
 
@@ -273,12 +266,7 @@ def bring_values(
     v: Rows,
     do: Rows,
     dv: Rows,
-    V: Described,
-    DO: Described,
-    DV: Described,
-    S: Described,
-    A: Described,
-    Y: Described,
+    d: Descriptions,
     t: Tiles,
     signals: Signals,
     spec: gl.constexpr,
@@ -288,15 +276,15 @@ def bring_values(
         span = find_run(work, index, spec, BACK=True).span
         for passed in range(gl.cdiv(span.length, SIDE)):
             s, signal = from_end(span, passed, spec), expect(signals.values_in, step, 5 * TILE)
-            copy_in(t.y.scores, A, matrix_box(s), signal)
-            copy_in(t.y.inverse, Y, matrix_box(s), signal)
+            copy_in(t.y.scores, d.scores, matrix_box(s), signal)
+            copy_in(t.y.inverse, d.inverse, matrix_box(s), signal)
             await_copies_out()
             await_room(signals.summed, step)
-            copy_in(t.y.do, DO, chunk_box(do, s), signal)
-            copy_in(t.y.state, S, matrix_box(s), signal)
-            copy_in(t.y.v, V, chunk_box(v, s), signal)
+            copy_in(t.y.do, d.o, chunk_box(do, s), signal)
+            copy_in(t.y.state, d.states, matrix_box(s), signal)
+            copy_in(t.y.v, d.v, chunk_box(v, s), signal)
             await_signal(signals.scanned, step)
-            copy_out(DV, chunk_box(dv, s), t.y.dv)
+            copy_out(d.dv, chunk_box(dv, s), t.y.dv)
             step += 1
     await_copies_out()
 
@@ -305,8 +293,7 @@ def bring_values(
 def send_grads(
     work: Work,
     out: InputGrads,
-    DQ: Described,
-    DK: Described,
+    d: Descriptions,
     t: Tiles,
     parts: Parts,
     signals: Signals,
@@ -318,8 +305,8 @@ def send_grads(
         for passed in range(gl.cdiv(span.length, SIDE)):
             s, f = from_end(span, passed, spec), tile_at(t.vectors, step)
             await_signal(signals.done, step)
-            copy_out(DQ, chunk_box(out.q, s), tile_at(t.q, step))
-            copy_out(DK, chunk_box(out.k, s), tile_at(t.k, step))
+            copy_out(d.dq, chunk_box(out.q, s), tile_at(t.q, step))
+            copy_out(d.dk, chunk_box(out.k, s), tile_at(t.k, step))
             beta, writes = vector(f, BETA).load(LONE), total_of(parts.writes, step, LONE)
             written = total_of(parts.written, step, LONE) * vector(f, TO_END).load(LONE)
             dbeta = (writes + total_of(parts.own, step, LONE) + written) * vector(f, BY_BETA).load(LONE)
@@ -348,22 +335,20 @@ def head_backward(
     K: Described,
     V: Described,
     DO: Described,
-    DQ: Described,
-    DK: Described,
-    DV: Described,
     S: Described,
     A: Described,
     Y: Described,
+    DQ: Described,
+    DK: Described,
+    DV: Described,
     schedule: Schedule,
     table: gl.tensor,
     T: int,
     size: int,
     rows: int,
     spec: gl.constexpr,
-    WARM: gl.constexpr,
 ) -> None:
-    """The names in capitals describe tensors to the copy engine."""
-    work = Work(schedule, table, T, size, rows)
+    work, d = Work(schedule, table, T, size, rows), Descriptions(Q, K, V, DO, S, A, Y, DQ, DK, DV)
     y = Values(
         new_tile(SIDE, WIDE, spec),
         new_tile(SIDE, WIDE, spec),
@@ -388,9 +373,9 @@ def head_backward(
     gl.warp_specialize(
         [
             (differentiate, (work, start, end, t, parts, signals, spec)),
-            (bring_keys, (work, x, p, do, states, Q, K, t, signals, spec, WARM)),
-            (bring_values, (work, x.v, do, dv, V, DO, DV, S, A, Y, t, signals, spec)),
-            (send_grads, (work, out, DQ, DK, t, parts, signals, spec)),
+            (bring_keys, (work, x, p, states, d, t, signals, spec)),
+            (bring_values, (work, x.v, do, dv, d, t, signals, spec)),
+            (send_grads, (work, out, d, t, parts, signals, spec)),
         ],
         [1, 1, 1],
         [40, 40, 40],

@@ -17,6 +17,7 @@ from fla.ops.kernels.gluon.fused.copies import (
     LONE,
     TILE,
     Described,
+    Descriptions,
     await_copies_out,
     await_room,
     await_signal,
@@ -43,37 +44,59 @@ from fla.ops.kernels.gluon.tiles import (
     new_tile,
     new_tiles,
     read,
+    rows_of,
     vector,
 )
 from fla.ops.kernels.prepare import Prepared, store_factors, store_norms
-from fla.ops.kernels.schedule import Schedule, Work, count_runs, find_run
+from fla.ops.kernels.schedule import Schedule, Work, count_chunks, count_runs, find_run
 from fla.ops.kernels.tiles import Rows, States, advance
 from fla.runtime.compiler import kernel
 from fla.runtime.gluon import barrier
 
-TO_QG, TO_KG, TO_WD, Q_NORM, K_NORM, W_NORM = map(gl.constexpr, range(6))
-SUMS, FROM_START, TO_END, BETA = map(gl.constexpr, range(4))
+SUMS, FROM_START, TO_END, BETA, Q_NORM, K_NORM, W_NORM, TO_QG, TO_KG, TO_WD = map(gl.constexpr, range(10))
 
 
 class Tiles(NamedTuple):
     q: Any
     k: Any
-    gates: Any
+    vectors: Any
     v: Any  # And then O
     scores: Any
     inverse: Any
-    factors: Any
     state: Any
 
 
 class Signals(NamedTuple):
     keys_in: Any
     values_in: Any
+    normed: Any
     prepared: Any
     stored: Any  # The state is in its tile.
     kept: Any  # And has left it
     done: Any
     sent: Any
+
+
+@gluon.jit
+def find_factors(
+    step: gl.tensor, scale: gl.tensor, t: Tiles, signals: Signals, spec: gl.constexpr, HALF: gl.constexpr
+) -> None:
+    """The scanning warps have time for this, a step ahead. One half of them takes q, and the other k."""
+    f = tile_at(t.vectors, step)
+    await_signal(signals.keys_in, step)
+    norm, reads = norm_of(tile_at(t.k if HALF else t.q, step), spec), by_row(vector(f, FROM_START))
+    if HALF:
+        w_norm = norm * by_row(vector(f, BETA))
+        written = w_norm * by_row(vector(f, TO_END))
+        vector(f, K_NORM).store(norm)
+        vector(f, W_NORM).store(w_norm)
+        vector(f, TO_KG).store(norm * reads)
+        vector(f, TO_WD).store(written)
+    else:
+        vector(f, Q_NORM).store(norm)
+        vector(f, TO_QG).store(norm * scale * reads)
+    barrier()
+    give(signals.normed, step)
 
 
 @gluon.jit
@@ -86,15 +109,12 @@ def step_forward(
     HALF: gl.constexpr,
     STATES: gl.constexpr,
 ) -> tuple:
-    q, k, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.factors, step)
+    q, k, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.vectors, step)
     v, predicted, recalled = transposed(block_of(tile_at(t.v, step), HALF)), None, None
-    await_signal(signals.keys_in, step)
     for b in gl.static_range(2):  # The registers hold one rounded block at a time.
         rounded = state[b].to(spec.operand)
         if b == 1:
-            decay = (
-                tile_at(t.gates, step).slice(FROM_START * SIDE + SIDE - 1, 1).load(gl.SliceLayout(0, PRODUCT))[None, :]
-            )
+            decay = f.slice(FROM_START * SIDE + SIDE - 1, 1).load(gl.SliceLayout(0, PRODUCT))[None, :]
             decayed = state[0] * decay, state[1] * decay
         predicted = start_product(rounded, transposed(block_of(k, b)), spec, predicted)
         recalled = start_product(rounded, transposed(block_of(q, b)), spec, recalled)
@@ -133,17 +153,22 @@ def scan_runs(
     work: Work,
     start: States,
     end: States,
+    scale: gl.tensor,
     t: Tiles,
     signals: Signals,
     spec: gl.constexpr,
     HALF: gl.constexpr,
     STATES: gl.constexpr,
 ) -> None:
-    step, index = gl.to_tensor(0), gl.to_tensor(0)
+    step, index, steps = gl.to_tensor(0), gl.to_tensor(0), count_chunks(work, spec)
+    if steps > 0:
+        find_factors(step, scale, t, signals, spec, HALF)
     while condition(index < count_runs(work), disable_licm=True):
         run = find_run(work, index, spec, BACK=False)
         state, last = enter(work, run, start, HALF * SIDE, spec), step + gl.cdiv(run.span.length, SIDE)
         while condition(step < last, disable_licm=True):
+            if step + 1 < steps:
+                find_factors(step + 1, scale, t, signals, spec, HALF)
             state = step_forward(state, step, t, signals, spec, HALF, STATES)
             step += 1
         leave(work, find_run(work, index, spec, BACK=False), end, HALF * SIDE, state, spec)
@@ -152,23 +177,16 @@ def scan_runs(
 
 @gluon.jit
 def prepare_runs(work: Work, scale: gl.tensor, t: Tiles, signals: Signals, spec: gl.constexpr) -> None:
-    step, last = gl.to_tensor(0), 0
-    for index in range(count_runs(work)):
-        last += gl.cdiv(find_run(work, index, spec, BACK=False).span.length, SIDE)
-    while condition(step < last, disable_licm=True):
-        q, k, g, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.gates, step), tile_at(t.factors, step)
-        await_signal(signals.keys_in, step)
-        q_norm, k_norm, reads = norm_of(q, spec), norm_of(k, spec), by_row(vector(g, FROM_START))
+    step, steps = gl.to_tensor(0), count_chunks(work, spec)
+    while condition(step < steps, disable_licm=True):
+        q, k, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.vectors, step)
+        await_signal(signals.normed, step)
+        weights = pair_weights(vector(f, SUMS), vector(f, W_NORM))
         qk, kk = start_pairs(q, k, spec), start_pairs(k, k, spec)
-        q_size, w_norm = q_norm * scale, k_norm * by_row(vector(g, BETA))
-        factors = q_size * reads, k_norm * reads, w_norm * by_row(vector(g, TO_END)), q_norm, k_norm, w_norm
         await_room(signals.sent, step + signals.sent.shape[0] - t.scores.shape[0])
-        for n in gl.static_range(len(factors)):
-            vector(f, n).store(factors[n])
-        qk, kk = finish((qk, kk), spec)
-        weights = pair_weights(vector(g, SUMS), vector(f, W_NORM))
-        tile_at(t.scores, step).store((qk * weights * q_size[:, None]).to(spec.operand))
-        kk = kk * weights * k_norm[:, None]
+        qk = finish((qk,), spec, but=spec.level_blocks)[0]
+        tile_at(t.scores, step).store((qk * weights * (rows_of(f, Q_NORM, PRODUCT) * scale)).to(spec.operand))
+        kk = finish((kk,), spec)[0] * weights * rows_of(f, K_NORM, PRODUCT)
         tile_at(t.inverse, step).store(invert(kk, spec).to(spec.operand))
         publish(spec)
         give(signals.prepared, step)
@@ -176,9 +194,7 @@ def prepare_runs(work: Work, scale: gl.tensor, t: Tiles, signals: Signals, spec:
 
 
 @gluon.jit
-def bring_keys(
-    work: Work, x: Inputs, Q: Described, K: Described, t: Tiles, signals: Signals, spec: gl.constexpr
-) -> None:
+def bring_keys(work: Work, x: Inputs, d: Descriptions, t: Tiles, signals: Signals, spec: gl.constexpr) -> None:
     step, tokens = 0, gl.arange(0, SIDE, LONE)
     for index in range(count_runs(work)):
         span = find_run(work, index, spec, BACK=False).span
@@ -188,27 +204,30 @@ def bring_keys(
             beta = load_beta(x, s, tokens, spec)
             await_room(signals.done, step + signals.done.shape[0] - t.k.shape[0])
             signal = expect(signals.keys_in, step, 2 * TILE)
-            copy_in(tile_at(t.k, step), K, chunk_box(x.k, s), signal)
-            copy_in(tile_at(t.q, step), Q, chunk_box(x.q, s), signal)
+            copy_in(tile_at(t.k, step), d.k, chunk_box(x.k, s), signal)
+            copy_in(tile_at(t.q, step), d.q, chunk_box(x.q, s), signal)
             sums, end = head_sums(floored_gate(raw, gate, live, spec)[0], tokens, spec)
             vectors = sums, gl.exp2(sums), gl.exp2(end - sums), activate_beta(beta, spec)[0]
             await_room(signals.sent, step + signals.sent.shape[0] - t.k.shape[0])
             for n in gl.static_range(len(vectors)):
-                vector(tile_at(t.gates, step), n).store(vectors[n])
+                vector(tile_at(t.vectors, step), n).store(vectors[n])
             barrier()
             give(signals.keys_in, step)
             step += 1
 
 
 @gluon.jit
-def bring_values(work: Work, v: Rows, V: Described, t: Tiles, signals: Signals, spec: gl.constexpr) -> None:
+def bring_values(work: Work, v: Rows, d: Descriptions, t: Tiles, signals: Signals, spec: gl.constexpr) -> None:
     step = 0
     for index in range(count_runs(work)):
         span = find_run(work, index, spec, BACK=False).span
         for passed in range(gl.cdiv(span.length, SIDE)):
             await_room(signals.sent, step + signals.sent.shape[0] - t.v.shape[0])
             copy_in(
-                tile_at(t.v, step), V, chunk_box(v, advance(span, passed, spec)), expect(signals.values_in, step, TILE)
+                tile_at(t.v, step),
+                d.v,
+                chunk_box(v, advance(span, passed, spec)),
+                expect(signals.values_in, step, TILE),
             )
             step += 1
 
@@ -218,10 +237,7 @@ def send_results(
     work: Work,
     p: Prepared,
     o: Rows,
-    O: Described,
-    S: Described,
-    A: Described,
-    Y: Described,
+    d: Descriptions,
     t: Tiles,
     signals: Signals,
     spec: gl.constexpr,
@@ -230,23 +246,23 @@ def send_results(
     for index in range(count_runs(work)):
         span = find_run(work, index, spec, BACK=False).span
         for passed in range(gl.cdiv(span.length, SIDE)):
-            s, f = advance(span, passed, spec), tile_at(t.factors, step)
-            if Y is not None:
+            s, f = advance(span, passed, spec), tile_at(t.vectors, step)
+            if d.inverse is not None:
                 await_signal(signals.prepared, step)
-                copy_out(A, matrix_box(s), tile_at(t.scores, step))
-                copy_out(Y, matrix_box(s), tile_at(t.inverse, step))
+                copy_out(d.scores, matrix_box(s), tile_at(t.scores, step))
+                copy_out(d.inverse, matrix_box(s), tile_at(t.inverse, step))
                 factors = vector(f, TO_QG).load(LONE), vector(f, TO_KG).load(LONE), vector(f, TO_WD).load(LONE)
                 store_factors(p, s, tokens, factors[0], factors[1], factors[2])
-                decays = vector(tile_at(t.gates, step), FROM_START).load(LONE)
+                decays = vector(tile_at(t.vectors, step), FROM_START).load(LONE)
                 gl.store(p.decay + s.chunk + 0 * tokens, decays, tokens == SIDE - 1)
                 store_norms(p, s, tokens, vector(f, Q_NORM).load(LONE), vector(f, K_NORM).load(LONE))
-            if S is not None:
+            if d.states is not None:
                 await_signal(signals.stored, step)
-                copy_out(S, matrix_box(s), t.state)
+                copy_out(d.states, matrix_box(s), t.state)
                 await_copies_out()
                 give(signals.kept, step)
             await_signal(signals.done, step)
-            copy_out(O, chunk_box(o, s), tile_at(t.v, step))
+            copy_out(d.o, chunk_box(o, s), tile_at(t.v, step))
             await_copies_out()
             barrier()
             give(signals.sent, step)
@@ -263,7 +279,7 @@ def head_forward(
     Q: Described,
     K: Described,
     V: Described,
-    O: Described,
+    OUT: Described,
     S: Described,
     A: Described,
     Y: Described,
@@ -277,21 +293,20 @@ def head_forward(
     VALUES: gl.constexpr,
     REGISTERS: gl.constexpr,
 ) -> None:
-    """The names in capitals describe tensors to the copy engine."""
-    work = Work(schedule, table, T, size, rows)
+    work, d = Work(schedule, table, T, size, rows), Descriptions(Q, K, V, OUT, S, A, Y)
     t = Tiles(
         new_tiles(KEYS, WIDE, spec),
         new_tiles(KEYS, WIDE, spec),
-        gl.allocate_shared_memory(gl.float32, [KEYS, 4 * SIDE], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [KEYS, 16 * SIDE], PLAIN),
         new_tiles(VALUES, WIDE, spec),
         new_tiles(2, SIDE, spec),
         new_tiles(2, SIDE, spec),
-        gl.allocate_shared_memory(gl.float32, [2, 8 * SIDE], PLAIN),
         new_tile(8 if S is None else WIDE, SIDE if S is None else WIDE, spec),
     )
     signals = Signals(
         new_signals(KEYS, 2),
         new_signals(VALUES),
+        new_signals(KEYS, 2),
         new_signals(2),
         new_signals(1, 2),
         new_signals(1),
@@ -301,13 +316,13 @@ def head_forward(
     states: gl.constexpr = S is not None
     gl.warp_specialize(
         [
-            (scan_runs, (work, start, end, t, signals, spec, 0, states)),
-            (scan_runs, (work, start, end, t, signals, spec, 1, states)),
+            (scan_runs, (work, start, end, x.scale, t, signals, spec, 0, states)),
+            (scan_runs, (work, start, end, x.scale, t, signals, spec, 1, states)),
             (prepare_runs, (work, x.scale, t, signals, spec)),
-            (bring_keys, (work, x, Q, K, t, signals, spec)),
-            (bring_values, (work, x.v, V, t, signals, spec)),
-            (send_results, (work, p, o, O, S, A, Y, t, signals, spec)),
+            (bring_keys, (work, x, d, t, signals, spec)),
+            (bring_values, (work, x.v, d, t, signals, spec)),
+            (send_results, (work, p, o, d, t, signals, spec)),
         ],
         [4, 4, 1, 1, 1],
-        [176, REGISTERS, 40, 40, 40],
+        [REGISTERS[0], REGISTERS[1], REGISTERS[2], REGISTERS[2], REGISTERS[2]],
     )
