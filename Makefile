@@ -17,7 +17,7 @@ endif
 
 ifeq ($(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo found),found)
 PINS := "torch==2.11.*" "triton==3.6.*"
-OTHER_KERNELS := wide portable triton
+OTHER_KERNELS := wide fused portable triton
 OTHER_REPLAY = FLA_REPLAY=0 $(PYTEST)
 else
 PINS := "torch==2.13.0"

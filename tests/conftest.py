@@ -12,7 +12,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kernels", choices=["gluon", "wide", "portable", "triton"], help="what tests/ops runs if it can")
+    kernels = "gluon", "wide", "fused", "portable", "triton"
+    parser.addoption("--kernels", choices=kernels, help="what tests/ops runs if it can")
     parser.addoption("--card", type=int, choices=[80, 89], help="run that card's PTX and configurations on Hopper")
     parser.addoption("--record", action="store_true", help="record each call for replay at once, on the CPU too")
     parser.addoption("--triton", action="append", metavar="FOLDER", help="a release for the offline compiles to use")

@@ -55,6 +55,7 @@ WITH_CUDA = {
 IN_THE_SOURCE_OF = {
     "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules
         _parameters _compiled_call_impl""",
+    "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
     "bz2": "_buffer",
     "_compression": "_trailing_error",
     "accelerate.hooks": "_hf_hook _old_forward",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from fla.ops import library
@@ -17,7 +18,7 @@ from fla.ops.rules import Rule
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
 from fla.ops.splitting import choose_split_size
 from fla.ops.widening import scans_wide
-from fla.runtime.autograd import needs_grad
+from fla.runtime.autograd import checkpoint_pass, needs_grad
 from fla.runtime.tracing import is_eager, is_transformed
 
 P = ParamSpec("P")
@@ -80,18 +81,24 @@ def check_chunk(
         output_states=bool(chunks.return_intermediate_states),
         group_name=group_name,
     )
-    return x, choose_saved(x, rule, options, bool(chunks.disable_recompute)) if backward or needs_grad(
-        x
-    ) else options._replace(saves_nothing=True)
+    if not (backward or needs_grad(x)):
+        return x, options._replace(fills_saved=False)
+    return x, choose_saved(x, rule, options, bool(chunks.disable_recompute))
 
 
 def choose_saved(x: Tensors, rule: Rule, options: Options, disable_recompute: bool) -> Options:
-    """Chosen before the op, so that a compiled graph's cache key holds it."""
+    """Chosen before the op, so that a compiled graph's cache key holds it.
+
+    Under checkpointing only one block at a time holds what it saves, so it saves all that it can.
+    """
     if options.impl != Impl.FUSED:
         return options
+    checkpointed = None if torch.compiler.is_compiling() else checkpoint_pass()
+    if checkpointed == "first" and is_eager(x.q):  # Selective checkpointing may keep the dispatcher's results.
+        options = options._replace(fills_saved=False)
     if fuses_backward(x, rule, options, fused_at_once):
         return options._replace(saves_states=True)
-    if not disable_recompute:
+    if not (disable_recompute or checkpointed):
         return options
     operands = not scans_wide(x, rule, options, wide_scans_at_once)
     return options._replace(saves_states=True, saves_all=True, saves_operands=operands)

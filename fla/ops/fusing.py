@@ -1,4 +1,4 @@
-"""When a call is large enough, and of the right kind, for the fused kernels in kernels/gluon/."""
+"""When a call is large enough, and of the right kind, for the kernels in kernels/gluon/fused/. Measured on an H100."""
 
 from collections.abc import Callable
 from operator import index
@@ -8,9 +8,10 @@ import torch
 from fla.ops.inputs import Options, Tensors, segment_slots
 from fla.ops.rules import Rule
 
-MIN_BACKWARD_STEPS = 2  # For each multiprocessor. Shorter calls are bound by the host.
+MIN_BACKWARD_STEPS = 3  # For each multiprocessor. With fewer, the stages are as fast.
 MIN_FORWARD_STEPS = 24  # With fewer, a packed row's longest document is likely to be several shares long.
-MAX_FORWARD_PERCENT = 150  # A mean sequence, of a share. Past that, its run-up costs more than fusing saves.
+MAX_FORWARD_PERCENT = 150  # A mean sequence, of a share. Past that, its run-ups cost more than fusing saves.
+REACH = 2**34  # How many numbers the copy engine's coordinates can span
 
 
 def share_of(x: Tensors, options: Options, programs: int) -> int:
@@ -21,21 +22,24 @@ def share_of(x: Tensors, options: Options, programs: int) -> int:
 
 def backward_pays(x: Tensors, options: Options, programs: int) -> bool:
     K, V = map(index, (x.k.shape[3], x.v.shape[3]))
-    return min(K, V) > 64 and share_of(x, options, programs) > MIN_BACKWARD_STEPS
+    return min(K, V) > 64 and share_of(x, options, programs) >= MIN_BACKWARD_STEPS
 
 
 def forward_pays(x: Tensors, options: Options, programs: int) -> bool:
+    """Also what KDA's backward needs, since it saves less than Gated DeltaNet's and its run-ups cost more."""
     lanes = segment_slots(x, options) * x.v.shape[2]
     return share_of(x, options, programs) >= MIN_FORWARD_STEPS and MAX_FORWARD_PERCENT * lanes >= 100 * programs
 
 
 def fuses_backward(x: Tensors, rule: Rule, options: Options, at_once: Callable[..., int]) -> bool:
     """`at_once` is the kernels' `fused_at_once`."""
-    C, K, V = map(index, (options.chunk_size, x.k.shape[3], x.v.shape[3]))
+    (B, T, HV, _), (C, K, V) = x.v.shape, map(index, (options.chunk_size, x.k.shape[3], x.v.shape[3]))
     if rule.erase != "beta" or x.g.dtype == torch.float64:
         return False
     programs = at_once(x.v.device, x.v.dtype, C, K, V)
-    return programs > 0 and backward_pays(x, options, programs)
+    if not (programs > 0 and backward_pays(x, options, programs) and 0 < B * T * HV * max(K, V) < REACH):
+        return False
+    return not rule.per_channel(K) or forward_pays(x, options, programs)
 
 
 def fuses_forward(x: Tensors, options: Options, programs: int) -> bool:

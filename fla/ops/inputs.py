@@ -63,7 +63,7 @@ class Options(NamedTuple):
     split_size: int = 0
     fastmath: bool = False
     group_name: str = ""  # Of the ranks that share the tokens, if there are several
-    saves_nothing: bool = False  # Whether no backward can follow
+    fills_saved: bool = True  # If not, no backward will read this call's `Saved`, and parts may stay unwritten.
     saves_states: bool = False  # Whether the forward keeps the state entering each chunk
     saves_all: bool = False  # And all else that the kernels' backward would otherwise find again
     saves_operands: bool = False  # Whether that includes Qg, Kg and Wd, which wide scans never store

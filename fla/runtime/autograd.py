@@ -1,7 +1,7 @@
 """What the package's autograd functions share."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -37,6 +37,17 @@ def kept(ctx: Any, release: bool = False) -> Any:
 def are_saved_tensors_hooked() -> bool:
     """Whether checkpointing or offloading decides what a backward keeps."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def checkpoint_pass() -> Literal["first", "second"] | None:
+    """Which pass of gradient checkpointing is running, if any. What the first saves is dropped, but must match in form.
+
+    With `use_reentrant=True` the first has no gradients, and the second is a forward pass within a backward pass.
+    """
+    if (hooks := torch._C._autograd._top_saved_tensors_default_hooks(False)) is None:
+        return None if torch._C._current_graph_task_id() == -1 else "second"
+    owner = getattr(hooks[0], "__qualname__", "").partition(".")[0]
+    return "first" if owner == "_checkpoint_hook" else "second" if owner == "_recomputation_hook" else None
 
 
 def is_graph_retained() -> bool:

@@ -67,7 +67,7 @@ def checked(rule, given, impl="fused"):
 
 
 def choose_kernels(language, monkeypatch):
-    """Run Gluon wherever it applies, "wide" and "fused" kernels wherever they can, "portable" as for sm_89, or "triton" alone."""
+    """Run "gluon", "wide" or "fused" kernels wherever they can, "portable" as for sm_89, or "triton" alone."""
     from fla.ops.kernels import INTERPRETED, plan
     from fla.runtime.replay import forget_recordings
 

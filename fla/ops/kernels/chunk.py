@@ -66,12 +66,12 @@ def chunk_forward(x: Tensors, rule: Rule, options: Options) -> Results:
     chunk_states = run.new_chunk_states().zero_() if options.output_states else None
     start, end = states(x.initial_state, options.state_v_first), states(final_state, options.state_v_first)
 
-    if not fused.forward(run, start, end, o, chunk_states):
+    if not fused.forward(run, start, run.forward_results(end, o, chunk_states)):
         run.prepare(scores=True)
         if options.split_size:
             run.chain(run.maps(saved.transitions), run.segments, start, saved.starts, end, back=False)
             start, end = states(saved.starts), None
-        run.scan_outputs(start, end, o, chunk_states)
+        run.scan(start, run.forward_results(end, o, chunk_states))
     zero_tails(x.cu_seqlens, o)
     return Results(o, final_state, chunk_states, saved)
 

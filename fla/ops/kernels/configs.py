@@ -21,10 +21,12 @@ RELAY_LEAD = 12  # Sixteenths of the chunks. On an H100, 11 and 13 take the same
 # For each of these kernels that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
 ALL_REGISTERS = {"maxnreg": 255}
 WIDE = tl.constexpr(128)  # The channels in a tile of a wide scan
+# For loads in the fused kernels. Their tiles leave so little L1 cache that any use of it drives out spilled registers.
+PAST_L1 = tl.constexpr(".cg")
 WIDE_SCAN = {"DEPTH": 2, "LEAD": 0, "num_warps": 8, **ALL_REGISTERS}
-ABREAST = 4
-RUN_UP_PREPARERS = 4
-WHOLE_LANES = 0.92
+ABREAST = 4  # Heads, as in schedule.py. With one, a packed row's backward takes 3 % longer.
+RUN_UP_PREPARERS = 4  # Programs for each run-up
+WHOLE_LANES = 0.92  # Of the card. Dense lanes that fill so much take a program each, which spares the schedule.
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,6 +46,7 @@ class Spec:
     operand: Any = tl.float32  # The dtype in which tiles are multiplied
     precision: str = "tf32"  # How float32 tiles are multiplied
     warpgroups: bool = False  # Whether the card has Hopper's warpgroup products
+    fused: bool = False  # Whether this is a fused backward, which has too many products to keep track of
 
     # These follow from the above. They are fields because Triton's disk cache tells specs apart by their repr.
     delta: bool = dataclasses.field(init=False)  # This and the next are as in Rule.
@@ -69,6 +72,11 @@ class Spec:
 
 
 make_spec = functools.cache(Spec)  # One object for each value, so Triton's cache can compare by identity.
+
+
+@functools.cache
+def as_fused(spec: Spec) -> Spec:
+    return dataclasses.replace(spec, fused=True)
 
 
 def tile(size: int) -> int:
@@ -107,9 +115,10 @@ def gluon_prepare_config(spec: Spec, wide: bool) -> dict[str, int]:
 
 
 def fused_forward_config(spec: Spec, keeps_states: bool) -> dict[str, int]:
+    """With one decay a head, `maxnreg` is the mean over the roles, and a state on its way out takes a tile's room."""
     if spec.per_channel:
         return {"num_warps": 8, **ALL_REGISTERS}
-    return {"KEYS": 3, "VALUES": 2 if keeps_states else 3, "REGISTERS": (176, 120, 40), "num_warps": 4, "maxnreg": 128}
+    return {"VALUES": 2 if keeps_states else 3, "num_warps": 4, "maxnreg": 128}
 
 
 def fused_backward_config(spec: Spec) -> dict[str, int]:

@@ -4,32 +4,31 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from fla.ops.inputs import Saved
 from fla.ops.kernels import configs, plan
 from fla.ops.kernels.grads import InputGrads
 from fla.ops.kernels.scan import ScanResults
 from fla.ops.kernels.schedule import FIELDS, Schedule, divide
 from fla.ops.kernels.stages import Stages
-from fla.ops.kernels.tiles import Rows, States, cdiv, like, rows
+from fla.ops.kernels.tiles import Rows, States, cdiv, like
 from fla.runtime.replay import launch
 
 
-def forward(run: Stages, start: States | None, end: States | None, o: Tensor, chunk_states: Tensor | None) -> bool:
+def forward(run: Stages, start: States | None, out: ScanResults) -> bool:
     """Whether a fused kernel has done the forward's work."""
     if (stage := run.plan.fused_forward) is None:
         return False
-    x, saved, out = run.inputs, run.saved, rows(o)
-    kept = chunk_states if saved.states is None else saved.states
+    x, saved = run.inputs, run.saved if run.options.fills_saved else Saved()
     if run.spec.per_channel:
         run.prepare(scores=True)
     with run.trying("fused"):
-        programs, *work = share_out(run, start, end, None)
+        programs, *work = share_out(run, start, out.end, None)
         if run.spec.per_channel:
-            args: tuple = start, ScanResults(end, out, kept)
+            args: tuple = start, out
         else:
-            squares = (None, None) if run.options.saves_nothing else (saved.scores, saved.inverse)
-            args = out, start, end, *describe((x.q, x.k, x.v, out), kept, *squares)
+            described = describe((x.q, x.k, x.v, out.tokens), out.states, saved.scores, saved.inverse)
+            args = out.tokens, start, out.end, *described
         launch(stage.kernel, programs, x, run.prepared(), *args, *work, run.spec, **stage.config)
         return True
     run.plan_again()
@@ -47,7 +46,7 @@ def backward(run: Stages, start: States | None, end: States | None, do: Rows, dv
         out = run.new_grads(parts=1)
         args = do, dv, *(() if run.spec.per_channel else (saved.states,)), start, end, out
         args += describe((x.q, x.k, x.v, do), saved.states, saved.scores, saved.inverse, out.q, out.k, dv)
-        launch(stage.kernel, programs, x, run.prepared(), *args, *work, run.spec, **stage.config)
+        launch(stage.kernel, programs, x, run.prepared(), *args, *work, configs.as_fused(run.spec), **stage.config)
         return out
     run.plan_again()
     return None

@@ -42,7 +42,7 @@ def finish_forward(x: Tensors, rule: Rule, options: Options, found: list[Found],
     if options.split_size:
         run.chain(rest.maps, run.segments, states(start), saved.starts, None, back=False)
         start = saved.starts
-    run.scan_outputs(states(start), None, o, None)
+    run.scan(states(start), run.forward_results(None, o, None))
     return Results(o, None, None, saved)
 
 

@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     """The kernels of a chunked call, in the order of its backward. One that the call has no use for is None."""
 
     spec: configs.Spec
-    gluon: set[str]  # The stages that run in Gluon
+    gluon: set[str]  # The stages that run in Gluon, and "fused" if any are
     wide: bool  # Whether the scans make Qg, Kg and Wd themselves
     prepare: Any
     scan: Launch
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     scan_back: Launch
     score_grads: Any
     gradients: Launch
-    fused_forward: Any  # In place of prepare and the scan
+    fused_forward: Any  # In place of the scan and, with one decay a head, of prepare
     fused_backward: Any  # In place of the scan back and the gradients
 
 
@@ -105,7 +105,7 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
         backward_at_once = planned(kernel, configs.fused_backward_config(spec))
     if fuses_both:
         kernel = fast.fused.channel_forward if spec.per_channel else fast.fused.head_forward
-        keeps = options.saves_states or options.output_states
+        keeps = (options.saves_states and options.fills_saved) or options.output_states
         forward_at_once = planned(kernel, configs.fused_forward_config(spec, keeps))
     prepare = prepare if "prepare" in found else None
     stages = prepare, forward, states, chaining, back, scores, gradients
@@ -208,9 +208,10 @@ def trying_gluon(*stages: str) -> Iterator[None]:
         failures.update(dict.fromkeys(stages, reason))
         forget_recordings()
         if first:
+            instead = "unfused kernels" if stages == ("fused",) else f"plain Triton kernels for {', '.join(stages)}"
             warnings.warn(
-                f"fla runs its plain Triton kernels for {', '.join(stages)} and any other stage that fails, because "
-                f"{reason}. The chunked ops may then take several times as long. The Gluon kernels work on Triton "
+                f"fla runs its {instead}, and plain Triton for any other stage that fails, because {reason}. The "
+                "chunked ops may then take several times as long. The Gluon kernels work on Triton "
                 f"{', '.join(compiler.CHECKED_RELEASES)}",
                 stacklevel=1,
             )

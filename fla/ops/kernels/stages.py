@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fla.ops.fusing import REACH
 from fla.ops.inputs import Maps, Options, Saved, Tensors, segment_slots, span_slots
 from fla.ops.kernels import configs
 from fla.ops.kernels.activations import Inputs, gate_of
@@ -56,6 +57,7 @@ class Stages:
 
     def rows(self, x: Tensor) -> Rows:
         """A tensor of the caller's."""
+        x = within_reach(x) if "fused" in self.plan.gluon else x
         return rows(aligned(x) if self.plan.gluon else x, self.spec.heads)
 
     def new_keys(self) -> Rows:
@@ -127,11 +129,11 @@ class Stages:
             return launch(stage.kernel, programs, self.inputs, self.prepared(), *args, **stage.config)
         self.plan_again().scan(start, out, do)
 
-    def scan_outputs(self, start: States | None, end: States | None, o: Tensor, chunk_states: Tensor | None) -> None:
-        """The forward's last stage. It also fills what `recall` is to find in `saved`."""
-        saved = self.saved
+    def forward_results(self, end: States | None, o: Tensor, chunk_states: Tensor | None) -> ScanResults:
+        """With what `recall` is to find in `saved`."""
+        saved = self.saved if self.options.fills_saved else Saved()
         errors = None if saved.errors is None else rows(saved.errors)
-        self.scan(start, ScanResults(end, rows(o), chunk_states if saved.states is None else saved.states, errors))
+        return ScanResults(end, rows(o), chunk_states if saved.states is None else saved.states, errors)
 
     def recall(self, start: States | None) -> None:
         """The backward's first stage: find what the forward has not kept, of each chunk's state and E."""
@@ -217,6 +219,12 @@ class Stages:
         zero_tails(x.cu_seqlens, *grads, dw)
         totals = sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta))
         return Tensors(*totals, *parameter_grads(x, out.gate))._replace(w=dw).shaped_like(self.given)
+
+
+def within_reach(x: Tensor) -> Tensor:
+    """x, or else a copy, that the copy engine can be told about."""
+    span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x if span < REACH and x.stride(1) >= x.shape[3] else x.contiguous()
 
 
 def decayed_rows(queries: Tensor, keys: Tensor | None, writes: Tensor) -> Decayed:

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta
+from fla.ops.kernels.configs import PAST_L1
 from fla.ops.kernels.decays import level_factors
 from fla.ops.kernels.gluon.decays import (
     from_start,
@@ -114,7 +115,13 @@ def load_chunk(x: Inputs, p: Prepared, s: Span, first: gl.tensor, spec: gl.const
         gl.load(vector_at(p.closed_at, s, first // SIDE, spec.level_blocks, tokens)),
         gl.load(vector_at(p.closed_at, s, (last if warps > 4 else first) // SIDE, spec.level_blocks, tokens)),
     )
-    return raw, gate, load_norms(p, s, tokens, spec), load_beta(x, s, tokens, spec), closed_at
+    return (
+        raw,
+        gate,
+        load_norms(p, s, tokens, spec),
+        load_beta(x, s, tokens, spec, PAST_L1 if warps > 4 else ""),
+        closed_at,
+    )
 
 
 @gluon.jit

@@ -53,7 +53,7 @@ def start_product(a: gl.tensor, b: Shared, spec: gl.constexpr, total: gl.tensor 
     rows: gl.constexpr = a.shape[0]
     columns: gl.constexpr = b.shape[1]
     layout: gl.constexpr = product_layout(rows, columns, gl.num_warps())
-    if gl.num_warps() > 4:
+    if spec.fused:
         b = afresh(b)
         if isinstance(a, gl.shared_memory_descriptor):
             a = afresh(a)
@@ -102,7 +102,7 @@ def block_indices() -> tuple:
 
 @gluon.jit
 def row_squares(tile: Shared, spec: gl.constexpr) -> gl.tensor:
-    """Each key's dot product with itself. Multiplying a warp's 16 rows by each other takes a quarter of the instructions."""
+    """Each row's dot product with itself. Multiplying a warp's 16 rows by each other takes far fewer instructions."""
     products = gl.zeros([4, 16, 16], gl.float32, BLOCKS)
     for block in gl.static_range(spec.level_blocks):
         rows = gl.reshape(block_of(tile, block).load(PRODUCT), [4, 16, SIDE])

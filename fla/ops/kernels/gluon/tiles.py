@@ -127,7 +127,7 @@ def own_sums(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def column_sums(tile: gl.tensor) -> gl.tensor:
-    """From lines to a column a thread. Each sum stays within a thread, which is far faster than `gl.sum` across warps."""
+    """From lines to a column a thread. Sums within a thread are far faster than `gl.sum` across warps."""
     return gl.sum(gl.convert_layout(own_sums(tile), columns_layout(gl.num_warps())), 0)
 
 

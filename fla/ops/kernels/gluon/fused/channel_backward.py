@@ -35,6 +35,8 @@ from fla.ops.kernels.gluon.fused.copies import (
     expect,
     matrix_box,
     new_signals,
+    warm,
+    warm_part,
 )
 from fla.ops.kernels.gluon.fused.runs import enter, leave
 from fla.ops.kernels.gluon.fused.step_back import STATE, Values, finish_back, start_back
@@ -47,18 +49,20 @@ from fla.ops.kernels.gluon.tiles import (
     Shared,
     by_column,
     by_row,
+    column_index,
     column_sums,
     columns_layout,
     lines_layout,
     new_tile,
     read,
+    row_index,
     share,
     shelve,
 )
 from fla.ops.kernels.grads import InputGrads
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.schedule import Schedule, Work, count_runs, find_run
-from fla.ops.kernels.tiles import Rows, Span, States, advance
+from fla.ops.kernels.tiles import Rows, Span, States, advance, row_start
 from fla.runtime.compiler import kernel
 from fla.runtime.gluon import barrier
 
@@ -95,9 +99,24 @@ def chunk_of(run: Shared, index: gl.tensor, spec: gl.constexpr) -> Span:
 
 
 @gluon.jit
+def warm_chunk(x: Inputs, p: Prepared, s: Span, spec: gl.constexpr) -> None:
+    """What its first loads will ask for."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [8, 1], [1, 0])
+    grain: gl.constexpr = 512 // x.g.data.dtype.element_ty.primitive_bitwidth
+    t, d = (
+        gl.minimum(row_index(layout), s.length - 1),
+        gl.minimum(column_index(layout, WIDE // grain) * grain, spec.K - 1),
+    )
+    warm(row_start(x.g, s.batch, s.head, s.start) + (t[:, None] * x.g.token + d[None, :]))
+    warm(x.beta + s.first + t * spec.heads)
+    warm_part(p.norms, s, 2 * SIDE, 2 * SIDE)
+    warm_part(p.closed_at, s, spec.level_blocks * SIDE, 2 * SIDE)
+    warm_part(p.decay, s, spec.padded_key, WIDE)
+
+
+@gluon.jit
 def step_back(
     grad: gl.tensor,
-    loaded: "tuple",
     run: Shared,
     index: gl.tensor,
     step: gl.tensor,
@@ -109,9 +128,12 @@ def step_back(
     out: InputGrads,
     d: Descriptions,
     spec: gl.constexpr,
-) -> tuple:
-    """dS before the run's chunk at `index`, and `load_chunk` of the chunk before that."""
-    s, signal = chunk_of(run, index, spec), expect(room.keys_in, step, 2 * TILE)
+    WARM: gl.constexpr,
+) -> gl.tensor:
+    """dS before the run's chunk at `index`."""
+    s = chunk_of(run, index, spec)
+    decay, loaded = load_decay(p, s, 0, COLUMNS, spec), load_chunk(x, p, s, 0, spec)
+    signal = expect(room.keys_in, step, 2 * TILE)
     copy_in(room.q, d.q, chunk_box(x.q, s), signal)
     copy_in(room.k, d.k, chunk_box(x.k, s), signal)
     output_grad, v, state = new_tile(SIDE, WIDE, spec), new_tile(SIDE, WIDE, spec), new_tile(WIDE, WIDE, spec)
@@ -125,7 +147,6 @@ def step_back(
     copy_in(state, d.states, matrix_box(s), signal)
     copy_in(scores, d.scores, matrix_box(s), signal)
     copy_in(inverse, d.inverse, matrix_box(s), signal)
-    decay = load_decay(p, s, 0, COLUMNS, spec)
     c = activate(x, s, 0, room.q, room.k, loaded, spec)
     decay = shelve(decay)
     publish(spec)
@@ -157,6 +178,8 @@ def step_back(
     diagonal = shelve(diagonal_of(q_pairs))
     products = Products(q_pairs, k_pairs, q_reads, k_reads, written, carried, diagonal, None, None)
 
+    if WARM == 1:
+        warm_chunk(x, p, chunk_of(run, index - 1, spec), spec)
     grads = find_grads(x, None, 0, c, products, by_column(decay, COLUMNS), spec)
 
     room.q.store(grads.q.to(spec.operand))
@@ -169,10 +192,11 @@ def step_back(
     copy_out(d.dk, chunk_box(out.k, s), room.k)
     pin()
     store_beta_grads(out, s, 0, c, grads, spec)
-    dg, loaded = sum_terms(ends, grads, spec), load_chunk(x, p, chunk_of(run, index - 1, spec), 0, spec)
-    store_gate_grads(out, s, 0, dg, gates, spec)
+    if WARM == 2:
+        warm_chunk(x, p, chunk_of(run, index - 1, spec), spec)
+    store_gate_grads(out, s, 0, sum_terms(ends, grads, spec), gates, spec)
     await_copies_out()
-    return parked.load(STATE), loaded
+    return parked.load(STATE)
 
 
 @kernel("T", "size", "rows", jit=gluon.jit)
@@ -200,6 +224,7 @@ def channel_backward(
     size: int,
     rows: int,
     spec: gl.constexpr,
+    WARM: gl.constexpr = 1,
 ) -> None:
     work, d = Work(schedule, table, T, size, rows), Descriptions(Q, K, V, DO, S, A, Y, DQ, DK, DV)
     room = Room(new_tile(SIDE, WIDE, spec), new_tile(SIDE, WIDE, spec), new_signals(1), new_signals(1))
@@ -208,10 +233,9 @@ def channel_backward(
         run = find_run(work, index, spec, BACK=True)
         grad, left = enter(work, run, start, 0, spec)[0], gl.cdiv(run.span.length, SIDE)
         note = note_down(run.span)
-        loaded = load_chunk(x, p, chunk_of(note, left - 1, spec), 0, spec)
         while condition(left > 0, disable_licm=True):
             left -= 1
-            grad, loaded = step_back(grad, loaded, note, left, step, room, x, p, do, dv, out, d, spec)
+            grad = step_back(grad, note, left, step, room, x, p, do, dv, out, d, spec, WARM)
             step += 1
         leave(work, find_run(work, index, spec, BACK=True), end, 0, (grad,), spec)
         index += 1

@@ -127,8 +127,15 @@ def await_room(signals: Shared, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def warm_state(states: gl.tensor, s: Span, spec: gl.constexpr) -> None:
-    """A role of one warp starts to bring the chunk's state into the L2 cache, 64 bytes to a thread."""
-    n = gl.minimum(gl.arange(0, WIDE * WIDE // 32, gl.BlockedLayout([1], [32], [1], [0])) * 32, spec.V * spec.K - 1)
-    at = states + s.chunk * (spec.V * spec.K) + n
+def warm(at: gl.tensor) -> None:
+    """Start to bring the 64 bytes at each pointer into the L2 cache."""
     gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def warm_part(x: gl.tensor, s: Span, size: gl.constexpr, most: gl.constexpr) -> None:
+    """A chunk's `size` numbers in a [slots,HV,...] tensor. `most` is a power of two that is no smaller."""
+    if x is not None:
+        grain: gl.constexpr = 512 // x.dtype.element_ty.primitive_bitwidth
+        n = gl.arange(0, most // grain, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        warm(x + s.chunk * size + gl.minimum(n * grain, size - 1))

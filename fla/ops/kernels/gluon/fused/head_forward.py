@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta, load_gate
-from fla.ops.kernels.configs import WIDE
+from fla.ops.kernels.configs import PAST_L1, WIDE
 from fla.ops.kernels.decays import head_sums
 from fla.ops.kernels.gluon.fused.copies import (
     LONE,
@@ -53,6 +53,9 @@ from fla.ops.kernels.tiles import Rows, States, advance
 from fla.runtime.compiler import kernel
 from fla.runtime.gluon import barrier
 
+KEYS = gl.constexpr(3)  # Chunks of q and k: one on its way, one being prepared, and one being scanned
+
+# A chunk's vectors
 SUMS, FROM_START, TO_END, BETA, Q_NORM, K_NORM, W_NORM, TO_QG, TO_KG, TO_WD = map(gl.constexpr, range(10))
 
 
@@ -200,8 +203,8 @@ def bring_keys(work: Work, x: Inputs, d: Descriptions, t: Tiles, signals: Signal
         span = find_run(work, index, spec, BACK=False).span
         for passed in range(gl.cdiv(span.length, SIDE)):
             s = advance(span, passed, spec)
-            raw, gate, live = load_gate(x, s, tokens, None, spec)
-            beta = load_beta(x, s, tokens, spec)
+            raw, gate, live = load_gate(x, s, tokens, None, spec, PAST_L1)
+            beta = load_beta(x, s, tokens, spec, PAST_L1)
             await_room(signals.done, step + signals.done.shape[0] - t.k.shape[0])
             signal = expect(signals.keys_in, step, 2 * TILE)
             copy_in(tile_at(t.k, step), d.k, chunk_box(x.k, s), signal)
@@ -289,9 +292,7 @@ def head_forward(
     size: int,
     rows: int,
     spec: gl.constexpr,
-    KEYS: gl.constexpr,
     VALUES: gl.constexpr,
-    REGISTERS: gl.constexpr,
 ) -> None:
     work, d = Work(schedule, table, T, size, rows), Descriptions(Q, K, V, OUT, S, A, Y)
     t = Tiles(
@@ -324,5 +325,5 @@ def head_forward(
             (send_results, (work, p, o, d, t, signals, spec)),
         ],
         [4, 4, 1, 1, 1],
-        [REGISTERS[0], REGISTERS[1], REGISTERS[2], REGISTERS[2], REGISTERS[2]],
+        [184, 120, 24, 24, 24],
     )
