@@ -114,24 +114,25 @@ def specialize(roles, warps, registers):
 
 class Described:
     def __init__(self, base, shape, strides, block_shape, layout):
-        self.address, self.shape, self.strides = base.data_ptr(), shape, strides
-        assert self.address % 16 == 0 and all(stride % 8 == 0 for stride in strides[:-1])
+        self.base, self.shape, self.strides = base, shape, strides
+        assert base.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in strides[:-1])
 
-    def box(self, corner, tile):
-        """Pointers, and which of them are inside the tensor."""
-        indices = [int(start) + index for start, index in zip(corner, np.indices(tile.shape), strict=True)]
-        at = self.address + 2 * sum(index * stride for index, stride in zip(indices, self.strides, strict=True))
-        inside = np.all([(index >= 0) & (index < size) for index, size in zip(indices, self.shape, strict=True)], 0)
-        return tensor_of(at.astype(np.uint64), tl.pointer_type(tile.dtype)), tensor_of(inside, tl.int1)
+
+def box(x, corner, tile):
+    """Pointers, and which of them are inside the described tensor."""
+    indices = [int(start) + index for start, index in zip(corner, np.indices(tile.shape), strict=True)]
+    at = x.base.data_ptr() + 2 * sum(index * stride for index, stride in zip(indices, x.strides, strict=True))
+    inside = np.all([(index >= 0) & (index < size) for index, size in zip(indices, x.shape, strict=True)], 0)
+    return tensor_of(at.astype(np.uint64), tl.pointer_type(tile.dtype)), tensor_of(inside, tl.int1)
 
 
 def copy_in(described, corner, signal, tile):
-    copy(tile, *described.box(corner, tile))
+    copy(tile, *box(described, corner, tile))
     Signal(signal).change(owed=-tile.data.nbytes // 16)
 
 
 def copy_out(described, corner, tile):
-    at, inside = described.box(corner, tile)
+    at, inside = box(described, corner, tile)
     tl.store(at, tile.load(), inside)
 
 

@@ -26,7 +26,7 @@ from benchmarks.sides import ROOT, import_ops
 if __name__ == "__main__":
     import_ops(ROOT)  # Importing transformers would take a quarter of a short run.
 
-from fla.ops import kernels
+from fla.ops import fusing, kernels
 from fla.ops.kernels.configs import RELAY_TOKENS
 from fla.runtime import card as cards
 from fla.runtime import compiler
@@ -134,7 +134,9 @@ def main():
     parser.add_argument("--narrow", action="store_true", help="the scans for few sequences: in relay, if not split")
     parser.add_argument("--activated", action="store_true", help="unit keys and float32 gates, and not raw ones")
     parser.add_argument("--disable-recompute", action="store_true")
+    parser.add_argument("--fused", action="store_true", help="the fused kernels, on Hopper")
     args = parser.parse_args()
+    fusing.backward_pays = fusing.forward_pays = lambda *_: args.fused
     torch.set_float32_matmul_precision("high" if args.dtype == "tf32" else "highest")
     dtype = torch.float32 if args.dtype == "tf32" else getattr(torch, args.dtype)
     named = [card_named(int(number), 10**6 if args.narrow else 1) for number in args.cards.split(",")]

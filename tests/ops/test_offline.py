@@ -12,6 +12,7 @@ import torch
 
 from tests.ops.cases import RULES
 from tests.ops.conftest import python
+from tests.ops.test_fused import FUSED
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compiles on the CPU")
@@ -31,7 +32,7 @@ def pytest_generate_tests(metafunc):
 def compile_for(card, rules, *flags, **env):
     """Fails if a kernel does not fit the card, spills too much, or warns."""
     done = python("-W", "error::UserWarning", "-m", "tests.ops.offline", card, *rules, *flags, **env)
-    assert done.returncode == 0 and "scan_back" in done.stdout, done.stdout + done.stderr[-2000:]
+    assert done.returncode == 0 and "_back" in done.stdout, done.stdout + done.stderr[-2000:]
     return done.stdout
 
 
@@ -46,6 +47,11 @@ def test_the_gluon_kernels_compile(release):
     wide = compile_for(90, ["kda"], "--split-size", 0, "--activated", FLA_GLUON="1", **release)
     assert re.search("gluon scan_back +8 warps", wide)  # With float32 gates it takes all the shared memory there is.
     assert "gluon head_grads" in compile_for(89, ["gdn"], "--K", 16, "--V", 16, FLA_GLUON="1", **release)
+
+
+def test_the_fused_kernels_compile(release):
+    found = gluon_kernels(90, "--split-size", 0, "--fused", **release)
+    assert found == {"channel_prepare", "prepare_run_ups", "run_up", *FUSED["gdn"], *FUSED["kda"]}
 
 
 def test_what_we_assume_of_triton(release, tmp_path):

@@ -1,9 +1,12 @@
-"""`disable_recompute=True` trades the backward's first stages for memory, and changes no result."""
+"""`disable_recompute=True` trades the backward's first stages for memory, and so does checkpointing, for nothing."""
+
+import functools
 
 import pytest
 import torch
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from tests.ops.cases import RULES, assert_matches, assert_same_bits, draw, floats, op, results
+from tests.ops.cases import RULES, assert_matches, assert_same_bits, draw, floats, op, results, upstream
 from tests.ops.conftest import choose_kernels, spy_on_launches
 from tests.ops.test_compile import assert_compiles
 from tests.ranks import LENGTHY
@@ -53,3 +56,36 @@ def test_compiled_and_replayed(rule, replays):
     first, _, third = (results(function, inputs[0]) for _ in range(3))
     assert replays
     assert_same_bits(third, first)
+
+
+def save_every_op():
+    return create_selective_checkpoint_contexts(
+        lambda _, function, *args, **kwargs: (
+            CheckpointPolicy.MUST_SAVE if "fla." in str(function) else CheckpointPolicy.PREFER_RECOMPUTE
+        )
+    )
+
+
+WAYS = {
+    "plain": functools.partial(checkpoint, use_reentrant=False),
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "selective": functools.partial(checkpoint, use_reentrant=False, context_fn=save_every_op),
+    "nested": functools.partial(checkpoint, functools.partial(checkpoint, use_reentrant=False), use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize(
+    ("rule", "kernels", "way"),
+    [("kda", "triton", way) for way in WAYS]
+    + [("gdn", "fused", "plain"), pytest.param("kda", "fused", "plain", marks=LENGTHY)],
+)
+def test_a_checkpointed_call_finds_nothing_a_third_time(rule, kernels, way, monkeypatch):
+    choose_kernels(kernels, monkeypatch)
+    x, function = draw(rule, T=70, H=1, state=False), op(rule, impl="fused", output_final_state=False)
+    want, leaves = results(function, x), [y.requires_grad_() for y in x.values()]
+    o = WAYS[way](lambda *given: function(**dict(zip(x, given, strict=True)))[0].clone(), *leaves)
+    launched = spy_on_launches(monkeypatch)
+    o.backward(upstream(o, 0))
+    assert_same_bits({"o": o} | {f"d{name}": y.grad for name, y in x.items()}, want)
+    scans = [name for name, _ in launched() if name == "scan" or name.endswith("_forward")]
+    assert len(scans) == (way != "selective")

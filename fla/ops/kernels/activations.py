@@ -99,10 +99,12 @@ def chunk_gate(x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexp
 
 
 @triton.jit
-def load_gate(x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexpr, CACHE: tl.constexpr = "") -> tuple:
+def load_gate(
+    x: Inputs, s: Span, t: tl.tensor, d: tl.tensor, spec: tl.constexpr, PAST_L1: tl.constexpr = False
+) -> tuple:
     """The first half of `chunk_gate`, for kernels that start all their loads before they wait for one."""
     if d is None:
-        return load_scalars(x.g, s, t, spec, CACHE), load_parameters(x.gate, s.head, s.head), t < s.length
+        return load_scalars(x.g, s, t, spec, PAST_L1), load_parameters(x.gate, s.head, s.head), t < s.length
     else:
         gate = load_parameters(x.gate, s.head, bias_index(s.head, d, spec))
         return load_tile(x.g, s, t, d), gate, inside(t < s.length, d, spec.K)
@@ -132,10 +134,10 @@ def chunk_beta(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def load_beta(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr, CACHE: tl.constexpr = "") -> tl.tensor:
+def load_beta(x: Inputs, s: Span, t: tl.tensor, spec: tl.constexpr, PAST_L1: tl.constexpr = False) -> tl.tensor:
     """What scales each token's write key, before its activation."""
     if spec.erase == "beta":
-        return load_scalars(x.beta, s, t, spec, CACHE)
+        return load_scalars(x.beta, s, t, spec, PAST_L1)
     else:
         return ones_like(t)
 

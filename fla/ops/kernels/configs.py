@@ -21,8 +21,6 @@ RELAY_LEAD = 12  # Sixteenths of the chunks. On an H100, 11 and 13 take the same
 # For each of these kernels that multiplies tiles. Left to itself, ptxas may give one 32 registers and spill the rest.
 ALL_REGISTERS = {"maxnreg": 255}
 WIDE = tl.constexpr(128)  # The channels in a tile of a wide scan
-# For loads in the fused kernels. Their tiles leave so little L1 cache that any use of it drives out spilled registers.
-PAST_L1 = tl.constexpr(".cg")
 WIDE_SCAN = {"DEPTH": 2, "LEAD": 0, "num_warps": 8, **ALL_REGISTERS}
 ABREAST = 4  # Heads, as in schedule.py. With one, a packed row's backward takes 3 % longer.
 RUN_UP_PREPARERS = 4  # Programs for each run-up

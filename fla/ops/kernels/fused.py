@@ -68,8 +68,7 @@ def share_out(run: Stages, start: States | None, end: States | None, do: Rows | 
     if dense and programs >= lanes >= configs.WHOLE_LANES * programs:
         return lanes, None, *segments, 0
 
-    abreast = math.gcd(spec.heads, configs.ABREAST)
-    programs -= programs % abreast
+    abreast = math.gcd(spec.heads, programs, configs.ABREAST)
     most = cdiv((run.slots + run.segment_slots) * spec.heads, programs) + 1
     shapes = (programs, most, FIELDS.value), (programs, FIELDS.value), (2 * programs, 2)
     runs, run_ups, ready = (like(run.x.q, *shape, dtype=torch.int32) for shape in shapes)

@@ -107,8 +107,7 @@ def plan_call(x: Tensors, rule: Rule, options: Options) -> Plan:
         kernel = fast.fused.channel_forward if spec.per_channel else fast.fused.head_forward
         keeps = (options.saves_states and options.fills_saved) or options.output_states
         forward_at_once = planned(kernel, configs.fused_forward_config(spec, keeps))
-    prepare = prepare if "prepare" in found else None
-    stages = prepare, forward, states, chaining, back, scores, gradients
+    stages = prepare if "prepare" in found else None, forward, states, chaining, back, scores, gradients
     return Plan(spec, gluon, wide, *stages, forward_at_once, backward_at_once)
 
 

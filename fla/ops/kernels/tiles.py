@@ -190,9 +190,11 @@ def store_tile(x: Rows, s: Span, t: tl.tensor, d: tl.tensor, tile: tl.tensor) ->
 
 
 @triton.jit
-def load_scalars(x: tl.tensor, s: Span, t: tl.tensor, spec: tl.constexpr, CACHE: tl.constexpr = "") -> tl.tensor:
-    """From a contiguous [B,T,HV] tensor."""
-    return tl.load(x + s.first + t * spec.heads, t < s.length, 0.0, cache_modifier=CACHE).to(tl.float32)
+def load_scalars(x: tl.tensor, s: Span, t: tl.tensor, spec: tl.constexpr, PAST_L1: tl.constexpr = False) -> tl.tensor:
+    """From a contiguous [B,T,HV] tensor. The fused kernels go PAST_L1: it has just room for their spills."""
+    return tl.load(x + s.first + t * spec.heads, t < s.length, 0.0, cache_modifier=".cg" if PAST_L1 else "").to(
+        tl.float32
+    )
 
 
 @triton.jit

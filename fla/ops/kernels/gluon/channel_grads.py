@@ -7,7 +7,6 @@ from triton.experimental.gluon import language as gl
 from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta
-from fla.ops.kernels.configs import PAST_L1
 from fla.ops.kernels.decays import level_factors
 from fla.ops.kernels.gluon.decays import (
     from_start,
@@ -119,7 +118,7 @@ def load_chunk(x: Inputs, p: Prepared, s: Span, first: gl.tensor, spec: gl.const
         raw,
         gate,
         load_norms(p, s, tokens, spec),
-        load_beta(x, s, tokens, spec, PAST_L1 if warps > 4 else ""),
+        load_beta(x, s, tokens, spec, PAST_L1=spec.fused),
         closed_at,
     )
 

@@ -5,7 +5,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fla.ops.kernels.activations import Inputs, bias_index, erase_keys, load_parameters
-from fla.ops.kernels.configs import PAST_L1
 from fla.ops.kernels.gluon.tiles import (
     SIDE,
     SWIZZLED,
@@ -74,7 +73,7 @@ def load_gates(x: Inputs, s: Span, first: gl.tensor, columns: gl.constexpr, spec
     at, live = tokens_at(x.g, s, first, columns)
     d = first + column_index(lines_layout(columns, gl.num_warps()), columns)[None, :]
     gate = load_parameters(x.gate, s.head, bias_index(s.head, d, spec))
-    return gl.load(at, live, 0.0, cache_modifier=PAST_L1), gate, live
+    return gl.load(at, live, 0.0, cache_modifier=".cg"), gate, live
 
 
 @gluon.jit

@@ -128,7 +128,6 @@ def step_back(
     out: InputGrads,
     d: Descriptions,
     spec: gl.constexpr,
-    WARM: gl.constexpr,
 ) -> gl.tensor:
     """dS before the run's chunk at `index`."""
     s = chunk_of(run, index, spec)
@@ -178,8 +177,7 @@ def step_back(
     diagonal = shelve(diagonal_of(q_pairs))
     products = Products(q_pairs, k_pairs, q_reads, k_reads, written, carried, diagonal, None, None)
 
-    if WARM == 1:
-        warm_chunk(x, p, chunk_of(run, index - 1, spec), spec)
+    warm_chunk(x, p, chunk_of(run, index - 1, spec), spec)
     grads = find_grads(x, None, 0, c, products, by_column(decay, COLUMNS), spec)
 
     room.q.store(grads.q.to(spec.operand))
@@ -192,8 +190,6 @@ def step_back(
     copy_out(d.dk, chunk_box(out.k, s), room.k)
     pin()
     store_beta_grads(out, s, 0, c, grads, spec)
-    if WARM == 2:
-        warm_chunk(x, p, chunk_of(run, index - 1, spec), spec)
     store_gate_grads(out, s, 0, sum_terms(ends, grads, spec), gates, spec)
     await_copies_out()
     return parked.load(STATE)
@@ -224,7 +220,6 @@ def channel_backward(
     size: int,
     rows: int,
     spec: gl.constexpr,
-    WARM: gl.constexpr = 1,
 ) -> None:
     work, d = Work(schedule, table, T, size, rows), Descriptions(Q, K, V, DO, S, A, Y, DQ, DK, DV)
     room = Room(new_tile(SIDE, WIDE, spec), new_tile(SIDE, WIDE, spec), new_signals(1), new_signals(1))
@@ -235,7 +230,7 @@ def channel_backward(
         note = note_down(run.span)
         while condition(left > 0, disable_licm=True):
             left -= 1
-            grad = step_back(grad, note, left, step, room, x, p, do, dv, out, d, spec, WARM)
+            grad = step_back(grad, note, left, step, room, x, p, do, dv, out, d, spec)
             step += 1
         leave(work, find_run(work, index, spec, BACK=True), end, 0, (grad,), spec)
         index += 1

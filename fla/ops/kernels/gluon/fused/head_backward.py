@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta, load_gate
-from fla.ops.kernels.configs import PAST_L1, WIDE
+from fla.ops.kernels.configs import WIDE
 from fla.ops.kernels.decays import head_sums
 from fla.ops.kernels.gluon.fused.copies import (
     LONE,
@@ -227,9 +227,9 @@ def bring_keys(
         span = find_run(work, index, spec, BACK=True).span
         for passed in range(gl.cdiv(span.length, SIDE)):
             s, f = from_end(span, passed, spec), tile_at(t.vectors, step)
-            raw, gate, live = load_gate(x, s, tokens, None, spec, PAST_L1)
+            raw, gate, live = load_gate(x, s, tokens, None, spec, PAST_L1=True)
             q_norm, k_norm = load_norms(p, s, tokens, spec)
-            beta, beta_slope = activate_beta(load_beta(x, s, tokens, spec, PAST_L1), spec)
+            beta, beta_slope = activate_beta(load_beta(x, s, tokens, spec, PAST_L1=True), spec)
             await_room(signals.sent, step)
             signal = expect(signals.keys_in, step, 2 * TILE)
             copy_in(tile_at(t.k, step), d.k, chunk_box(x.k, s), signal)

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.language import condition
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta, load_gate
-from fla.ops.kernels.configs import PAST_L1, WIDE
+from fla.ops.kernels.configs import WIDE
 from fla.ops.kernels.decays import head_sums
 from fla.ops.kernels.gluon.fused.copies import (
     LONE,
@@ -114,21 +114,24 @@ def step_forward(
 ) -> tuple:
     q, k, f = tile_at(t.q, step), tile_at(t.k, step), tile_at(t.vectors, step)
     v, predicted, recalled = transposed(block_of(tile_at(t.v, step), HALF)), None, None
-    for b in gl.static_range(2):  # The registers hold one rounded block at a time.
+    last: gl.constexpr = len(state) - 1
+    decayed: "tuple" = ()
+    for b in gl.static_range(len(state)):  # The registers hold one rounded block at a time.
         rounded = state[b].to(spec.operand)
-        if b == 1:
+        if b == last:
             decay = f.slice(FROM_START * SIDE + SIDE - 1, 1).load(gl.SliceLayout(0, PRODUCT))[None, :]
-            decayed = state[0] * decay, state[1] * decay
+            for block in gl.static_range(len(state)):
+                decayed += (state[block] * decay,)
         predicted = start_product(rounded, transposed(block_of(k, b)), spec, predicted)
         recalled = start_product(rounded, transposed(block_of(q, b)), spec, recalled)
         if STATES:
             if b == 0:
                 await_room(signals.kept, step)
             block_of(t.state, b).slice(HALF * SIDE, SIDE).store(rounded)
-            if b == 1:
+            if b == last:
                 publish(spec)
                 give(signals.stored, step)
-        if b == 1:
+        if b == last:
             await_signal(signals.values_in, step)
             await_signal(signals.prepared, step)
         predicted, recalled = finish((predicted, recalled), spec)
@@ -140,11 +143,10 @@ def step_forward(
     errors = finish((errors,), spec)[0]
     written = (errors * columns_of(f, TO_WD, PRODUCT)).to(spec.operand)
     o = start_product(errors, transposed(tile_at(t.scores, step)), spec, recalled)
-    state = (
-        start_product(written, block_of(k, 0), spec, decayed[0]),
-        start_product(written, block_of(k, 1), spec, decayed[1]),
-    )
-    v.store(finish((o,), spec, but=2)[0].to(spec.operand))
+    state = ()
+    for b in gl.static_range(len(decayed)):
+        state += (start_product(written, block_of(k, b), spec, decayed[b]),)
+    v.store(finish((o,), spec, but=len(state))[0].to(spec.operand))
     state = finish(state, spec)
     publish(spec)
     give(signals.done, step)
@@ -203,8 +205,8 @@ def bring_keys(work: Work, x: Inputs, d: Descriptions, t: Tiles, signals: Signal
         span = find_run(work, index, spec, BACK=False).span
         for passed in range(gl.cdiv(span.length, SIDE)):
             s = advance(span, passed, spec)
-            raw, gate, live = load_gate(x, s, tokens, None, spec, PAST_L1)
-            beta = load_beta(x, s, tokens, spec, PAST_L1)
+            raw, gate, live = load_gate(x, s, tokens, None, spec, PAST_L1=True)
+            beta = load_beta(x, s, tokens, spec, PAST_L1=True)
             await_room(signals.done, step + signals.done.shape[0] - t.k.shape[0])
             signal = expect(signals.keys_in, step, 2 * TILE)
             copy_in(tile_at(t.k, step), d.k, chunk_box(x.k, s), signal)

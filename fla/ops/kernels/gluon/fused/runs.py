@@ -13,7 +13,7 @@ from fla.ops.kernels.gluon.state import load_state, state_indices, store_state
 from fla.ops.kernels.gluon.tiles import SIDE
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.scan import ScanResults
-from fla.ops.kernels.schedule import FIELDS, OWN, Run, Work, span_at
+from fla.ops.kernels.schedule import FIELDS, OWN, Run, Schedule, Work, span_at
 from fla.ops.kernels.tiles import Rows, States, advance, load_matrix, matrix_at, state_mask
 from fla.runtime.compiler import kernel
 from fla.runtime.gluon import barrier
@@ -62,7 +62,7 @@ def leave(work: Work, run: Run, end: States, first: gl.tensor, state: "tuple", s
 def prepare_run_ups(
     x: Inputs,
     p: Prepared,
-    schedule: "tuple",
+    schedule: Schedule,
     table: gl.tensor,
     T: int,
     size: int,
@@ -87,7 +87,7 @@ def run_up(
     p: Prepared,
     do: Rows,
     start: States,
-    schedule: "tuple",
+    schedule: Schedule,
     table: gl.tensor,
     T: int,
     size: int,
