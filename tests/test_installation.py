@@ -13,7 +13,7 @@ from tests.test_requirements import pretend
 
 OURS = {
     f"fla/{name}": (installation.FOLDER / name).read_text()
-    for name in ("__init__.py", "check.py", "installation.py", "requirements.py")
+    for name in ("__init__.py", "check/__init__.py", "check/__main__.py", "installation.py", "requirements.py")
 }
 OURS["fla/ops/__init__.py"] = ""
 THEIRS = {"fla/__init__.py": "", "fla/ops/__init__.py": "", "fla/utils/__init__.py": ""}
