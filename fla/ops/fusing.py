@@ -11,7 +11,7 @@ from fla.ops.rules import Rule
 MIN_BACKWARD_STEPS = 3  # For each multiprocessor. With fewer, the stages are as fast.
 MIN_FORWARD_STEPS = 24  # With fewer, a packed row's longest document is likely to be several shares long.
 MAX_FORWARD_PERCENT = 150  # A mean sequence, of a share. Past that, its run-ups cost more than fusing saves.
-REACH = 2**34  # How many numbers the copy engine's coordinates can span
+REACH = 2**33  # How many numbers the copy engine's coordinates can span
 
 
 def share_of(x: Tensors, options: Options, programs: int) -> int:

@@ -44,17 +44,18 @@ class Variable(NamedTuple):
 
 @dataclass
 class Address:
-    """The `base` of a tensor descriptor that a recorded launch takes: so many bytes from a tensor's start."""
+    """The `base` of a tensor descriptor that a recorded launch takes: a tensor's start, rounded down."""
 
     origin: Any  # The tensor or, in a replay, its address
-    offset: int
+    multiple: int
 
     @property
     def dtype(self) -> torch.dtype:
         return self.origin.dtype
 
     def data_ptr(self) -> int:
-        return (self.origin if isinstance(self.origin, int) else self.origin.data_ptr()) + self.offset
+        start = self.origin if isinstance(self.origin, int) else self.origin.data_ptr()
+        return start - start % self.multiple
 
 
 def layout_of(x: Tensor) -> tuple:
@@ -132,9 +133,9 @@ class Recorder(TorchDispatchMode):
     def address(self, x: Any, used: list[int]) -> int:
         """The slot of a kernel's argument, which has addresses for its tensors. Their own slots join `used`."""
         if isinstance(base := getattr(x, "base", None), Address):
-            origin, shift, rest = self.address(base.origin, used), base.offset, vars(x).copy()
+            origin, unit, rest = self.address(base.origin, used), base.multiple, vars(x).copy()
             del rest["base"]
-            return self.write(lambda s: SimpleNamespace(base=Address(s[origin], shift), **rest), gives_tensors=False)
+            return self.write(lambda s: SimpleNamespace(base=Address(s[origin], unit), **rest), gives_tensors=False)
         if not holds_tensors(x):
             return self.constant(x)
         key: Hashable

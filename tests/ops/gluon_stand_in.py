@@ -46,8 +46,8 @@ class Shared:
 
     def reinterpret(self, dtype, shape, layout):
         """Only as blocks of columns."""
-        blocks, rows, columns = map(int, shape)
-        return Shared(dtype, self.data.reshape(rows, blocks, columns).swapaxes(0, 1))
+        *_, blocks, rows, columns = shape = list(map(int, shape))
+        return Shared(dtype, self.data.reshape(rows, blocks, columns).swapaxes(0, 1)[(None,) * (len(shape) - 3)])
 
     def slice(self, start, length):
         return Shared(self.dtype, self.data[int(start) : int(start) + int(length)])

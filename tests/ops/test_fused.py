@@ -194,6 +194,22 @@ def test_strides_change_no_bit(layout, monkeypatch):
 def test_a_view_past_the_copy_engines_reach_is_copied():
     from fla.ops.kernels.stages import within_reach
 
-    for batch, copied in (2**34 - 2**20, False), (2**34, True):
+    for batch, copied in (2**33 - 2**20, False), (2**33, True):
         x = torch.empty_strided((2, 64, 1, 128), (batch, 128, 128, 1), device="meta")
         assert within_reach(x).is_contiguous() == copied
+
+
+@pytest.mark.gpu
+@both_rules
+def test_short_chunks_at_the_edges_of_mapped_memory(rule, monkeypatch):
+    """Freeing a tensor's neighbours unmaps them. The engine must touch nothing there, even for what sticks out."""
+    fuse(monkeypatch)
+    x, function = lasting(rule, T=70, offsets=[0, 5, 70]), op(rule)
+    want = results(function, x)
+    buffer = [x["q"].new_empty(2**24) for _ in range(3)][1]
+    torch.cuda.empty_cache()
+    size = x["q"].numel()
+    x["q"], x["k"] = (
+        place.view_as(x[name]).copy_(x[name]) for name, place in (("q", buffer[:size]), ("k", buffer[-size:]))
+    )
+    assert_same_bits(results(function, x), want)

@@ -17,10 +17,13 @@ from fla.ops.kernels.tiles import Rows, Span, row_offset
 from fla.runtime.gluon import barrier, reinterpret, tma_load, tma_store
 from fla.runtime.recorder import Address
 
-BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=3))  # SWIZZLED, as the engine sees it
+BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))  # SWIZZLED, as the engine sees it
 LONE = gl.constexpr(vector_layout(1))  # For a role of one warp
 TILE = gl.constexpr(SIDE * WIDE)
 GRAIN = gl.constexpr(8)  # Numbers in 16 bytes
+FAR = gl.constexpr(2**30)  # Rows
+# Where a box sticks out, the engine still touches some of the first so many bytes of what it was told about.
+TOUCHED = gl.constexpr(2**17)
 
 Described: TypeAlias = tma.tensor_descriptor
 
@@ -41,14 +44,15 @@ class Descriptions(NamedTuple):
 
 
 def describe_rows(x: Rows) -> Any:
-    """As [where a chunk ends, the 64 tokens before that, channels].
+    """As [a way back by FAR rows, where a chunk ends, FAR rows, channels]. The way back is by wrapping past 2^64.
 
-    A shorter chunk's box starts further on and so sticks out. The engine then reads zeros and writes nothing, where a
-    plain description would reach into the next sequence.
+    So the rows end with the chunk, and a shorter chunk's box sticks out. The engine then reads zeros and writes
+    nothing, where a plain description would reach into the next sequence.
     """
-    token, shape = x.token.value, [2**31 - 1, SIDE.value, x.width.value]
-    base = Address(x.data, -SIDE.value * token * x.data.itemsize)
-    return TensorDescriptor(base, shape, [GRAIN.value, token, 1], [1, SIDE.value, WIDE.value], BOX.value)
+    token, far = x.token.value, FAR.value
+    shape, strides = [far + 1, 2**31 - 1, far, x.width.value], [2**64 // far - token, GRAIN.value, token, 1]
+    base = Address(x.data, TOUCHED.value)  # Memory is mapped in larger pages, so all of that exists.
+    return TensorDescriptor(base, shape, strides, [1, 1, SIDE.value, WIDE.value], BOX.value)
 
 
 def describe_matrices(x: Tensor | None, side: int) -> Any:
@@ -56,24 +60,25 @@ def describe_matrices(x: Tensor | None, side: int) -> Any:
     if x is None:
         return None
     slots, heads, rows, columns = x.shape
-    shape, strides = [slots * heads, rows, columns], [rows * columns, columns, 1]
-    return TensorDescriptor(Address(x, 0), shape, strides, [1, side, side], BOX.value)
+    shape, strides = [1, slots * heads, rows, columns], [x.numel(), rows * columns, columns, 1]
+    return TensorDescriptor(Address(x, 1), shape, strides, [1, 1, side, side], BOX.value)
 
 
 @gluon.jit
 def chunk_box(x: Rows, s: Span) -> tuple:
     length = gl.minimum(s.length, SIDE)
-    return (row_offset(x, s.batch, s.head, s.start + length) >> 3).to(gl.int32), SIDE - length, 0
+    end = (x.data.to(gl.int64) & (TOUCHED - 1)) // 2 + row_offset(x, s.batch, s.head, s.start + length)
+    return FAR, (end >> 3).to(gl.int32), FAR - length, 0
 
 
 @gluon.jit
 def matrix_box(s: Span) -> tuple:
-    return s.chunk.to(gl.int32), 0, 0
+    return 0, s.chunk.to(gl.int32), 0, 0
 
 
 @gluon.jit
 def as_box(tile: Shared) -> Shared:
-    return reinterpret(tile, tile.dtype, [1, tile.shape[0], tile.shape[1]], BOX)
+    return reinterpret(tile, tile.dtype, [1, 1, tile.shape[0], tile.shape[1]], BOX)
 
 
 @gluon.jit

@@ -378,5 +378,5 @@ def head_backward(
             (send_grads, (work, out, d, t, parts, signals, spec)),
         ],
         [1, 1, 1],
-        [40, 40, 40],
+        [24, 24, 24],
     )
