@@ -157,6 +157,15 @@ def span_slots(tokens: Tensor, cu_seqlens: Tensor | None, size: int) -> int:
     return B * ((T + size - 1) // size) if cu_seqlens is None else T // size + cu_seqlens.shape[0] - 1
 
 
+def keeps_compactly(x: Tensors, options: Options) -> bool:
+    """Whether `Saved.states` leaves out the first chunk of each packed sequence, whose state is zero.
+
+    No two other chunks start within the same C tokens, so the sequences need no slots of their own.
+    """
+    from_zero = x.initial_state is None and not (options.split_size or options.group_name)
+    return options.saves_states and not options.saves_all and x.cu_seqlens is not None and from_zero
+
+
 def segment_slots(x: Tensors, options: Options) -> int:
     """A sequence that is not split is one segment."""
     return span_slots(x.q, x.cu_seqlens, options.split_size) if options.split_size else x.sequences

@@ -66,12 +66,20 @@ def compiling_for(card, cuda=(13, 0)):
         yield compiled
 
 
-def read_binary(kernel, flag, pattern):
+def dump(kernel, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        report = subprocess.check_output([knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
-    return re.search(pattern, report).groups()
+        return subprocess.check_output([knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+
+def read_binary(kernel, flag, pattern):
+    return re.search(pattern, dump(kernel, flag)).groups()
+
+
+def waits_after_each_product(kernel):
+    code = dump(kernel, "-sass")
+    return code.count("WARPGROUP.DEPBAR") > code.count("HGMMA") / 2
 
 
 def run_modules(dtype):
@@ -105,7 +113,9 @@ def problems(card, dtype, args, T=RELAY_TOKENS):
         if "modules" in args.rules:
             run_modules(dtype)
         for rule in filter(RULES.__contains__, args.rules):
-            x = draw(rule, K=args.K, V=args.V, dtype=dtype, raw=not args.activated, T=T, offsets=[0, T])
+            x = draw(
+                rule, K=args.K, V=args.V, dtype=dtype, raw=not args.activated, T=T, offsets=[0, T], state=not args.fused
+            )
             options = {name: getattr(args, name) for name in ("chunk_size", "split_size", "disable_recompute")}
             results(op(rule, impl="fused", **options), x)
             op(rule, "fused_recurrent", impl="fused")(**x)
@@ -118,6 +128,8 @@ def problems(card, dtype, args, T=RELAY_TOKENS):
         )
         if meta.shared > card.shared_memory or (getattr(meta, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
             yield f"{name} is too large"
+        if args.fused and waits_after_each_product(kernel):
+            yield f"{name} has too few registers, so ptxas has put its products in single file"
         if dtype.itemsize == 2 and spilled > MAX_SPILLED:
             yield f"{name} spills more than {MAX_SPILLED} B"
 

@@ -51,6 +51,33 @@ def test_a_packed_row_with_run_ups_and_states_handed_over(rule, monkeypatch):
     assert {"divide", "prepare_run_ups", "run_up", *FUSED[rule]} <= set(launched())
 
 
+@pytest.mark.parametrize(
+    ("rule", "forward"),
+    [
+        ("gdn", "fused"),
+        ("gdn", "gluon"),
+        *(pytest.param(*case, marks=LENGTHY) for case in (("gdn", "triton"), ("kda", "fused"))),
+    ],
+)
+def test_documents_that_start_from_zero_keep_no_first_state(rule, forward, monkeypatch):
+    """So the empty documents that pad a CUDA graph's offsets cost no states."""
+    launched, sizes = fuse(monkeypatch, multiprocessors=3), []
+    x, function = lasting(rule, T=330, offsets=[0, 0, 5, 70, 134, 330, 330, 330], state=False), op(rule, impl="fused")
+
+    def differentiate_with_other_kernels(**x):
+        with (
+            monkeypatch.context() as patch,
+            torch.autograd.graph.saved_tensors_hooks(lambda y: sizes.append(y.shape) or y, lambda y: y),
+        ):
+            if forward != "fused":
+                patch.setattr(plan, "failures", {"fused" if forward == "gluon" else "scans": "a test chose others"})
+            return function(**x)
+
+    assert_matches(differentiate_with_other_kernels, x)
+    assert (6, 1, 128, 128) in sizes and launched()[-1] == FUSED[rule][1]
+    assert (FUSED[rule][0] in launched()) == (forward == "fused")
+
+
 def test_strong_gates_whose_two_blocks_of_channels_close_at_different_levels(monkeypatch):
     fuse(monkeypatch, multiprocessors=1)
     x = draw("kda", T=70, H=1, K=128, V=128, gates="strong")

@@ -5,7 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.inputs import Options, Results, Saved, Tensors, new_handed, new_state, segment_slots, span_slots
+from fla.ops.inputs import (
+    Options,
+    Results,
+    Saved,
+    Tensors,
+    keeps_compactly,
+    new_handed,
+    new_state,
+    segment_slots,
+    span_slots,
+)
 from fla.ops.kernels import configs, fused
 from fla.ops.kernels.grads import InputGrads
 from fla.ops.kernels.packing import zero_tails
@@ -21,6 +31,7 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
     delta, per_channel, simple = rule.delta, rule.per_channel(K), rule.simple(K)
     new, exact = x.q.new_empty, torch.float32
     spec, slots = configs.make_spec(C, 0, K), span_slots(x.q, x.cu_seqlens, C)
+    kept = span_slots(x.q, None, C) if keeps_compactly(x, options) else slots
     transitions = starts = None
     side = 1 if simple else K
     if options.split_size:
@@ -40,7 +51,7 @@ def new_saved(x: Tensors, rule: Rule, options: Options) -> Saved:
         transitions=transitions,
         starts=starts,
         handed=new_handed(x, options),
-        states=new((slots, HV, V, K)) if options.saves_states else None,
+        states=new((kept, HV, V, K)) if options.saves_states else None,
     )
     if not options.saves_all:
         return saved

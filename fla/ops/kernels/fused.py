@@ -24,11 +24,9 @@ def forward(run: Stages, start: States | None, out: ScanResults) -> bool:
         run.prepare(scores=True)
     with run.trying("fused"):
         programs, *work = share_out(run, start, out.end, None)
-        if run.spec.per_channel:
-            args: tuple = start, out
-        else:
-            described = describe((x.q, x.k, x.v, out.tokens), out.states, saved.scores, saved.inverse)
-            args = out.tokens, start, out.end, *described
+        args: tuple = start, out
+        if not run.spec.per_channel:
+            args += describe((x.q, x.k, x.v, out.tokens), out.states, saved.scores, saved.inverse)
         launch(stage.kernel, programs, x, run.prepared(), *args, *work, run.spec, **stage.config)
         return True
     run.plan_again()
@@ -44,7 +42,7 @@ def backward(run: Stages, start: States | None, end: States | None, do: Rows, dv
         programs, *work = share_out(run, start, end, do)
         run.decayed = None
         out = run.new_grads(parts=1)
-        args = do, dv, *(() if run.spec.per_channel else (saved.states,)), start, end, out
+        args: tuple = do, start, ScanResults(end, dv, saved.states, compact=run.compact), out
         args += describe((x.q, x.k, x.v, do), saved.states, saved.scores, saved.inverse, out.q, out.k, dv)
         launch(stage.kernel, programs, x, run.prepared(), *args, *work, configs.as_fused(run.spec), **stage.config)
         return out

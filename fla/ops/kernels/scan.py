@@ -27,6 +27,7 @@ from fla.ops.kernels.tiles import (
     square_at,
     state_at,
     state_mask,
+    state_slot,
     store_tile,
     vector_at,
 )
@@ -41,6 +42,7 @@ class ScanResults(NamedTuple):
     states: Any = None  # [slots,HV,V,K]: the state entering each chunk, or the gradient of the one leaving it
     errors: Any = None  # Rows: E
     transitions: Any = None  # [segments,HV,K,K]: the M in `S -> S M + N`. For simple GLA, [segments,HV,1,1]
+    compact: Any = None  # A constant: whether `states` is as in `keeps_compactly`
     last: None = None
 
 
@@ -92,10 +94,13 @@ def store_end(
 
 @triton.jit
 def store_chunk_state(
-    states: tl.tensor, s: Span, values: tl.tensor, d: tl.tensor, state: tl.tensor, spec: tl.constexpr
+    out: ScanResults, s: Span, values: tl.tensor, d: tl.tensor, state: tl.tensor, spec: tl.constexpr
 ) -> None:
-    if states is not None:
-        tl.store(matrix_at(states, s.chunk, values, d, spec.V, spec.K), state, state_mask(values, d, spec.V, spec.K))
+    if out.states is not None:
+        slot, kept = state_slot(s, spec, out.compact)
+        tl.store(
+            matrix_at(out.states, slot, values, d, spec.V, spec.K), state, state_mask(values, d, spec.V, spec.K) & kept
+        )
 
 
 @triton.jit
@@ -131,7 +136,7 @@ def scan(
     for c in range(tl.cdiv(segment.length, spec.C)):
         s = advance(segment, c, spec)
         factors, rounded, keys = chunk_factors(x, p, s, spec), state.to(spec.operand), load_tile(p.keys, s, i, d)
-        store_chunk_state(out.states, s, values, d, rounded, spec)
+        store_chunk_state(out, s, values, d, rounded, spec)
         errors = load_tile(x.v, only_if(first_row < value_rows, s) if identity else s, j, values)
         if spec.delta:  # E = Y (V - Kg S)
             surprise = errors - dot(rounded, tl.trans(keys), spec) * factors.keys
@@ -174,7 +179,7 @@ def scan_back(
     for c in range(count):
         s = advance(segment, count - 1 - c, spec)
         factors, rounded, keys = chunk_factors(x, p, s, spec), state_grad.to(spec.operand), load_tile(p.keys, s, i, d)
-        store_chunk_state(out.states, s, values, d, rounded, spec)
+        store_chunk_state(out, s, values, d, rounded, spec)
         # dV = Y^T (Aqw^T dO + Wd dS)
         output_grad, writes = load_tile(do, s, j, values), load_tile(p.writes, s, i, d) if spec.per_channel else keys
         dv = dot(output_grad, factors.scores, spec, dot(rounded, tl.trans(writes), spec) * factors.writes)

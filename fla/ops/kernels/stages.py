@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.fusing import REACH
-from fla.ops.inputs import Maps, Options, Saved, Tensors, segment_slots, span_slots
+from fla.ops.inputs import Maps, Options, Saved, Tensors, keeps_compactly, segment_slots, span_slots
 from fla.ops.kernels import configs
 from fla.ops.kernels.activations import Inputs, gate_of
 from fla.ops.kernels.channel_grads import ScoreGrads
@@ -18,7 +18,7 @@ from fla.ops.kernels.plan import plan_call, trying_gluon
 from fla.ops.kernels.prepare import Prepared
 from fla.ops.kernels.scan import ScanResults
 from fla.ops.kernels.sums import parameter_grads, sum_parts
-from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, contiguous, like, rows, states
+from fla.ops.kernels.tiles import Rows, States, aligned, cdiv, constant, contiguous, like, rows, states
 from fla.ops.rules import Rule
 from fla.runtime.replay import launch
 
@@ -45,6 +45,7 @@ class Stages:
         self.spec = spec = self.plan.spec
         self.T, self.slots = x.q.shape[1], span_slots(x.q, x.cu_seqlens, spec.C)
         self.segments = Segments(x.cu_seqlens, x.sequences, self.T, options.split_size or self.T + 1)
+        self.compact = constant(keeps_compactly(x, options))
         self.segment_slots = segment_slots(x, options)
         self.chunk_table, self.segment_table = span_tables(x.q, x.cu_seqlens, spec.C, self.segments.size)
         q, k = self.rows(x.q), self.rows(x.k)
@@ -133,7 +134,9 @@ class Stages:
         """With what `recall` is to find in `saved`."""
         saved = self.saved if self.options.fills_saved else Saved()
         errors = None if saved.errors is None else rows(saved.errors)
-        return ScanResults(end, rows(o), chunk_states if saved.states is None else saved.states, errors)
+        return ScanResults(
+            end, rows(o), chunk_states if saved.states is None else saved.states, errors, compact=self.compact
+        )
 
     def recall(self, start: States | None) -> None:
         """The backward's first stage: find what the forward has not kept, of each chunk's state and E."""

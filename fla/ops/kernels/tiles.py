@@ -58,6 +58,7 @@ class Span(NamedTuple):
     length: Any  # The tokens left from there, which may be more than a chunk or none
     chunk: Any  # The first chunk's index in [slots,HV,...] tensors
     first: Any  # The first token's index in contiguous [B,T,HV] tensors
+    passed: Any  # The chunks before it, of what was located
 
 
 def rows(x: Tensor, heads: int | None = None) -> Rows:
@@ -109,42 +110,52 @@ def locate(table: tl.tensor, lane: tl.tensor, T: int, size: int, spec: tl.conste
         batch, start, length = slot * 0, tl.load(table + 3 * slot), tl.load(table + 3 * slot + 1)
         chunk = tl.load(table + 3 * slot + 2) + start // spec.C
     batch, start = batch.to(tl.int64), start.to(tl.int64)
-    return Span(
-        batch, head, start, length, chunk.to(tl.int64) * spec.heads + head, (batch * T + start) * spec.heads + head
-    )
+    chunk, first = chunk.to(tl.int64) * spec.heads + head, (batch * T + start) * spec.heads + head
+    return Span(batch, head, start, length, chunk, first, slot * 0)
 
 
 @triton.jit
 def locate_chunk(table: tl.tensor, lane: tl.tensor, T: int, spec: tl.constexpr) -> Span:
     """`locate` for a chunk. An empty slot keeps its own index."""
     s = locate(table, lane, T, spec.C, spec)
-    return Span(s.batch, s.head, s.start, s.length, lane.to(tl.int64), s.first)
+    return Span(s.batch, s.head, s.start, s.length, lane.to(tl.int64), s.first, s.passed)
 
 
 @triton.jit
 def known_full(s: Span, spec: tl.constexpr) -> Span:
     """A full chunk with its length as a constant, so that its masks compile to nothing."""
-    return Span(s.batch, s.head, s.start, tl.full([], spec.C, tl.int32), s.chunk, s.first)
+    return Span(s.batch, s.head, s.start, tl.full([], spec.C, tl.int32), s.chunk, s.first, s.passed)
 
 
 @triton.jit
 def only_if(condition: tl.tensor, s: Span) -> Span:
     """s, or else an empty span."""
-    return Span(s.batch, s.head, s.start, tl.where(condition, s.length, 0), s.chunk, s.first)
+    return Span(s.batch, s.head, s.start, tl.where(condition, s.length, 0), s.chunk, s.first, s.passed)
 
 
 @triton.jit
 def advance(s: Span, chunks: tl.tensor, spec: tl.constexpr) -> Span:
     far = tl.cast(chunks, tl.int64)
     start, first = s.start + far * spec.C, s.first + far * (spec.C * spec.heads)
-    return Span(s.batch, s.head, start, s.length - chunks * spec.C, s.chunk + far * spec.heads, first)
+    return Span(
+        s.batch, s.head, start, s.length - chunks * spec.C, s.chunk + far * spec.heads, first, s.passed + chunks
+    )
 
 
 @triton.jit
 def steps_of(segment: Span, begin: tl.tensor, end: tl.tensor, spec: tl.constexpr, BACK: tl.constexpr) -> Span:
     """The chunks from step `begin` to step `end`, where a scan that goes BACK counts from the last."""
     s = advance(segment, tl.maximum(tl.cdiv(segment.length, spec.C) - end, 0) if BACK else begin, spec)
-    return Span(s.batch, s.head, s.start, tl.minimum(s.length, (end - begin) * spec.C), s.chunk, s.first)
+    return Span(s.batch, s.head, s.start, tl.minimum(s.length, (end - begin) * spec.C), s.chunk, s.first, s.passed)
+
+
+@triton.jit
+def state_slot(s: Span, spec: tl.constexpr, COMPACT: tl.constexpr) -> tuple:
+    """Where the state that enters a chunk is kept, and whether it is. See `keeps_compactly`."""
+    if COMPACT:
+        return s.start // spec.C * spec.heads + s.head, s.passed > 0
+    else:
+        return s.chunk, True
 
 
 @triton.jit

@@ -77,8 +77,8 @@ def fetch_values(
         if spec.l2norm:
             fetch_into(room.o.index(slot), tokens_at(y.o, s, value, WIDTH))
             fetch_into(room.v.index(slot), tokens_at(x.v, s, value, WIDTH))
-        fetch_into(room.state.index(slot), state_at(y.states, s, value, key, (WIDTH, SIDE), spec))
-        fetch_into(room.state_grad.index(slot), state_at(y.state_grads, s, value, key, (WIDTH, SIDE), spec))
+        fetch_into(room.state.index(slot), state_at(y.states, s.chunk, value, key, (WIDTH, SIDE), spec))
+        fetch_into(room.state_grad.index(slot), state_at(y.state_grads, s.chunk, value, key, (WIDTH, SIDE), spec))
     close_group()
 
 

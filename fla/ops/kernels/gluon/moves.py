@@ -48,10 +48,12 @@ def square_at(x: gl.tensor, s: Span) -> tuple:
 
 
 @gluon.jit
-def state_at(x: gl.tensor, s: Span, value: gl.tensor, key: gl.tensor, shape: "tuple", spec: gl.constexpr) -> tuple:
+def state_at(
+    x: gl.tensor, slot: gl.tensor, value: gl.tensor, key: gl.tensor, shape: "tuple", spec: gl.constexpr
+) -> tuple:
     """For a tile of a chunk's state in a [slots,HV,V,K] tensor."""
     count = shape[0] if spec.V % shape[0] == 0 else spec.V - value
-    return lines_at(x + (s.chunk * spec.V + value) * spec.K, spec.K, spec.K, count, key, shape)
+    return lines_at(x + (slot * spec.V + value) * spec.K, spec.K, spec.K, count, key, shape)
 
 
 @gluon.jit

@@ -109,7 +109,7 @@ def carry(
                 fetch_second_half(room, step + ahead - 1, x, p, segment, spec, reads)
             decayed += (state[b] * decay(room, step, b, spec),)
             if RESULTS:
-                keep_state(out.states, s, first, b, rounded, spec)
+                keep_state(out, s, first, b, rounded, spec)
             if b == blocks - 1:
                 values = transposed(tile_at(room.tokens, step)).load(product_layout(state[b].shape[0], SIDE))
             if b == blocks - 1 or blocks > 2:  # Else the rounded tiles would be spilled.

@@ -107,7 +107,7 @@ def carry_back(
                 fetch_second_half(room, step + ahead - 1, x, p, segment, spec)
             decayed += (state_grad[b] * decay(room, step, b, spec),)
             if RESULTS:
-                keep_state(out.states, s, first, b, rounded, spec)
+                keep_state(out, s, first, b, rounded, spec)
             if b == blocks - 1 or blocks > 2:
                 carried = finish((carried,), spec)[0]
         total = start_product(output_grad, tile_at(room.scores, step), spec, carried * factor(room, step, 2, spec))

@@ -8,7 +8,7 @@ from fla.ops.kernels.gluon.pipeline import block_at, blocks_of
 from fla.ops.kernels.gluon.products import start_product
 from fla.ops.kernels.gluon.tiles import SIDE, Shared, column_index, product_layout, row_index, width_of
 from fla.ops.kernels.scan import ScanResults, load_start, store_end, store_transitions
-from fla.ops.kernels.tiles import Span, States
+from fla.ops.kernels.tiles import Span, States, state_slot
 
 
 @gluon.jit
@@ -42,10 +42,12 @@ def store_state(out: ScanResults, lane: gl.tensor, first: gl.tensor, state: "tup
 
 @gluon.jit
 def keep_state(
-    states: gl.tensor, s: Span, first: gl.tensor, block: gl.constexpr, tile: gl.tensor, spec: gl.constexpr
+    out: ScanResults, s: Span, first: gl.tensor, block: gl.constexpr, tile: gl.tensor, spec: gl.constexpr
 ) -> None:
-    if states is not None:
-        store(state_at(states, s, first, block * tile.shape[1], tile.shape, spec), tile)
+    if out.states is not None:
+        slot, kept = state_slot(s, spec, out.compact)
+        at, exists = state_at(out.states, slot, first, block * tile.shape[1], tile.shape, spec)
+        store((at, exists & kept), tile)
 
 
 @gluon.jit

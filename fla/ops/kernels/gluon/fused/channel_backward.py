@@ -35,6 +35,7 @@ from fla.ops.kernels.gluon.fused.copies import (
     expect,
     matrix_box,
     new_signals,
+    state_box,
     warm,
     warm_part,
 )
@@ -61,6 +62,7 @@ from fla.ops.kernels.gluon.tiles import (
 )
 from fla.ops.kernels.grads import InputGrads
 from fla.ops.kernels.prepare import Prepared
+from fla.ops.kernels.scan import ScanResults
 from fla.ops.kernels.schedule import Schedule, Work, count_runs, find_run
 from fla.ops.kernels.tiles import Rows, Span, States, advance, row_start
 from fla.runtime.compiler import kernel
@@ -92,9 +94,9 @@ def note_down(s: Span) -> Shared:
 def chunk_of(run: Shared, index: gl.tensor, spec: gl.constexpr) -> Span:
     """Each part of a step reads the note again, so that no address waits in a register for a later part."""
     s: "tuple" = ()
-    for n in gl.static_range(6):
+    for n in gl.static_range(7):
         s += (gl.sum(run.slice(n, 1).load(ONE), 0),)
-    span = Span(s[0], s[1].to(gl.int32), s[2], s[3].to(gl.int32), s[4], s[5])
+    span = Span(s[0], s[1].to(gl.int32), s[2], s[3].to(gl.int32), s[4], s[5], s[6].to(gl.int32))
     return advance(span, gl.maximum(index, unknown_zero()), spec)
 
 
@@ -109,9 +111,9 @@ def warm_chunk(x: Inputs, p: Prepared, s: Span, spec: gl.constexpr) -> None:
     )
     warm(row_start(x.g, s.batch, s.head, s.start) + (t[:, None] * x.g.token + d[None, :]))
     warm(x.beta + s.first + t * spec.heads)
-    warm_part(p.norms, s, 2 * SIDE, 2 * SIDE)
-    warm_part(p.closed_at, s, spec.level_blocks * SIDE, 2 * SIDE)
-    warm_part(p.decay, s, spec.padded_key, WIDE)
+    warm_part(p.norms, s.chunk, 2 * SIDE, 2 * SIDE)
+    warm_part(p.closed_at, s.chunk, spec.level_blocks * SIDE, 2 * SIDE)
+    warm_part(p.decay, s.chunk, spec.padded_key, WIDE)
 
 
 @gluon.jit
@@ -124,7 +126,7 @@ def step_back(
     x: Inputs,
     p: Prepared,
     do: Rows,
-    dv: Rows,
+    scanned: ScanResults,
     out: InputGrads,
     d: Descriptions,
     spec: gl.constexpr,
@@ -143,7 +145,7 @@ def step_back(
     )
     copy_in(output_grad, d.o, chunk_box(do, s), signal)
     copy_in(v, d.v, chunk_box(x.v, s), signal)
-    copy_in(state, d.states, matrix_box(s), signal)
+    copy_in(state, d.states, state_box(s, spec, scanned.compact), signal)
     copy_in(scores, d.scores, matrix_box(s), signal)
     copy_in(inverse, d.inverse, matrix_box(s), signal)
     c = activate(x, s, 0, room.q, room.k, loaded, spec)
@@ -164,7 +166,7 @@ def step_back(
     grad = finish((finish_back(grad, carried, queries, keys, None, y, None, spec),), spec)[0]
     publish(spec)
 
-    copy_out(d.dv, chunk_box(dv, chunk_of(run, index, spec)), y.dv)
+    copy_out(d.dv, chunk_box(scanned.tokens, chunk_of(run, index, spec)), y.dv)
     q_pairs, k_pairs = start_product(y.do, transposed(y.v), spec), start_product(y.dv, transposed(y.v), spec)
     carried = column_sums(times(y.state, y.state_grad, LINES))
     pin()
@@ -200,9 +202,8 @@ def channel_backward(
     x: Inputs,
     p: Prepared,
     do: Rows,
-    dv: Rows,
     start: States,
-    end: States,
+    scanned: ScanResults,
     out: InputGrads,
     Q: Described,
     K: Described,
@@ -230,7 +231,7 @@ def channel_backward(
         note = note_down(run.span)
         while condition(left > 0, disable_licm=True):
             left -= 1
-            grad = step_back(grad, note, left, step, room, x, p, do, dv, out, d, spec)
+            grad = step_back(grad, note, left, step, room, x, p, do, scanned, out, d, spec)
             step += 1
-        leave(work, find_run(work, index, spec, BACK=True), end, 0, (grad,), spec)
+        leave(work, find_run(work, index, spec, BACK=True), scanned.end, 0, (grad,), spec)
         index += 1

@@ -13,7 +13,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fla.ops.kernels.configs import WIDE
 from fla.ops.kernels.gluon.tiles import SIDE, Shared, vector_layout
-from fla.ops.kernels.tiles import Rows, Span, row_offset
+from fla.ops.kernels.tiles import Rows, Span, row_offset, state_slot
 from fla.runtime.gluon import barrier, reinterpret, tma_load, tma_store
 from fla.runtime.recorder import Address
 
@@ -74,6 +74,13 @@ def chunk_box(x: Rows, s: Span) -> tuple:
 @gluon.jit
 def matrix_box(s: Span) -> tuple:
     return 0, s.chunk.to(gl.int32), 0, 0
+
+
+@gluon.jit
+def state_box(s: Span, spec: gl.constexpr, COMPACT: gl.constexpr) -> tuple:
+    """Past the end, if the state is a zero that is not kept."""
+    slot, kept = state_slot(s, spec, COMPACT)
+    return 0, gl.where(kept, slot.to(gl.int32), FAR), 0, 0
 
 
 @gluon.jit
@@ -138,9 +145,9 @@ def warm(at: gl.tensor) -> None:
 
 
 @gluon.jit
-def warm_part(x: gl.tensor, s: Span, size: gl.constexpr, most: gl.constexpr) -> None:
+def warm_part(x: gl.tensor, slot: gl.tensor, size: gl.constexpr, most: gl.constexpr) -> None:
     """A chunk's `size` numbers in a [slots,HV,...] tensor. `most` is a power of two that is no smaller."""
     if x is not None:
         grain: gl.constexpr = 512 // x.dtype.element_ty.primitive_bitwidth
         n = gl.arange(0, most // grain, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        warm(x + s.chunk * size + gl.minimum(n * grain, size - 1))
+        warm(x + slot * size + gl.minimum(n * grain, size - 1))

@@ -28,6 +28,7 @@ from fla.ops.kernels.gluon.fused.copies import (
     give,
     matrix_box,
     new_signals,
+    state_box,
     warm_part,
 )
 from fla.ops.kernels.gluon.fused.runs import enter, leave
@@ -53,8 +54,9 @@ from fla.ops.kernels.gluon.tiles import (
 )
 from fla.ops.kernels.grads import InputGrads
 from fla.ops.kernels.prepare import Prepared, load_norms
+from fla.ops.kernels.scan import ScanResults
 from fla.ops.kernels.schedule import Schedule, Work, count_runs, find_run
-from fla.ops.kernels.tiles import Rows, States, store_scalars
+from fla.ops.kernels.tiles import Rows, States, state_slot, store_scalars
 from fla.runtime.compiler import kernel
 from fla.runtime.gluon import barrier
 
@@ -68,6 +70,7 @@ THREADS = gl.constexpr(
         [64, 2, 4],
     )
 )
+MOVING = gl.constexpr(24)  # Registers a thread. With more, Triton 3.6 leaves the eight too few to overlap products.
 
 # A chunk's vectors, after the three factors
 DECAY, SUMS, Q_SIZE, K_SIZE, BETA, TO_END, Q_SQUARE, BY_RAW, BY_A_LOG, BY_BETA = map(gl.constexpr, range(3, 13))
@@ -216,7 +219,7 @@ def bring_keys(
     work: Work,
     x: Inputs,
     p: Prepared,
-    states: gl.tensor,
+    scanned: ScanResults,
     d: Descriptions,
     t: Tiles,
     signals: Signals,
@@ -256,7 +259,7 @@ def bring_keys(
                 vector(f, n).store(vectors[n])
             barrier()
             give(signals.keys_in, step)
-            warm_part(states, s, spec.V * spec.K, WIDE * WIDE)
+            warm_part(scanned.states, state_slot(s, spec, scanned.compact)[0], spec.V * spec.K, WIDE * WIDE)
             step += 1
 
 
@@ -265,7 +268,7 @@ def bring_values(
     work: Work,
     v: Rows,
     do: Rows,
-    dv: Rows,
+    scanned: ScanResults,
     d: Descriptions,
     t: Tiles,
     signals: Signals,
@@ -281,10 +284,10 @@ def bring_values(
             await_copies_out()
             await_room(signals.summed, step)
             copy_in(t.y.do, d.o, chunk_box(do, s), signal)
-            copy_in(t.y.state, d.states, matrix_box(s), signal)
+            copy_in(t.y.state, d.states, state_box(s, spec, scanned.compact), signal)
             copy_in(t.y.v, d.v, chunk_box(v, s), signal)
             await_signal(signals.scanned, step)
-            copy_out(d.dv, chunk_box(dv, s), t.y.dv)
+            copy_out(d.dv, chunk_box(scanned.tokens, s), t.y.dv)
             step += 1
     await_copies_out()
 
@@ -326,10 +329,8 @@ def head_backward(
     x: Inputs,
     p: Prepared,
     do: Rows,
-    dv: Rows,
-    states: gl.tensor,
     start: States,
-    end: States,
+    scanned: ScanResults,
     out: InputGrads,
     Q: Described,
     K: Described,
@@ -372,11 +373,11 @@ def head_backward(
     signals = Signals(new_signals(2, 2), new_signals(1), new_signals(1), new_signals(1), new_signals(2), new_signals(2))
     gl.warp_specialize(
         [
-            (differentiate, (work, start, end, t, parts, signals, spec)),
-            (bring_keys, (work, x, p, states, d, t, signals, spec)),
-            (bring_values, (work, x.v, do, dv, d, t, signals, spec)),
+            (differentiate, (work, start, scanned.end, t, parts, signals, spec)),
+            (bring_keys, (work, x, p, scanned, d, t, signals, spec)),
+            (bring_values, (work, x.v, do, scanned, d, t, signals, spec)),
             (send_grads, (work, out, d, t, parts, signals, spec)),
         ],
         [1, 1, 1],
-        [24, 24, 24],
+        [MOVING, MOVING, MOVING],
     )

@@ -1,7 +1,7 @@
 """Prepare and the forward scan in one kernel, for one decay a head. Only a backward needs more than O to reach memory.
 
-Eight warps scan a chunk while four prepare the next. Three more, one for each job, bring the keys with their gates,
-bring the values, and send off the results.
+Eight warps scan a chunk, half of the values in each four, while four more find the next chunk's Aqw and Y. Three more,
+one for each job, bring the keys with their gates, bring the values, and send off the results.
 """
 
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from fla.ops.kernels.gluon.fused.copies import (
     give,
     matrix_box,
     new_signals,
+    state_box,
 )
 from fla.ops.kernels.gluon.fused.runs import enter, leave
 from fla.ops.kernels.gluon.inverse import invert
@@ -48,12 +49,14 @@ from fla.ops.kernels.gluon.tiles import (
     vector,
 )
 from fla.ops.kernels.prepare import Prepared, store_factors, store_norms
+from fla.ops.kernels.scan import ScanResults
 from fla.ops.kernels.schedule import Schedule, Work, count_chunks, count_runs, find_run
 from fla.ops.kernels.tiles import Rows, States, advance
 from fla.runtime.compiler import kernel
 from fla.runtime.gluon import barrier
 
 KEYS = gl.constexpr(3)  # Chunks of q and k: one on its way, one being prepared, and one being scanned
+SCANNING, PREPARING, MOVING = map(gl.constexpr, (184, 120, 24))  # Registers a thread
 
 # A chunk's vectors
 SUMS, FROM_START, TO_END, BETA, Q_NORM, K_NORM, W_NORM, TO_QG, TO_KG, TO_WD = map(gl.constexpr, range(10))
@@ -241,7 +244,7 @@ def bring_values(work: Work, v: Rows, d: Descriptions, t: Tiles, signals: Signal
 def send_results(
     work: Work,
     p: Prepared,
-    o: Rows,
+    out: ScanResults,
     d: Descriptions,
     t: Tiles,
     signals: Signals,
@@ -258,16 +261,16 @@ def send_results(
                 copy_out(d.inverse, matrix_box(s), tile_at(t.inverse, step))
                 factors = vector(f, TO_QG).load(LONE), vector(f, TO_KG).load(LONE), vector(f, TO_WD).load(LONE)
                 store_factors(p, s, tokens, factors[0], factors[1], factors[2])
-                decays = vector(tile_at(t.vectors, step), FROM_START).load(LONE)
+                decays = vector(f, FROM_START).load(LONE)
                 gl.store(p.decay + s.chunk + 0 * tokens, decays, tokens == SIDE - 1)
                 store_norms(p, s, tokens, vector(f, Q_NORM).load(LONE), vector(f, K_NORM).load(LONE))
             if d.states is not None:
                 await_signal(signals.stored, step)
-                copy_out(d.states, matrix_box(s), t.state)
+                copy_out(d.states, state_box(s, spec, out.compact), t.state)
                 await_copies_out()
                 give(signals.kept, step)
             await_signal(signals.done, step)
-            copy_out(d.o, chunk_box(o, s), tile_at(t.v, step))
+            copy_out(d.o, chunk_box(out.tokens, s), tile_at(t.v, step))
             await_copies_out()
             barrier()
             give(signals.sent, step)
@@ -278,9 +281,8 @@ def send_results(
 def head_forward(
     x: Inputs,
     p: Prepared,
-    o: Rows,
     start: States,
-    end: States,
+    out: ScanResults,
     Q: Described,
     K: Described,
     V: Described,
@@ -319,13 +321,13 @@ def head_forward(
     states: gl.constexpr = S is not None
     gl.warp_specialize(
         [
-            (scan_runs, (work, start, end, x.scale, t, signals, spec, 0, states)),
-            (scan_runs, (work, start, end, x.scale, t, signals, spec, 1, states)),
+            (scan_runs, (work, start, out.end, x.scale, t, signals, spec, 0, states)),
+            (scan_runs, (work, start, out.end, x.scale, t, signals, spec, 1, states)),
             (prepare_runs, (work, x.scale, t, signals, spec)),
             (bring_keys, (work, x, d, t, signals, spec)),
             (bring_values, (work, x.v, d, t, signals, spec)),
-            (send_results, (work, p, o, d, t, signals, spec)),
+            (send_results, (work, p, out, d, t, signals, spec)),
         ],
         [4, 4, 1, 1, 1],
-        [184, 120, 24, 24, 24],
+        [SCANNING, PREPARING, MOVING, MOVING, MOVING],
     )
