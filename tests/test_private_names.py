@@ -36,6 +36,7 @@ OTHERS = {
     "torch.nn.modules.module": """Module._apply Module._load_from_state_dict
         _global_backward_hooks _global_backward_pre_hooks
         _global_forward_hooks _global_forward_pre_hooks""",
+    "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
     "torch.utils._python_dispatch": "TorchDispatchMode",
     "transformers:GenerationMixin": """_assisted_decoding _prefill _prepare_cache_for_generation
         _prepare_generation_config _sample _prepare_position_ids_for_generation""",
@@ -55,7 +56,6 @@ WITH_CUDA = {
 IN_THE_SOURCE_OF = {
     "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules
         _parameters _compiled_call_impl""",
-    "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
     "bz2": "_buffer",
     "_compression": "_trailing_error",
     "accelerate.hooks": "_hf_hook _old_forward",

@@ -89,7 +89,7 @@ def check_chunk(
 def choose_saved(x: Tensors, rule: Rule, options: Options, disable_recompute: bool) -> Options:
     """Chosen before the op, so that a compiled graph's cache key holds it.
 
-    Under checkpointing only one block at a time holds what it saves, so it saves all that it can.
+    Checkpointing lets only one block at a time hold what it saves, so there a call saves all that it can.
     """
     if options.impl != Impl.FUSED:
         return options

@@ -196,12 +196,23 @@ def input_grads(held: Kept, rule: Rule, options: Options, grads: Sequence[Tensor
     return spread(chunk_backward(*held.x, *rule, *options, held.o, saved, grads[0], dfinal), held.x, rule, options)
 
 
-def step_grads(ctx: Any, grads: Sequence[Tensor | None]) -> Grads:
-    """The step kernel keeps nothing, so its gradients come from the chunked forward and backward."""
-    held, again = Kept(kept(ctx), None, Saved()), ctx.options._replace(output_final_state=False)
+def grads_from_inputs(x: Tensors, rule: Rule, options: Options, grads: Sequence[Tensor | None]) -> Grads:
+    """For a forward that has kept nothing else. The kernels run the chunked forward first."""
+    held, again = Kept(x, None, Saved()), options._replace(output_final_state=False, fills_saved=True)
     if again.impl == Impl.FUSED:
-        held = to_keep(held.x, ctx.rule, again, named(chunk(*held.x, *ctx.rule, *again), again))
-    return input_grads(held, ctx.rule, ctx.options, grads)
+        held = to_keep(x, rule, again, named(chunk(*x, *rule, *again), again))
+    return input_grads(held, rule, options, grads)
+
+
+def chunk_grads(ctx: Any, grads: Sequence[Tensor | None]) -> Grads:
+    """A graph that was exported without gradients can still be differentiated."""
+    if ctx.options.fills_saved:
+        return input_grads(kept(ctx), ctx.rule, ctx.options, grads)
+    return grads_from_inputs(kept(ctx).x, ctx.rule, ctx.options, grads)
+
+
+def step_grads(ctx: Any, grads: Sequence[Tensor | None]) -> Grads:
+    return grads_from_inputs(kept(ctx), ctx.rule, ctx.options, grads)
 
 
 def gate_grads(ctx: Any, grads: Sequence[Tensor]) -> Grads:
@@ -209,9 +220,7 @@ def gate_grads(ctx: Any, grads: Sequence[Tensor]) -> Grads:
     return spread(gate_backward(*x, *ctx.options, grads[0]), x, ctx.options)
 
 
-chunk.register_autograd(
-    lambda ctx, grads: input_grads(kept(ctx), ctx.rule, ctx.options, grads), setup_context=save_chunk
-)
+chunk.register_autograd(chunk_grads, setup_context=save_chunk)
 step.register_autograd(step_grads, setup_context=save_step)
 gate.register_autograd(gate_grads, setup_context=save_gate)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from fla.runtime import card
 from tests.ops.cases import DEVICE, LAYOUTS, TOKENS, assert_matches, assert_same_bits, draw, floats, op, results
 from tests.ops.conftest import checked, choose_kernels, spy_on_launches
 from tests.ops.test_compile import assert_compiles
-from tests.ops.test_plan import Broken
+from tests.ops.test_plan import Broken, break_kernel
 from tests.ranks import LENGTHY
 
 plan = pytest.importorskip("fla.ops.kernels.plan")
@@ -103,9 +104,43 @@ def test_the_stages_take_over_if_one_fails(rule, kernel, monkeypatch):
     fused = types.SimpleNamespace(**vars(fast.fused) | {kernel: Broken()})
     monkeypatch.setattr(plan, "load_gluon", lambda: types.SimpleNamespace(**vars(fast) | {"fused": fused}))
     monkeypatch.setattr(plan.compiler, "RELEASE", "99.0.0")
-    with pytest.warns(UserWarning, match="unfused kernels"):
+    with pytest.warns(UserWarning, match="no fused kernels"):
         assert_matches(op(rule, impl="fused"), lasting(rule, T=70, raw=True))
     assert plan.failures.keys() == {"fused"}
+
+
+def test_a_prepare_that_fails_takes_kdas_fused_kernels_with_it(monkeypatch):
+    fuse(monkeypatch, multiprocessors=1)
+    break_kernel("channel_prepare", "99.0.0", monkeypatch)
+    with pytest.warns(UserWarning, match="plain Triton kernels for prepare"):
+        assert_matches(op("kda", impl="fused"), lasting("kda", T=70))
+
+
+def test_running_out_of_memory_is_no_failure_to_compile(monkeypatch):
+    fuse(monkeypatch, multiprocessors=3)
+    monkeypatch.setattr(plan.compiler, "RELEASE", "99.0.0")
+    monkeypatch.setattr("fla.ops.kernels.fused.like", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        op("gdn", impl="fused")(**lasting("gdn", T=70))
+    assert not plan.failures
+
+
+def test_a_graph_that_was_exported_without_gradients_gives_them(monkeypatch):
+    fuse(monkeypatch, multiprocessors=1)
+
+    class Call(torch.nn.Module):
+        def forward(self, x):
+            return op("gdn", impl="fused")(**x)
+
+    x = lasting("gdn", T=70)
+    exported = torch.export.export(Call(), (x,)).module()
+    assert_matches(lambda **given: exported(given), x)
+
+
+def test_offsets_of_no_document(monkeypatch):
+    fuse(monkeypatch, multiprocessors=2)
+    found = results(op("gdn", impl="fused"), lasting("gdn", T=130, offsets=[0]))
+    assert not any(y.any() for y in found.values()) and found["dq"].shape[1] == 130
 
 
 @pytest.mark.parametrize(

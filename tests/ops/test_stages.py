@@ -16,6 +16,8 @@ from tests.ops.cases import RULES, TOKENS, draw, error, expected, upstream
 from tests.ops.conftest import checked, choose_kernels
 
 kernels = pytest.importorskip("fla.ops.kernels.chunk")
+from fla.ops.kernels.grads import Scanned  # noqa: E402
+from fla.ops.kernels.scan import ScanResults  # noqa: E402
 from fla.ops.kernels.stages import Segments  # noqa: E402
 from fla.ops.kernels.tiles import rows, states  # noqa: E402
 
@@ -54,11 +56,16 @@ def run(rule, layout):
     if options.split_size:
         call.chain(call.maps(call.saved.transitions), call.segments, start, call.saved.starts, end, back=False)
         start, end = states(call.saved.starts), None
-    got.p, chunk_states = call.prepared, call.new_chunk_states()
-    call.scan(start, kernels.ScanResults(end, rows(got.o)))
-    call.scan(start, kernels.ScanResults(states=chunk_states, errors=rows(errors)))
-    state_grads = kernels.scan_back(call, rows(do), final_grad, got.initial_grad, rows(got.dv))
-    got.y = kernels.Scanned(rows(got.o), rows(do), rows(got.dv), rows(errors), chunk_states, state_grads)
+    got.p, chunk_states = call.prepared(), call.new_chunk_states()
+    call.scan(start, ScanResults(end, rows(got.o)))
+    call.scan(start, ScanResults(states=chunk_states, errors=rows(errors)))
+    start, end = states(final_grad, v_first=False), states(got.initial_grad, v_first=False)
+    if options.split_size:
+        starts = call.new_segment_states()
+        call.chain(call.maps(call.saved.transitions, rows(do)), call.segments, start, starts, end, back=True)
+        start, end = states(starts), None
+    call.scan(start, ScanResults(end, rows(got.dv), state_grads := call.new_chunk_states()), rows(do))
+    got.y = Scanned(rows(got.o), rows(do), rows(got.dv), rows(errors), chunk_states, state_grads)
     return got, want, a, a.chunking.slots
 
 
@@ -173,5 +180,5 @@ def test_maps_chain_and_scan_run_apart(rule):
         )
 
         for call, state, cut, dy in zip(calls, starts.split(1), cuts, grads, strict=True):
-            call.scan(states(state), kernels.ScanResults(tokens=rows(out[:, cut])), dy if dy is None else rows(dy))
+            call.scan(states(state), ScanResults(tokens=rows(out[:, cut])), dy if dy is None else rows(dy))
         assert_alike("dense", tokens=(out * given.get("w", 1) if back else out, want[tokens]))

@@ -17,11 +17,11 @@ from fla.runtime.replay import launch
 
 def forward(run: Stages, start: States | None, out: ScanResults) -> bool:
     """Whether a fused kernel has done the forward's work."""
+    if run.plan.fused_forward is not None and run.spec.per_channel:
+        run.prepare(scores=True)  # If that fails to compile, the plan changes.
     if (stage := run.plan.fused_forward) is None:
         return False
     x, saved = run.inputs, run.saved if run.options.fills_saved else Saved()
-    if run.spec.per_channel:
-        run.prepare(scores=True)
     with run.trying("fused"):
         programs, *work = share_out(run, start, out.end, None)
         args: tuple = start, out

@@ -195,7 +195,7 @@ def trying_gluon(*stages: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not stages:
+        if not stages or isinstance(error, torch.OutOfMemoryError):
             raise
         if compiler.RELEASE in compiler.CHECKED_RELEASES:  # A build from source may carry such a number.
             error.add_note("This was in one of fla's Gluon kernels. FLA_GLUON=0 runs its plain Triton kernels instead.")
@@ -207,9 +207,10 @@ def trying_gluon(*stages: str) -> Iterator[None]:
         failures.update(dict.fromkeys(stages, reason))
         forget_recordings()
         if first:
-            instead = "unfused kernels" if stages == ("fused",) else f"plain Triton kernels for {', '.join(stages)}"
+            others = "no fused kernels, and " if stages == ("fused",) else ""
+            failed = "any" if others else f"{', '.join(stages)} and any other"
             warnings.warn(
-                f"fla runs its {instead}, and plain Triton for any other stage that fails, because {reason}. The "
+                f"fla runs {others}its plain Triton kernels for {failed} stage that fails, because {reason}. The "
                 "chunked ops may then take several times as long. The Gluon kernels work on Triton "
                 f"{', '.join(compiler.CHECKED_RELEASES)}",
                 stacklevel=1,
