@@ -137,6 +137,17 @@ def test_gluon_with_fused_activations_and_grouped_heads(group, rule, split_size,
     assert_ranks_match(chunked(rule, "fused_chunk", impl="fused", split_size=split_size), x, context)
 
 
+@pytest.mark.parametrize("split_size", [pytest.param(size, marks=LENGTHY) for size in (0, 64)])
+@pytest.mark.parametrize("rule", ["kda", "gdn"])
+@with_ranks(2)
+@on_ranks
+def test_the_fused_backward(group, rule, split_size, monkeypatch):
+    choose_kernels("fused", monkeypatch)
+    context, offsets = context_of(group, "ending one token after a seam", 140)
+    x = lasting(rule, offsets, H=1, K=128, V=128, raw=True)
+    assert_ranks_match(chunked(rule, impl="fused", split_size=split_size), x, context)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("documents", ["one across all ranks", "empty ones"])
 @every_rule

@@ -142,7 +142,7 @@ def test_score_grads(rule, layout):
 def test_grads(rule, layout):
     got, want, a, _ = run(rule, layout)
     grads = reference.gradients(a, want.p, want.states, want.state_grads, want.errors, want.do, want.dv)
-    pairs = zip(Tensors._fields, got.call.totals(got.call.gradients(got.y), rows(got.dv.clone())), grads, strict=True)
+    pairs = zip(Tensors._fields, got.call.totals(got.call.chunk_grads(got.y), rows(got.dv.clone())), grads, strict=True)
     assert_alike(layout, **{name: (ours, theirs) for name, ours, theirs in pairs if theirs is not None})
 
 
