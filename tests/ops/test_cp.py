@@ -144,7 +144,7 @@ def test_gluon_with_fused_activations_and_grouped_heads(group, rule, split_size,
 def test_the_fused_backward(group, rule, split_size, monkeypatch):
     choose_kernels("fused", monkeypatch)
     context, offsets = context_of(group, "ending one token after a seam", 140)
-    x = lasting(rule, offsets, H=1, K=128, V=128, raw=True)
+    x = lasting(rule, offsets, H=1, HV=2, K=128, V=128, raw=True)
     assert_ranks_match(chunked(rule, impl="fused", split_size=split_size), x, context)
 
 
