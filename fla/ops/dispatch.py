@@ -96,12 +96,12 @@ def choose_saved(x: Tensors, rule: Rule, options: Options, disable_recompute: bo
     checkpointed = None if torch.compiler.is_compiling() else checkpoint_pass()
     if checkpointed == "first" and is_eager(x.q):  # Selective checkpointing may keep the dispatcher's results.
         options = options._replace(fills_saved=False)
-    if fuses_backward(x, rule, options, fused_at_once):
-        return options._replace(saves_states=True)
     if not (disable_recompute or checkpointed):
-        return options
-    operands = not scans_wide(x, rule, options, wide_scans_at_once)
-    return options._replace(saves_states=True, saves_all=True, saves_operands=operands)
+        return options._replace(saves_states=fuses_backward(x, rule, options, fused_at_once))
+    wide = scans_wide(x, rule, options, wide_scans_at_once)  # With E kept too, those beat the fused kernels.
+    if not wide and fuses_backward(x, rule, options, fused_at_once):
+        return options._replace(saves_states=True)
+    return options._replace(saves_states=True, saves_all=True, saves_operands=not wide)
 
 
 def chunk(rule: Rule, given: Tensors, common: Common, chunks: Chunks) -> ChunkResult:

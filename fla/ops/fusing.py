@@ -34,7 +34,7 @@ def forward_pays(x: Tensors, options: Options, programs: int) -> bool:
 def fuses_backward(x: Tensors, rule: Rule, options: Options, at_once: Callable[..., int]) -> bool:
     """`at_once` is the kernels' `fused_at_once`."""
     (B, T, HV, _), (C, K, V) = x.v.shape, map(index, (options.chunk_size, x.k.shape[3], x.v.shape[3]))
-    if rule.erase != "beta" or x.g.dtype == torch.float64 or x.sequences == 0:
+    if rule.erase != "beta" or x.g.dtype == torch.float64 or x.sequences == 0 or options.saves_all:
         return False
     programs = at_once(x.v.device, x.v.dtype, C, K, V)
     if not (programs > 0 and backward_pays(x, options, programs) and 0 < B * T * HV * max(K, V) < REACH):
@@ -43,8 +43,5 @@ def fuses_backward(x: Tensors, rule: Rule, options: Options, at_once: Callable[.
 
 
 def fuses_forward(x: Tensors, options: Options, programs: int) -> bool:
-    """For a call whose backward is fused. Maps need all chunks prepared before the scan.
-
-    A graph that was compiled for another card may ask for `saves_all`.
-    """
-    return not (options.split_size or options.group_name or options.saves_all) and forward_pays(x, options, programs)
+    """For a call whose backward is fused. Maps need all chunks prepared before the scan."""
+    return not (options.split_size or options.group_name) and forward_pays(x, options, programs)

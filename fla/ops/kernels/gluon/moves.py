@@ -72,10 +72,11 @@ def fetch(x: Rows, s: Span, first: gl.tensor, columns: gl.constexpr) -> Shared:
 @gluon.jit
 def load_gates(x: Inputs, s: Span, first: gl.tensor, columns: gl.constexpr, spec: gl.constexpr) -> tuple:
     """`load_gate` for a decay per channel."""
+    is_narrow: gl.constexpr = x.g.data.dtype.element_ty.primitive_bitwidth == 16  # Else a thread's two loads share L1.
     at, live = tokens_at(x.g, s, first, columns)
     d = first + column_index(lines_layout(columns, gl.num_warps()), columns)[None, :]
     gate = load_parameters(x.gate, s.head, bias_index(s.head, d, spec))
-    return gl.load(at, live, 0.0, cache_modifier=".cg"), gate, live
+    return gl.load(at, live, 0.0, cache_modifier=".cg" if spec.fused and is_narrow else ""), gate, live
 
 
 @gluon.jit
