@@ -75,14 +75,15 @@ def chunk_forward(x: Tensors, rule: Rule, options: Options) -> Results:
     run = Stages(x, rule, options, saved)
     o, final_state = like(x.v), new_state(x, options) if options.output_final_state else None
     chunk_states = run.new_chunk_states().zero_() if options.output_states else None
-    start, end = states(x.initial_state, options.state_v_first), states(final_state, options.state_v_first)
+    start = states(x.initial_state, options.state_v_first)
+    out = run.forward_results(states(final_state, options.state_v_first), o, chunk_states)
 
-    if not fused.forward(run, start, run.forward_results(end, o, chunk_states)):
+    if not fused.forward(run, start, out):
         run.prepare(scores=True)
         if options.split_size:
-            run.chain(run.maps(saved.transitions), run.segments, start, saved.starts, end, back=False)
-            start, end = states(saved.starts), None
-        run.scan(start, run.forward_results(end, o, chunk_states))
+            run.chain(run.maps(saved.transitions), run.segments, start, saved.starts, out.end, back=False)
+            start, out = states(saved.starts), out._replace(end=None)
+        run.scan(start, out)
     zero_tails(x.cu_seqlens, o)
     return Results(o, final_state, chunk_states, saved)
 
@@ -97,22 +98,20 @@ def chunk_backward(
     output_grad, dv = run.rows(do), rows(like(x.v))
     dinitial = None if x.initial_state is None else like(x.initial_state)
 
-    first = states(run.saved.starts) if options.split_size else states(x.initial_state, options.state_v_first)
     start, end = states(dfinal, options.state_v_first), states(dinitial, options.state_v_first)
-    run.recall(first)
+    run.recall()
     if options.split_size:
         starts = run.new_segment_states()
         run.chain(run.maps(run.saved.transitions, output_grad), run.segments, start, starts, end, back=True)
         start, end = states(starts), None
-    return run.totals(differentiate(run, first, start, end, o, output_grad, dv), dv)._replace(initial_state=dinitial)
+    return run.totals(differentiate(run, start, end, o, output_grad, dv), dv)._replace(initial_state=dinitial)
 
 
 def differentiate(
-    run: Stages, first: States | None, start: States | None, end: States | None, o: Tensor | None, do: Rows, dv: Rows
+    run: Stages, start: States | None, end: States | None, o: Tensor | None, do: Rows, dv: Rows
 ) -> InputGrads:
-    """After `recall`, which had the states `first`: take their gradients from `start` to `end`, and find all others."""
+    """After `recall`: take the states' gradients from `start` to `end`, and find all others."""
     if (parts := fused.backward(run, start, end, do, dv)) is not None:
         return parts
-    if run.spec.delta and run.saved.errors is None:  # The fused kernel has failed to compile.
-        run.recall(first)
+    run.recall()  # The stages need E too, if they stand in for a fused kernel that has failed to compile.
     return run.scan_gradients(start, end, o, do, dv)

@@ -80,9 +80,11 @@ def share_out(run: Stages, start: States | None, end: States | None, do: Rows | 
 def run_up(run: Stages, start: States | None, do: Rows | None, programs: int, abreast: int, work: tuple) -> None:
     """Run-ups are the stages' narrow scans, which are the quickest from one chunk to the next."""
     spec, fast, decayed = run.spec, plan.load_gluon().fused, run.decayed
-    if decayed is None if spec.per_channel else do is None:
-        decayed, each = run.new_decayed() if spec.per_channel else None, configs.RUN_UP_PREPARERS
-        args = run.inputs, run.prepared(decayed), *work
+    # KDA's lack Qg, Kg and Wd unless a stage has stored them. GDN's forward has prepared nothing yet.
+    unprepared = decayed is None if spec.per_channel else do is None
+    if unprepared:
+        decayed = run.new_decayed() if spec.per_channel else None
+        args, each = (run.inputs, run.prepared(decayed), *work), configs.RUN_UP_PREPARERS
         launch(fast.prepare_run_ups, programs * each, *args, EACH=each, BACK=do is not None, maxnreg=168)
     args = run.inputs, run.prepared(decayed), do, start, *work
     launch(fast.run_up, programs * spec.value_blocks.value, *args, ABREAST=abreast, **configs.ALL_REGISTERS)

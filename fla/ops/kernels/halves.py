@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fla.ops.inputs import Maps, Options, Results, Saved, Tensors
 from fla.ops.kernels.chunk import differentiate, new_saved, restore
-from fla.ops.kernels.stages import Segments, Stages, decayed_rows
-from fla.ops.kernels.tiles import Rows, States, like, rows, states
+from fla.ops.kernels.stages import Segments, Stages, among_zeros, decayed_rows
+from fla.ops.kernels.tiles import Rows, like, rows, states
 from fla.ops.rules import Rule
 from fla.runtime.replay import replayed
 
@@ -50,7 +50,7 @@ def finish_forward(x: Tensors, rule: Rule, options: Options, found: list[Found],
 def begin_backward(x: Tensors, rule: Rule, options: Options, saved: list[Saved], do: Tensor) -> tuple[Maps, Found]:
     """The first sequence's map, for the state's gradient."""
     run = Stages(x, rule, options, restore(saved.pop()))
-    run.recall(first_states(run))
+    run.recall()
 
     transitions = run.saved.transitions
     if not options.split_size and x.sequences > 1:  # They are another sequence's, and the first ends on this rank.
@@ -69,13 +69,7 @@ def finish_backward(
     if options.split_size:
         run.chain(rest.maps, run.segments, states(start), starts := run.new_segment_states(), None, back=True)
         start = starts
-    return run.totals(differentiate(run, first_states(run), states(start), None, o, output_grad, dv), dv)
-
-
-def first_states(run: Stages) -> States | None:
-    """Those that the forward's scans began with."""
-    saved = run.saved
-    return states(saved.starts if run.options.split_size else among_zeros(saved.handed, run.x.sequences, back=False))
+    return run.totals(differentiate(run, states(start), None, o, output_grad, dv), dv)
 
 
 def find_maps(run: Stages, transitions: Tensor, do: Rows | None = None) -> tuple[Maps, Found]:
@@ -111,8 +105,3 @@ def compose(run: Stages, maps: Maps, back: bool) -> Maps:
 def chain_ranks(run: Stages, maps: Maps, end: Tensor, back: bool) -> None:
     """Fill `end` with what the ranks' maps make of a state of zeros. Each rank is a segment of one token."""
     run.chain(maps, Segments(None, 1, len(maps.shifts), 1), None, like(maps.shifts), states(end), back)
-
-
-def among_zeros(state: Tensor, N: int, back: bool) -> Tensor:
-    """States for N sequences: this one for the first or, `back`, the last, and zeros for the others."""
-    return state if N == 1 else F.pad(state, (0,) * 6 + ((N - 1, 0) if back else (0, N - 1)))

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.fusing import REACH
@@ -138,12 +139,20 @@ class Stages:
             end, rows(o), chunk_states if saved.states is None else saved.states, errors, compact=self.compact
         )
 
-    def recall(self, start: States | None) -> None:
+    def first_states(self) -> States | None:
+        """Those that the forward's scans began with."""
+        if self.options.split_size:
+            return states(self.saved.starts)
+        if self.options.group_name:
+            return states(among_zeros(self.saved.handed, self.x.sequences, back=False))
+        return states(self.x.initial_state, self.options.state_v_first)
+
+    def recall(self) -> None:
         """The backward's first stage: find what the forward has not kept, of each chunk's state and E."""
         saved, needs_errors = self.saved, self.spec.delta and self.plan.fused_backward is None
         if saved.states is None or (needs_errors and saved.errors is None):
             found = ScanResults(states=self.new_chunk_states(), errors=rows(like(self.x.v)) if needs_errors else None)
-            self.scan(start, found)
+            self.scan(self.first_states(), found)
             self.saved = saved._replace(states=found.states, errors=found.errors.data if needs_errors else None)
 
     def maps(self, transitions: Tensor, do: Rows | None = None) -> Maps:
@@ -222,6 +231,11 @@ class Stages:
         zero_tails(x.cu_seqlens, *grads, dw)
         totals = sum_parts(grads, (x.q, x.k, x.v, x.g, x.beta))
         return Tensors(*totals, *parameter_grads(x, out.gate))._replace(w=dw).shaped_like(self.given)
+
+
+def among_zeros(state: Tensor, N: int, back: bool) -> Tensor:
+    """States for N sequences: this one for the first or, `back`, the last, and zeros for the others."""
+    return state if N == 1 else F.pad(state, (0,) * 6 + ((N - 1, 0) if back else (0, N - 1)))
 
 
 def within_reach(x: Tensor) -> Tensor:
