@@ -1,4 +1,4 @@
-"""Run a test's body on real ranks over gloo. Where there is a GPU they share it, which NCCL would refuse."""
+"""Run a test's body on real ranks over gloo or, where there is a GPU, over NCCL on that one GPU."""
 
 import contextlib
 import functools
@@ -16,7 +16,6 @@ import filelock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from fla.ops.cp import build_cp_context
 from fla.runtime import replay
@@ -102,20 +101,18 @@ class Ranks:
         self.processes, self.pipes = [], []
 
 
-def gathered_on_the_host(x, full_tensor=DTensor.full_tensor):
-    """gloo lacks, on a GPU, the coalesced all-gather with which a DTensor joins its shards."""
-    if not x.placements[0].is_shard():
-        return full_tensor(x)
-    dist.all_gather_object(shards := [None] * x.device_mesh.size(), x.to_local().cpu())
-    return torch.cat(shards).to(x.device)
+def as_own_host(rank):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk over the loopback."""
+    one_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": one_gpu}
 
 
-def share_the_gpu(folder):
+def share_the_gpu(folder, rank):
     """The ranks compile in turns, so that all but the first find a kernel in Triton's cache."""
     import triton.compiler
 
     triton.compiler.compile = filelock.FileLock(f"{folder}/compiling")(triton.compiler.compile)
-    DTensor.full_tensor = gathered_on_the_host
+    os.environ.update(as_own_host(rank))
     torch.cuda.init()  # A device mesh would otherwise choose a GPU for each rank.
 
 
@@ -123,8 +120,9 @@ def serve(rank, world, pipe, folder, kernels, record):
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(not ON_GPU)  # New tensors then start as NaN.
     if ON_GPU:
-        share_the_gpu(folder)
-    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", world), rank=rank, world_size=world)
+        share_the_gpu(folder, rank)
+    store = dist.FileStore(f"{folder}/store", world)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if ON_GPU else "gloo", store=store, rank=rank, world_size=world)
     groups = {size: dist.new_group(list(range(size))) for size in range(1, world + 1)}
     while True:
         size, module, name, arguments = pipe.recv()

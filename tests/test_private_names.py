@@ -26,7 +26,8 @@ TRITON = {
 }
 OTHERS = {
     "sys": "_getframe",
-    "torch": "Tensor._version _assert_async _foreach_add_ _foreach_copy_ _foreach_mul ops.aten.add.Tensor._schema",
+    "torch": """Tensor._version Tensor._post_accumulate_grad_hooks _assert_async _foreach_add_ _foreach_copy_
+        _foreach_mul _foreach_zero_ ops.aten.add.Tensor._schema""",
     "torch._C": """_are_functorch_transforms_active _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack
         _autograd._get_current_graph_task_keep_graph _current_graph_task_id _get_fp32_precision_getter""",
     "torch._C._dynamo.guards": "_empty_strided_cpu _empty_strided_cuda",

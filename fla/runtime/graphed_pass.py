@@ -38,8 +38,8 @@ class Within(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, function: Callable[[], None]) -> None:
-        function()
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
 class GraphedPass:

@@ -21,8 +21,8 @@ CAPTURING = threading.RLock()
 class GraphRunner:
     """Captures a graph for each set of input shapes. They share memory, so a result is good only until the next call.
 
-    A runner that `trains` runs its first call as it is, because cuBLAS sets itself up for the backward's thread, which
-    a graph cannot hold. `advice` is added to a capture's error.
+    A runner that `trains` begins with a small backward pass, because cuBLAS sets itself up for that thread, which a
+    graph cannot hold. `advice` is added to a capture's error.
 
     Only captures run on a runner's stream. So cuBLAS's workspace for that stream, which torch may free at any time, is
     in the graphs' own pool.
@@ -41,9 +41,6 @@ class GraphRunner:
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
         key = key, *((name, x.shape) for name, x in tensors.items())
         with torch.cuda.device(self._device):
-            if self._is_cold:
-                self._is_cold = False
-                return function(**inputs)
             if key not in self._graphs:
                 buffers = {name: torch.empty_like(x) for name, x in tensors.items()}
                 graph, result = self.capture(functools.partial(function, **inputs | buffers))
@@ -53,6 +50,12 @@ class GraphRunner:
                 buffer.copy_(tensors[name])
             graph.replay()
         return result
+
+    def reset(self) -> None:
+        """Free the graphs now, whatever still refers to this runner."""
+        for graph, _, _ in self._graphs.values():
+            graph.reset()
+        self._graphs, self._last = {}, None
 
     def capture(self, function: Callable[[], Any]) -> tuple[Any, Any]:
         """The graph and its result. `torch.cuda.graph` would always wait for the device, and not survive a failure."""
@@ -105,3 +108,8 @@ def write_all(targets: Sequence[Tensor], sources: Sequence[Tensor], adds: bool) 
     for dtype in dict.fromkeys(source.dtype for source in sources):
         chosen = [index for index, source in enumerate(sources) if source.dtype == dtype]
         write([targets[index] for index in chosen], [sources[index] for index in chosen])
+
+
+def zero_all(tensors: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)

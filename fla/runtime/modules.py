@@ -4,7 +4,7 @@ Only the work of unmodified modules is fused with their neighbours' or replayed.
 """
 
 import weakref
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from itertools import chain
 from operator import attrgetter, is_
 from types import FunctionType
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as everywhere
 
 ORDINARY = (nn.Parameter, type(None), Tensor)  # Not quantized or sharded
+PARAMETER_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 COMPILED = "_compiled_call_impl"  # What `module.compile()` sets
 
 
@@ -40,6 +41,20 @@ def has_working_hooks(module: nn.Module) -> bool:
     twin = shallow_copy(module)
     twin._forward_hooks = {key: x for key, x in module._forward_hooks.items() if not is_idle(x)}
     return has_hooks(twin) or vars(module).get(COMPILED) is not None
+
+
+def hooks_on(parameters: Iterable[Tensor]) -> list[dict]:
+    return list(filter(None, chain.from_iterable(map(PARAMETER_HOOKS, parameters))))
+
+
+def is_watched(model: nn.Module) -> bool:
+    """Whether a module or a parameter has a hook other than an idle one, ours or FSDP2's."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    held = [getattr(module, kind) for module in model.modules() for kind in kinds]
+    held += hooks_on(model.parameters())
+    hooks = [getattr(hook, "func", hook) for x in held for hook in x.values() if not is_idle(hook)]
+    places = [str(getattr(hook, "__module__", None)) for hook in hooks]
+    return has_global_hooks() or not all(place.startswith(("fla.", "torch.distributed.fsdp.")) for place in places)
 
 
 def has_peft_hooks(module: nn.Module) -> bool:

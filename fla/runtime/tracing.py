@@ -1,10 +1,15 @@
 """Whether a compiler, a transform or a CUDA graph is watching a call, and what to tell it."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from fla.runtime.replay import THREAD
+
+PRETENDING: list[bool] = []  # For all threads, since a backward pass has its own
 
 
 def is_eager(x: Tensor) -> bool:
@@ -26,7 +31,19 @@ def assert_on_device(holds: Tensor, message: str) -> None:
 
 def can_wait(x: Tensor) -> bool:
     """Whether the host may read values from x's device now."""
-    return not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+    if torch.compiler.is_compiling() or x.is_meta or PRETENDING:
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+@contextlib.contextmanager
+def as_if_captured() -> Iterator[None]:
+    """Have our code take the paths that it takes in a CUDA graph."""
+    PRETENDING.append(True)
+    try:
+        yield
+    finally:
+        PRETENDING.pop()
 
 
 def require(holds: Tensor, message: str, wait: bool = False) -> None:

@@ -72,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
         status: int | str = _train(trainer, launcher)
     except FloatingPointError as error:
         status = f"error: {error}; no checkpoint was touched. A new run with a lower learning_rate may help"
-    except (OSError, torch.OutOfMemoryError) as error:
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
         sys.exit(f"error: {error}")
     trainer.processes.leave()  # Not after an error that may be this process's alone: it would wait for the others.
     if status:

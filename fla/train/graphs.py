@@ -1,83 +1,125 @@
-"""A micro-batch's forward and backward as one CUDA graph, which spares the host some thousands of launches."""
+"""A micro-batch's forward and backward pass as one CUDA graph, which spares the host some thousands of launches.
+
+The graph holds the processes' collectives too. NCCL needs all of them to capture at the same time, so a graph's key is
+made only of what they have in common.
+"""
 
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fla.data.batches import Batch
 from fla.models.contract import Driver
+from fla.runtime.graphed_pass import Within
 from fla.runtime.graphs import GraphRunner, write_all
-from fla.train.config import TrainConfig
+from fla.runtime.rehearsal import HostState, leaving_no_trace, work_on_host
+from fla.runtime.tracing import as_if_captured
+from fla.train.gradients import Buckets, Shards
+from fla.train.matrices import matrices_of
 from fla.train.parallel import Processes
 
-
-def obstacle(driver: Driver, config: TrainConfig, processes: Processes) -> str | None:
-    """Why a graph cannot stand for this run's passes."""
-    if processes.count > 1 or processes.sharded:
-        return "the run uses DDP or FSDP2"
-    if "built" in config.model:
-        return "the trainer did not build the model"
-    if config.compile or config.gradient_checkpointing:
-        return "compile or gradient_checkpointing is on"
-    return driver.graph_obstacle() or (None if processes.device.type == "cuda" else "the run is not on a GPU")
+FULLEST = 0.85  # Of the GPU's memory. Nothing else can use what the graphs hold, not even an evaluation.
+Dealt = Sequence[tuple[Batch, float]]  # A step's micro-batches, each with its share of the step's loss
 
 
-def are_wanted(driver: Driver, config: TrainConfig, processes: Processes) -> bool:
-    reason = obstacle(driver, config, processes)
-    if reason and config.cuda_graphs:
-        raise ValueError(f"cuda_graphs cannot be true: {reason}")
-    return not reason and config.cuda_graphs is not False
+def obstacle(driver: Driver, processes: Processes) -> str | None:
+    """Why a graph cannot stand for this run's passes, as far as that is known without trying one."""
+    if processes.team_size > 1:
+        return "context_parallel divides each batch's documents on the host"
+    if reason := driver.graph_obstacle():
+        return reason
+    if processes.device.type != "cuda":
+        return "the run is not on a GPU"
+    return "gloo's collectives run on the host" if processes.count > 1 and dist.get_backend() == "gloo" else None
 
 
-def with_empty_documents(batch: Batch) -> Batch:
-    """They bring the documents' number to one of 1, 2, 3, 4, 6, 8, 12, ..., so that a few graphs serve all batches."""
-    count = len(batch.offsets) - 1
-    step = 1 << max(count.bit_length() - 2, 0)
-    return batch._replace(offsets=np.pad(batch.offsets, (0, -count % step), mode="edge"))
-
-
-def cast_matrices(model: Any) -> dict[str, Tensor]:
-    """The weights that a pass under autocast reads only in 16 bits, and whose gradients it finds in 16 bits."""
-    head = model.get_output_embeddings()
-    linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
-    return {f"{name}.weight": linear.weight for name, linear in linears.items() if linear is not head}
+def room_for(documents: int) -> int:
+    """One of 2, 3, 4, 6, 8, 12, ..., so that a few graphs serve all batches."""
+    return max(2, documents + -documents % (1 << max(documents.bit_length() - 2, 0)))
 
 
 class GraphedPasses:
-    """The first pass runs as it is. Each later one replays the graph of its shapes, captured when they first occur.
+    """Each pass replays the graph of its shapes, captured when they first occur. `rehearse` comes first.
 
-    With `in_bf16`, passes read copies of the matrices, cast once a step. Autocast would cast each twice a pass.
+    Whole matrices are cast to bf16 once a step. Autocast would cast each twice a pass.
     """
 
-    def __init__(self, driver: Driver, in_bf16: bool) -> None:
-        self._driver, model = driver, driver.model
-        self._runner = GraphRunner(model.device, "cuda_graphs=false", trains=True)
-        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._grads = [torch.empty_like(p) for p in self._trained.values()]  # Every graph writes to these.
-        self._matrices = cast_matrices(model) if in_bf16 else {}
-        self._copies = {
-            name: torch.empty_like(p, dtype=torch.bfloat16, requires_grad=p.requires_grad)
-            for name, p in self._matrices.items()
+    state: HostState  # What the graphs were made for
+
+    def __init__(self, driver: Driver, processes: Processes) -> None:
+        self._driver, self._processes, model = driver, processes, driver.model
+        self._runner = GraphRunner(processes.device, "cuda_graphs=false", trains=True)
+        weights = {} if processes.sharded else dict(model.named_parameters("module"))
+        halved = set(matrices_of(model)) if weights and processes.precision != "float32" else set()
+        halved -= set(model.get_output_embeddings().parameters())
+        # All get a stand-in: a parameter's own node in autograd may belong to another stream.
+        stand_ins = {
+            p: nn.Parameter(p.detach().bfloat16() if p in halved else p.detach(), p.requires_grad)
+            for p in weights.values()
         }
-        self._leaves = [self._copies.get(name, p) for name, p in self._trained.items()]
+        self._stand_ins: dict[str, Tensor] = {name: stand_ins[p] for name, p in weights.items()}
+        self._copies = {p: stand_in for p, stand_in in stand_ins.items() if p in halved}
+        trained = [p for p in model.parameters() if p.requires_grad]
+        self._gradients = (
+            Shards(trained, processes.count)
+            if processes.sharded
+            else Buckets({p: stand_ins[p] for p in trained}, processes.count)
+        )
 
-    def __call__(self, batch: Batch, share: float, adds: bool) -> Tensor:
-        """The batch's loss. The gradients of `share` times that take the place of the parameters', or add to them."""
-        inputs = self._driver.inputs(with_empty_documents(batch))
-        loss = self._runner(functools.partial(self._pass, share, adds), inputs, key=(share, adds))
-        for parameter, grad in zip(self._trained.values(), self._grads, strict=True):
+    def rehearse(self, dealt: Dealt, documents: int, needs_room: bool) -> str | None:
+        """Try the passes without a graph, and drop their results. Returns why no graph can stand for them, if so."""
+        model, device, processes = self._driver.model, self._processes.device, self._processes
+        # Only the last micro-batch can differ from the others in size.
+        sized = [self._inputs(batch, documents) for batch, _ in (dealt[-1], dealt[0])[: len(dealt)]]
+        passes = [functools.partial(self._pass, 1.0, False, False, **inputs) for inputs in sized]
+        torch.cuda.empty_cache()
+        try:
+            with as_if_captured(), leaving_no_trace(model, device) as have_buffers_changed:
+                for run in passes:
+                    run()
+                reason = work_on_host(passes[-1], model, device)
+                if have_buffers_changed() and processes.count > 1 and not processes.sharded:
+                    reason = reason or "each pass changes a buffer, which DDP must then share"
+            if not self._gradients.are_all_found():
+                reason = reason or "a pass does not give each trained parameter one gradient"
+        finally:
+            model.zero_grad()
+        if needs_room and device.type == "cuda":
+            total = torch.cuda.mem_get_info(device)[1]
+            if torch.cuda.memory_reserved(device) > FULLEST * total:
+                reason = reason or "the GPU has too little memory to spare"
+        return reason
+
+    def get_ready(self) -> None:
+        """Once every process has rehearsed with success."""
+        self._gradients.get_ready()
+        self.state = HostState(self._driver.model)
+
+    def __call__(self, dealt: Dealt, documents: int) -> Iterator[Tensor]:
+        """Yields each micro-batch's loss, and leaves the step's gradients in the parameters."""
+        for index, (batch, share) in enumerate(dealt):
+            place = index > 0, index == len(dealt) - 1
+            yield self._runner(functools.partial(self._pass, share, *place), self._inputs(batch, documents), place)
+        for parameter, grad in self._gradients.grads.items():
             parameter.grad = grad
-        return loss
 
-    def _pass(self, share: float, adds: bool, **inputs: Tensor) -> Tensor:
+    def release(self) -> None:
+        self._runner.reset()
+
+    def _inputs(self, batch: Batch, documents: int) -> dict[str, Any]:
+        """With empty documents at the end."""
+        offsets = np.pad(batch.offsets, (0, room_for(documents) + 1 - len(batch.offsets)), mode="edge")
+        return self._driver.inputs(batch._replace(offsets=offsets))
+
+    def _pass(self, share: float, adds: bool, is_last: bool, **inputs: Any) -> Tensor:
+        driver, weight = self._driver, share * self._gradients.factor
         if not adds:
-            write_all(list(self._copies.values()), list(self._matrices.values()), adds=False)
-        loss, objective = self._driver.loss(self._call, inputs)
-        write_all(self._grads, torch.autograd.grad(objective * share, self._leaves), adds)
-        return loss.detach()
-
-    def _call(self, **inputs: Any) -> Any:
-        return torch.func.functional_call(self._driver.model, self._copies, (), inputs)
+            write_all(list(self._copies.values()), list(self._copies), adds=False)
+        with self._gradients.collecting(adds, reduces=is_last):  # Gradient checkpointing needs the stand-ins too.
+            run = functools.partial(driver.add_gradients, driver.model, inputs, weight)
+            return torch.func.functional_call(Within(driver.model), self._stand_ins, run)

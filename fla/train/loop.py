@@ -12,27 +12,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 from transformers import PreTrainedModel
 
 from fla.cli import atomic
 from fla.cli.imports import import_all
 from fla.cli.tokenizers import vocabulary_of
-from fla.data.batches import Batch
 from fla.data.mix import Mix
 from fla.models.contract import Packing, configs, drive
 from fla.models.contract.flops import FlopCounter
 from fla.models.contract.limits import limits_of
 from fla.ops.backend import resolve_impl
 from fla.reporting.plot import save_plot
-from fla.train import checkpoints, graphs, usage
+from fla.train import checkpoints, usage
 from fla.train.config import TrainConfig
 from fla.train.experts import ExpertLoad
 from fla.train.folder import RunFolder, check_output, take_folder
+from fla.train.graphs import Dealt
 from fla.train.optim import Optimizers, learning_rate_at
 from fla.train.origin import Origin
 from fla.train.parallel import Processes
+from fla.train.passes import Passes
 from fla.train.saver import Saver
 from fla.train.sharding import reshard, whole
 from fla.train.trackers import check_trackers, log, start_trackers
@@ -97,7 +97,6 @@ class Trainer:
             driver.prepare(packing)
             reshard(self.model)
             self.model.zero_grad()  # The probe's may be left on the shards, if it ended with the weights gathered.
-            self._replica = processes.wrap(self.model, driver.has_unused)
             self._optimizers = Optimizers(self.model, config)
         self._saver = Saver(self.model, self.tokenizer, config, origin.init_from, processes)
         self.attention, self._experts = driver.attention, ExpertLoad(self.model, processes)
@@ -105,8 +104,8 @@ class Trainer:
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
         if config.compile:
             driver.compile_blocks()
-        self.is_graphed = graphs.are_wanted(driver, config, processes)
-        self._graphed: graphs.GraphedPasses | None = None
+        self._passes = Passes(driver, processes, config.cuda_graphs)
+        self._dealt: Dealt | None = None  # The next step's
 
         self._started = self._stop_asked = self._stopping = False
         self._resume(model_config.model_type, origin.saved)
@@ -114,6 +113,10 @@ class Trainer:
     @property
     def step(self) -> int:
         return self._progress.step
+
+    @property
+    def is_graphed(self) -> bool:
+        return self._passes.is_graphed
 
     def _resume(self, model_type: str, saved: Path | None) -> None:
         def take() -> tuple[Path, float]:
@@ -153,21 +156,18 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.callback(folder.release)
             stack.callback(self._saver.wait)
-            # If DDP outlived its process group, it would end gloo's threads while holding the GIL, and could deadlock.
-            stack.callback(delattr, self, "_replica")
+            stack.callback(self._passes.release)
             if self._finished:
                 return
             trackers = start_trackers(config, self.folder, self.step) if is_main else []
             for tracker in trackers:
                 stack.callback(tracker.finish)
-            stack.callback(setattr, self, "_graphed", None)  # The graphs hold a pass's memory.
             stack.enter_context(self._experts.watching())
-            self.is_graphed = graphs.are_wanted(self._driver, config, self.processes)  # The caller may have added hooks
-            advice = usage.advice_for_a_step(config, self.processes.micro_batch_size, self.is_graphed)
             while self.step < config.steps and not self._stopping:
                 step = self.step + 1
                 seeds = np.random.SeedSequence([config.seed, step, self.processes.index])
                 torch.manual_seed(seeds.generate_state(1)[0])  # So that dropout repeats in a run that resumes.
+                advice = usage.advice_for_a_step(config, self.processes.micro_batch_size, self.is_graphed)
                 with usage.advising(f"in step {step}", advice), self._driver.packed():
                     metrics = self._train_step(step)
                     if self._is_due(config.eval_every, step):
@@ -197,21 +197,16 @@ class Trainer:
     def _train_step(self, step: int) -> dict[str, Any]:
         config, processes, began = self.config, self.processes, self._progress.start
         start = time.perf_counter()
-        dealt = processes.deal(self.mix.of_step(step - began.step, config.batch_size, config.seed))
-        if not (self._graphed and self.model.training):  # The GPU would wait while the host visits every module.
-            self._replica.train()
-        loss, flops = torch.zeros((), device=self.device), 0.0
-        for index, (numbers, share) in enumerate(dealt):
-            batch = self.mix.pack(numbers)
-            loss += self._add_gradients(batch, share, is_first=index == 0, is_last=index == len(dealt) - 1) * share
-            if share:
-                flops += self._count_flops(batch.offsets) / processes.team_size
-                self._experts.add_pass()
+        dealt = self._dealt or self._deal(step)
+        loss = self._passes(dealt, after_each=self._experts.add_pass)
         grad_norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf))
 
         learning_rate = learning_rate_at(step, self._progress.warmup_steps, config)
         self._optimizers.step(learning_rate)
         expert_load = self._experts.end_step(learning_rate if self._balances else 0)
+        # The GPU is still busy with this step.
+        flops = sum(self._count_flops(batch.offsets) for batch, share in dealt if share) / processes.team_size
+        self._dealt = self._deal(step + 1) if step < config.steps else None
 
         stops_here = self._stop_asked or self._saver.has_failed  # Then all learn why, when they next save.
         own = [usage.peak_memory(self.device), flops, loss.item(), stops_here]  # This waits for the device.
@@ -236,19 +231,9 @@ class Trainer:
             **began.metrics(),
         }
 
-    def _add_gradients(self, batch: Batch, share: float, is_first: bool, is_last: bool) -> Tensor:
-        """Run one of a step's micro-batches, and return its loss."""
-        replica = self._replica
-        if self.is_graphed:
-            in_bf16 = self.processes.precision == "bf16"
-            self._graphed = self._graphed or graphs.GraphedPasses(self._driver, in_bf16)
-            return self._graphed(batch, share, adds=not is_first)
-        # FSDP does reduce after each: holding back would keep whole gradients on every process.
-        holds_back = isinstance(replica, DistributedDataParallel) and not is_last
-        with replica.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
-            loss, objective = self._driver.loss(replica, self._driver.inputs(batch))
-            (objective * share * self.processes.count).backward()  # The processes' gradients are averaged.
-        return loss.detach()
+    def _deal(self, step: int) -> Dealt:
+        numbers = self.mix.of_step(step - self._progress.start.step, self.config.batch_size, self.config.seed)
+        return [(self.mix.pack(own), share) for own, share in self.processes.deal(numbers)]
 
     @torch.no_grad()
     def _evaluate(self, held_out: list[int], all_tokens: int) -> float:

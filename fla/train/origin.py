@@ -101,7 +101,8 @@ class Origin:
         if self.config.gradient_checkpointing:
             drive(model).checkpoint_blocks()
         if not processes.sharded:
-            return model.to(processes.device)
+            processes.share_weights(model.to(processes.device))
+            return model
         # Not through accelerate, which skips FSDP on a CPU: this way a CPU tests what a GPU runs.
         options = processes.reshards, parked, processes.shard_size, processes.precision != "float32"
         shard(model, drive(model).blocks("FSDP2"), processes.device, *options)

@@ -122,11 +122,19 @@ class Processes:
     def is_main(self) -> bool:
         return self.index == 0
 
+    def share_weights(self, model: nn.Module) -> None:
+        """Give every process the first one's."""
+        for tensor in (*model.parameters(), *model.buffers()) if self.count > 1 else ():
+            dist.broadcast(values := tensor.detach().contiguous(), 0)
+            tensor.detach().copy_(values)
+
     def wrap(self, model: nn.Module, has_unused: bool = False) -> nn.Module:
         """The module to call in a training step."""
         if self.count == 1 or self.sharded:
             return model
-        return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=has_unused)
+        return DistributedDataParallel(
+            model, gradient_as_bucket_view=True, find_unused_parameters=has_unused, init_sync=False
+        )
 
     def deal(self, numbers: Sequence[int]) -> list[tuple[Sequence[int], float]]:
         """This team's micro-batches of at most `micro_batch_size`, each with its share of the whole.
@@ -145,6 +153,12 @@ class Processes:
         parts = [torch.empty_like(values) for _ in range(self.count)]
         dist.all_gather(parts, values)
         return torch.stack(parts)
+
+    def most(self, *values: int) -> list[int]:
+        """The largest that any process has of each."""
+        if self.count == 1:
+            return list(values)
+        return self.gather(torch.tensor(values, dtype=torch.long, device=self.device)).amax(0).tolist()
 
     def check_all(self, holds: bool, message: str) -> None:
         if not self.gather(torch.tensor([int(holds)], device=self.device)).all():

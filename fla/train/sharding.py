@@ -13,7 +13,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
-from transformers.pytorch_utils import Conv1D
+
+from fla.train.matrices import matrices_of
 
 
 class Parked(TorchFunctionMode):
@@ -120,12 +121,7 @@ def shard(
 
 def _beside_matrices(block: nn.Module) -> list[nn.Parameter] | None:
     """The parameters that a pass may read in float32, as a router's. None if they are too large to stay whole."""
-    matrices = set()
-    for name, module in block.named_modules():
-        if isinstance(module, nn.Linear | Conv1D) and not {"gate", "router"} & set(name.split(".")):
-            matrices.add(module.weight)
-        elif name.endswith("experts"):
-            matrices.update(p for p in module.parameters(False) if p.ndim == 3)
+    matrices = set(matrices_of(block))
     rest = [p for p in block.parameters() if p not in matrices]
     is_small = sum(map(torch.numel, rest)) <= max(2**20, sum(map(torch.numel, matrices)) // 10)
     return rest if matrices and is_small else None

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fla.ops import library
 from fla.ops.backend import load_kernels
-from fla.ops.cp import build_cp_context, comm
+from fla.ops.cp import build_cp_context
 from fla.ops.cp.comm import conv_cp_send_recv_bwd, conv_cp_send_recv_fwd
 from fla.ops.utils import chunk_local_cumsum
 from fla.runtime.recorder import Recording
@@ -268,8 +268,7 @@ def test_nan_stays_in_its_document(group, impl, split_size):
 @every_rule
 @with_ranks(2)
 @on_ranks
-def test_only_gloo_waits_for_the_device(group, rule, monkeypatch):
-    monkeypatch.setattr(comm, "all_gather", lambda x, group: torch.stack([x, x]))
+def test_nothing_waits_for_the_device(group, rule):
     context, offsets = context_of(group, "empty ones", 4100)
     leaves = [share(y, group).detach().requires_grad_() for y in in_order(lasting(rule, offsets)).values()]
     copy = offsets.cpu()

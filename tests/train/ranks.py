@@ -213,7 +213,7 @@ def main():
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("parent/final"))
         model.lm_head.weight.data.fill_(dist.get_rank() + 1)
         processes = Processes(small_config())
-        processes.wrap(Origin(small_config()).build_model(model.config, processes, model))
+        Origin(small_config()).build_model(model.config, processes, model)
         found[f"{mode} starts from"] = whole(model.lm_head.weight.detach()).unique().tolist()
         for name, config in RUNS.items():
             os.environ["FSDP_RESHARD_AFTER_FORWARD"] = str(name != "hybrid")

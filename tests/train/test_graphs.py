@@ -1,16 +1,36 @@
-"""A pass as a CUDA graph gives what the pass itself does."""
+"""A pass as a CUDA graph gives what the pass itself does. On a CPU, a stand-in replays."""
 
 import dataclasses
+import random
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
 
-from fla.data.batches import Batch
+from fla.runtime.tracing import as_if_captured
 from fla.train import Trainer, graphs
-from tests.train.common import HYBRID, MODEL_TYPES, foreign_config, read_metrics, run, small_config
+from tests.ranks import ON_GPU
+from tests.train.common import HYBRID, foreign_config, model_config, read_metrics, run, small_config
 
-FUSED = {"impl": "fused"}
+FUSED = {"impl": "fused" if ON_GPU else "reference"}
+SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "head_dim": 64, "expand_v": 1, "intermediate_size": 384} | FUSED
+GDN = {"model_type": "gated_deltanet"}
+UNEVEN = {"steps": 6, "batch_size": 5, "micro_batch_size": 2, "eval_every": 3, "eval_tokens": 64}
+BF16 = UNEVEN | {"precision": "bf16", "learning_rate": 1e-3}
+CALM = {"initializer_range": 0.02}
+RUNS = {
+    "kda": small_config(SIZES, **BF16),
+    "float32": small_config(FUSED, **UNEVEN),
+    "hybrid": small_config(SIZES | GDN | HYBRID | {"tie_word_embeddings": True}, **BF16 | {"micro_batch_size": None}),
+    "checkpointed": small_config(SIZES | HYBRID, gradient_checkpointing=True, **BF16),
+    "qwen": foreign_config("qwen3_5_text", FUSED | CALM, gradient_checkpointing=True, **BF16),
+    "llama": foreign_config("llama", CALM, **BF16),
+    "dropout": foreign_config("gpt2", {"attn_pdrop": 0.0}, gradient_checkpointing=True, **BF16),
+    "compiled": foreign_config("llama", CALM, compile=True, **BF16),
+}
+TOLERANCE = 5e-3 if ON_GPU else 1e-5
 
 
 class RunnerOnTheCpu:
@@ -22,76 +42,167 @@ class RunnerOnTheCpu:
     def __call__(self, function, inputs, key):
         key = key, *(x.shape for x in inputs.values())
         function, buffers = self.graphs.setdefault(key, (function, {name: x.clone() for name, x in inputs.items()}))
-        return function(**{name: buffer.copy_(inputs[name]) for name, buffer in buffers.items()})
+        with as_if_captured():
+            return function(**{name: buffer.copy_(inputs[name]) for name, buffer in buffers.items()})
+
+    def reset(self):
+        self.graphs = None
 
 
-def assert_same_run(config, rel):
-    graphed, plain = (Trainer(dataclasses.replace(config, output=str(x), cuda_graphs=x)) for x in (None, False))
+def allow_graphs(monkeypatch):
+    """A CPU keeps only the obstacle of hooks."""
+    if not ON_GPU:
+        monkeypatch.setattr(graphs, "GraphRunner", RunnerOnTheCpu)
+        monkeypatch.setattr(graphs, "obstacle", lambda driver, _: driver.hooks_obstacle())
+
+
+@pytest.fixture
+def anywhere(monkeypatch):
+    allow_graphs(monkeypatch)
+
+
+def assert_same_lines(got, wanted, rel):
+    for line, plain in zip(got, wanted, strict=True):
+        for key in {"loss", "grad_norm", "eval_loss"} & plain.keys():
+            assert line[key] == pytest.approx(plain[key], rel=rel), (key, line["step"])
+
+
+@pytest.mark.parametrize("name", [*list(RUNS)[:-2], *(pytest.param(x, marks=pytest.mark.gpu) for x in list(RUNS)[-2:])])
+def test_graphs_train_as_plain_passes_do(anywhere, name):
+    graphed, plain = (Trainer(dataclasses.replace(RUNS[name], output=str(x), cuda_graphs=x)) for x in (None, False))
+    lines = list(graphed.run())
     assert (graphed.is_graphed, plain.is_graphed) == (True, False)
-    for got, wanted in zip(graphed.run(), plain.run(), strict=True):
-        for key in {"loss", "grad_norm", "eval_loss"} & wanted.keys():
-            assert got[key] == pytest.approx(wanted[key], rel=rel), (key, got["step"])
+    has_masks = RUNS[name].model.get("attn") or name in ("qwen", "llama", "dropout")  # In place of each document alone
+    assert_same_lines(lines, list(plain.run()), 5e-3 if has_masks else TOLERANCE)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bf16"])
-def test_graphs_take_each_batch_and_add_up_uneven_micro_batches(on_cpu, monkeypatch, precision):
-    monkeypatch.setattr(graphs, "GraphRunner", RunnerOnTheCpu)
-    monkeypatch.setattr(graphs, "obstacle", lambda *args: None)
-    keys = {"steps": 6, "batch_size": 5, "micro_batch_size": 2, "eval_every": 3, "eval_tokens": 64}
-    assert_same_run(small_config(precision=precision, **keys), 1e-5)
+def test_a_graphed_run_resumes_bit_for_bit(anywhere):
+    config = dataclasses.replace(RUNS["kda"], save_every=3, cuda_graphs=True, output="broken")
+    assert (run(config, until=4), run(config)) == ([1, 2, 3, 4], [4, 5, 6])
+    run(dataclasses.replace(config, output="unbroken"))
+    assert read_metrics("broken") == read_metrics("unbroken")
 
 
-def test_frozen_matrices_have_copies_like_their_neighbours(on_cpu, monkeypatch):
+def test_frozen_matrices_have_copies_like_their_neighbours(anywhere):
     """Projections of two dtypes would not be fused."""
-    monkeypatch.setattr(graphs, "GraphRunner", RunnerOnTheCpu)
-    monkeypatch.setattr(graphs, "obstacle", lambda *args: None)
-    trainer, seen = Trainer(small_config(precision="bf16", steps=2)), set()
+    trainer = Trainer(dataclasses.replace(RUNS["kda"], steps=2, cuda_graphs=True))
     frozen = trainer.model.model.layers[0].attn.k_proj.requires_grad_(False)
     before = frozen.weight.clone()
-    frozen.register_forward_pre_hook(lambda module, _: seen.add((module.training, module.weight.dtype)))
     list(trainer.run())
-    assert seen == {(True, torch.bfloat16), (False, torch.float32)} and torch.equal(frozen.weight, before)
+    assert frozen.weight in set(graphs.matrices_of(trainer.model)) and torch.equal(frozen.weight, before)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("model_type", "micro_batch_size"), [("kda", 2), ("gated_deltanet", None)])
-def test_real_graphs_train_as_plain_passes_do_and_resume(model_type, micro_batch_size):
-    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "head_dim": 64, "expand_v": 1, "intermediate_size": 384}
-    keys = {"steps": 8, "batch_size": 5, "micro_batch_size": micro_batch_size, "eval_every": 3, "save_every": 4}
-    config = small_config(sizes | FUSED | {"model_type": model_type}, precision="bf16", learning_rate=1e-3, **keys)
-    assert_same_run(config, 5e-3)
-    broken = dataclasses.replace(config, output="broken")
-    assert (run(broken, until=5), run(broken)) == ([1, 2, 3, 4, 5], [5, 6, 7, 8])
-    assert read_metrics("broken") == read_metrics("None")
+SCHEDULE = {"passes": 0}
 
 
-@pytest.mark.gpu
-def test_a_hook_is_called_in_every_step():
+class Own(nn.Module):
+    """A variant's MLP, which reads its weight in float32."""
+
+    def __init__(self, habit):
+        super().__init__()
+        self.inner, self.habit, self.gain, self.passes = nn.Linear(32, 32), habit, 1.0, 0
+        self.spare = nn.Parameter(torch.ones(1), requires_grad=habit == "unused")
+        self.clock = torch.zeros((), device="cpu")
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, x):
+        gain = self.gain
+        match self.habit if self.training else None:
+            case "attribute":
+                self.passes += 1
+                gain = self.passes
+            case "global":
+                SCHEDULE["passes"] += 1
+            case "clock":
+                self.clock += 1
+            case "torch":
+                gain = torch.rand((), device="cpu")
+            case "python":
+                random.random()
+            case "numpy":
+                np.random.rand()
+            case "waits":
+                gain = 1 + (x.sum().item() > 0)
+            case "synchronizes":
+                torch.cuda.synchronize()
+            case "buffer":
+                gain = self.mean.add_(1).clone()
+        with torch.autocast(x.device.type, enabled=False):
+            return self.inner(x.float()) * gain
+
+
+def with_own_mlp(habit, **keys):
+    torch.manual_seed(0)
+    config = small_config(FUSED, **BF16 | keys)
+    model = AutoModelForCausalLM.from_config(model_config(config.model))
+    model.model.layers[0].mlp = Own(habit)
+    return Trainer(config, model=model)
+
+
+@pytest.mark.parametrize(
+    ("habit", "reason"),
+    [
+        (None, None),
+        ("buffer", None),
+        *((habit, "changes an attribute or a variable") for habit in ("attribute", "global", "clock")),
+        *((habit, "random numbers on the CPU") for habit in ("torch", "python", "numpy")),
+        ("unused", "each trained parameter one gradient"),
+        pytest.param("waits", "waits for the GPU in " + __file__, marks=pytest.mark.gpu),
+        pytest.param("synchronizes", "a capture failed", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_variant_gets_graphs_unless_they_would_change_it(anywhere, caplog, habit, reason):
+    lines = list((trainer := with_own_mlp(habit, steps=3)).run())
+    assert trainer.is_graphed == (reason is None) and (reason or "") in caplog.text
+    assert_same_lines(lines, list(with_own_mlp(habit, steps=3, cuda_graphs=False).run()), TOLERANCE)
+
+
+def test_true_refuses_what_the_rehearsal_finds(anywhere):
+    with pytest.raises(ValueError, match=r"cuda_graphs cannot be true: .*random numbers"):
+        list(with_own_mlp("torch", cuda_graphs=True).run())
+
+
+@pytest.mark.parametrize(("changes", "stays_graphed"), [({2}, True), ({1, 2, 3, 4}, False)])
+def test_a_change_between_steps_takes_effect(anywhere, changes, stays_graphed):
+    def train(trainer):
+        for line in trainer.run():
+            if line["step"] in changes:
+                trainer.model.model.layers[0].mlp.gain *= 3
+            yield line
+
+    lines = list(train(trainer := with_own_mlp(None)))
+    assert trainer.is_graphed == stays_graphed
+    assert_same_lines(lines, list(train(with_own_mlp(None, cuda_graphs=False))), TOLERANCE)
+
+
+@pytest.mark.parametrize("place", ["module", "parameter"])
+@pytest.mark.parametrize("after", [0, 2])
+def test_a_hook_is_called_in_every_later_step(anywhere, place, after):
     trainer, calls = Trainer(small_config(FUSED)), []
-    trainer.model.model.register_forward_hook(lambda module, *_: calls.append(module.training))
-    list(trainer.run())
-    assert sum(calls) == 4
+    steps, block = trainer.run(), trainer.model.model.layers[0]
+    assert len([next(steps) for _ in range(after)]) == after and trainer.is_graphed
+    if place == "module":
+        block.register_forward_hook(lambda module, *_: calls.append(module.training))
+    else:
+        block.mlp.up_proj.weight.register_hook(lambda _: calls.append(True))
+    list(steps)
+    assert sum(calls) == 4 - after
 
 
 def test_a_few_counts_of_documents_serve_all():
-    padded = {}
-    for count in range(1, 33):
-        offsets = graphs.with_empty_documents(Batch(None, None, np.arange(count + 1))).offsets
-        assert offsets.tolist() == [*range(count), *[count] * (len(offsets) - count)]
-        padded[count] = len(offsets) - 1
-    assert sorted(set(padded.values())) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
-    assert all(count <= size < 1.5 * count for count, size in padded.items())
+    rooms = {count: graphs.room_for(count) for count in range(2, 33)}
+    assert sorted(set(rooms.values())) == [2, 3, 4, 6, 8, 12, 16, 24, 32] and graphs.room_for(1) == 2
+    assert all(count <= room < 1.5 * count for count, room in rooms.items())
 
 
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
         (small_config(cuda_graphs=True), "impl='reference'"),
-        (small_config(HYBRID, cuda_graphs=True), "softmax layers"),
-        (small_config(cuda_graphs=True, gradient_checkpointing=True), "gradient_checkpointing is on"),
-        (foreign_config("llama", cuda_graphs=True), f"not a {' or a '.join(MODEL_TYPES)}"),
+        (small_config(HYBRID, cuda_graphs=True), "softmax layers without flash attention"),
+        (foreign_config("llama", cuda_graphs=True), "not on a GPU"),
     ],
-    ids=["reference", "hybrid", "checkpointing", "llama"],
+    ids=["reference", "hybrid", "llama"],
 )
 def test_graphs_that_cannot_be_had_are_refused(on_cpu, config, reason):
     with pytest.raises(ValueError, match=f"cuda_graphs cannot be true: .*{reason}"):

@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from fla.layers import softmax
 from fla.layers.attention import Attention
 from fla.layers.documents import Documents
-from fla.models.config import DeltaConfig, is_ours
+from fla.models.config import DeltaConfig
 from fla.models.contract.experts import needs_aux_loss
 from fla.models.contract.limits import angles_depend_on_length, limits_of
 from fla.models.contract.probe import TRIAL, can_take_ours, has_ours, reach
@@ -25,7 +25,8 @@ from fla.models.patching.families import stock_mixer
 from fla.modules.loss import IGNORED, cross_entropy, divided
 from fla.ops.availability import has_kernels
 from fla.ops.cp import build_cp_context
-from fla.runtime.modules import has_global_hooks, has_hooks
+from fla.runtime.autograd import are_saved_tensors_hooked
+from fla.runtime.modules import is_watched
 from fla.runtime.tracing import mark_dynamic
 
 _PROBED_TOKENS = 384
@@ -101,8 +102,19 @@ class Driver:
         block.forward = torch.compile(block.forward, fullgraph=False)
 
     def graph_obstacle(self) -> str | None:
-        """Why a CUDA graph cannot stand for a forward and backward pass."""
-        return "the model is not a kda or a gated_deltanet"
+        """Why a CUDA graph cannot stand for a forward and backward pass, if the model shows that without a trial."""
+        model, device = self.model, self.model.device
+        has_mixers = isinstance(model.config, DeltaConfig) or hasattr(model, "fla_patch")
+        lacks_kernels = self._packing.impl == "reference" or (device.type == "cuda" and not has_kernels(device, True))
+        if has_mixers and lacks_kernels:
+            return "impl='reference' reads values on the host"
+        return self.hooks_obstacle()
+
+    def hooks_obstacle(self) -> str | None:
+        has_forwards = not self._is_compiled and any("forward" in vars(x) for x in self.model.modules())
+        if has_forwards or is_watched(self.model) or are_saved_tensors_hooked():
+            return "a graph would skip the model's hooks, which include those of a device_map over several devices"
+        return None
 
     # The loss
 
@@ -165,18 +177,27 @@ class Driver:
         imbalance, ranks = getattr(output, "aux_loss", None), self._packing.team.size() if self._packing.team else 1
         return loss, loss if imbalance is None else loss + self._aux_weight * imbalance / ranks
 
+    def add_gradients(self, call: Callable, inputs: dict[str, Any], weight: float) -> Tensor:
+        """A forward and backward pass, with the objective times `weight`. Returns the loss."""
+        loss, objective = self.loss(call, inputs)
+        (objective * weight).backward()
+        return loss.detach()
+
     def _inputs(self, batch: Batch, length: int) -> dict[str, Any]:
         ids, targets, offsets = _padded(batch, math.ceil(batch[0].size / length) * length)
         numbers = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
         arrays = {"input_ids": ids, "position_ids": np.arange(ids.size) - offsets[numbers], "seq_idx": numbers}
-        width = ids.size if (is_row := "flash" in str(self.attention)) else length
-        inputs: dict[str, Any] = {name: self._on_device(array.reshape(-1, width)) for name, array in arrays.items()}
-        bounds = self._varying(self._on_device(offsets))
+        width = ids.size if "flash" in str(self.attention) else length
+        inputs = {name: self._on_device(array.reshape(-1, width)) for name, array in arrays.items()}
+        return inputs | {"shift_labels": self._on_device(targets), "offsets": self._on_device(offsets)}
+
+    def _marks(self, ids: Tensor, offsets: Tensor) -> dict[str, Any]:
+        """The keywords that take the offsets. `inputs` has only tensors, which a graph can exchange for others."""
         if self.attention == softmax.NAME:
-            inputs["documents"] = Documents(inputs["input_ids"], offsets=bounds)
-        elif is_row:
-            inputs |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": length, "max_length_k": length}
-        return inputs | {"shift_labels": self._on_device(targets)}
+            return {"documents": Documents(ids, offsets=offsets)}
+        length = self._packing.length
+        marks = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": length, "max_length_k": length}
+        return marks if "flash" in str(self.attention) else {}
 
     def _logits(self, **inputs: Any) -> Tensor:
         inputs.pop("shift_labels", None)
@@ -189,7 +210,9 @@ class Driver:
         with self.packed():
             self._logits(**self._inputs((ids, ids, np.array([0, 1, 2])), 2))
 
-    def _forward(self, call: Callable, **inputs: Any) -> Any:
+    def _forward(self, call: Callable, offsets: Tensor | None = None, **inputs: Any) -> Any:
+        if offsets is not None:
+            inputs |= self._marks(inputs["input_ids"], self._varying(offsets))
         with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._packing.in_bf16):
             return call(**inputs, use_cache=False, return_dict=True)
 
@@ -279,25 +302,22 @@ class _OwnDriver(Driver):
         part.forward = torch.compile(part.forward, fullgraph=True)
 
     def graph_obstacle(self) -> str | None:
-        if not is_ours(type(self.model)):
-            return super().graph_obstacle()
-        if "full_attention" in self.model.config.layer_types:
-            return "the model has softmax layers"
-        if not self.model.config.fuse_cross_entropy:
-            return "model.fuse_cross_entropy is off"
-        weight = next(self.model.parameters())
-        if self.model.config.impl == "reference" or (weight.is_cuda and not has_kernels(weight.device, True)):
-            return "impl='reference' reads values on the host"
-        if has_global_hooks() or any(map(has_hooks, self.model.modules())):
-            return "a graph would skip the model's hooks, which include those of a device_map over several devices"
-        return None
+        model, device = self.model, self.model.device
+        sizes = {x.head_dim for x in model.modules() if isinstance(x, Attention)}
+        may_flash = self._packing.in_bf16 and device.type == "cuda" and model.config._attn_implementation == "sdpa"
+        if not all(may_flash and softmax.has_flash(device, torch.bfloat16, size, size) for size in sizes):
+            return "softmax layers without flash attention run each document alone"
+        return super().graph_obstacle()
 
     def prepare(self, packing: Packing) -> None:
         self._packing = packing
 
     def _inputs(self, batch: Batch, length: int) -> dict[str, Any]:
         ids, targets, offsets = map(self._on_device, batch)
-        return {"input_ids": ids, "shift_labels": targets, "cu_seqlens": self._varying(offsets)}
+        return {"input_ids": ids, "shift_labels": targets, "offsets": offsets}
+
+    def _marks(self, ids: Tensor, offsets: Tensor) -> dict[str, Any]:
+        return {"cu_seqlens": offsets}
 
     def loss(self, call: Callable, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
         kept = int(not self.model.training)  # Outside training the model would return every logit.
