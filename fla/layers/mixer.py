@@ -30,7 +30,14 @@ from fla.ops.cp import FLACPContext
 from fla.ops.dispatch import Chunks, Pool
 from fla.ops.inputs import Impl, Options, Tensors
 from fla.ops.rules import Rule
-from fla.runtime.autograd import are_saved_tensors_hooked, keep, kept, needs_grad, once_differentiable
+from fla.runtime.autograd import (
+    are_saved_tensors_hooked,
+    has_memory_to_spare,
+    keep,
+    kept,
+    needs_grad,
+    once_differentiable,
+)
 from fla.runtime.replay import replayed
 from fla.runtime.trees import leaves
 
@@ -205,7 +212,7 @@ def recomputes(branches: tuple[Branch, ...], cu_seqlens: Tensor | None, impl: Im
     """Whether a backward will follow, and is to convolve again. Checkpointing and offloading decide that themselves."""
     if not runs_kernels(impl, branches[0].x) or not needs_grad(leaves(branches)) or are_saved_tensors_hooked():
         return False
-    return check_branches(branches, cu_seqlens)
+    return not has_memory_to_spare() and check_branches(branches, cu_seqlens)
 
 
 def convolve_heads(x: Tensors, branches: Sequence[Branch], options: ConvolveOptions) -> tuple[Tensors, list[Tensor]]:

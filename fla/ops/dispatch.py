@@ -18,7 +18,7 @@ from fla.ops.rules import Rule
 from fla.ops.sequences import compact_states, read_slots, reversed_tokens, zero_padded
 from fla.ops.splitting import choose_split_size
 from fla.ops.widening import scans_wide
-from fla.runtime.autograd import checkpoint_pass, needs_grad
+from fla.runtime.autograd import checkpoint_pass, has_memory_to_spare, needs_grad
 from fla.runtime.tracing import is_eager, is_transformed
 
 P = ParamSpec("P")
@@ -83,7 +83,7 @@ def check_chunk(
     )
     if not (backward or needs_grad(x)):
         return x, options._replace(fills_saved=False)
-    return x, choose_saved(x, rule, options, bool(chunks.disable_recompute))
+    return x, choose_saved(x, rule, options, bool(chunks.disable_recompute) or has_memory_to_spare())
 
 
 def choose_saved(x: Tensors, rule: Rule, options: Options, disable_recompute: bool) -> Options:

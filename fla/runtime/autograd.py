@@ -1,12 +1,15 @@
 """What the package's autograd functions share."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fla.runtime.trees import flatten, unflatten
+
+SPARING: list[bool] = []
 
 
 def needs_grad(x: Iterable[Tensor | None]) -> bool:
@@ -32,6 +35,20 @@ def kept(ctx: Any, release: bool = False) -> Any:
     if release:
         ctx.maybe_clear_saved_tensors()
     return tree
+
+
+@contextlib.contextmanager
+def with_memory_to_spare() -> Iterator[None]:
+    """For a caller that knows the whole job's memory: forward passes keep what the backward would find again."""
+    SPARING.append(True)
+    try:
+        yield
+    finally:
+        SPARING.pop()
+
+
+def has_memory_to_spare() -> bool:
+    return bool(SPARING)
 
 
 def are_saved_tensors_hooked() -> bool:

@@ -87,6 +87,14 @@ class GraphRunner:
         return graph, result
 
 
+def has_room(device: torch.device, times: float) -> bool:
+    """Whether the process could have so many times the most that it has needed. Only graphs can use their memory."""
+    if device.type != "cuda":
+        return True
+    available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return available >= times * torch.cuda.max_memory_allocated(device)
+
+
 def end_capture(graph: Any, pool: Any) -> None:
     """If the capture failed, torch leaves its allocator and generator capturing: no later call could free or sample."""
     try:

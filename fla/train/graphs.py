@@ -4,6 +4,7 @@ The graph holds the processes' collectives too. NCCL needs all of them to captur
 made only of what they have in common.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from fla.data.batches import Batch
 from fla.models.contract import Driver
+from fla.runtime.autograd import with_memory_to_spare
 from fla.runtime.graphed_pass import Within
 from fla.runtime.graphs import GraphRunner, write_all
 from fla.runtime.rehearsal import HostState, leaving_no_trace, work_on_host
@@ -23,7 +25,6 @@ from fla.train.gradients import Buckets, Shards
 from fla.train.matrices import matrices_of
 from fla.train.parallel import Processes
 
-FULLEST = 0.85  # Of the GPU's memory. Nothing else can use what the graphs hold, not even an evaluation.
 Dealt = Sequence[tuple[Batch, float]]  # A step's micro-batches, each with its share of the step's loss
 
 
@@ -50,6 +51,7 @@ class GraphedPasses:
     """
 
     state: HostState  # What the graphs were made for
+    keeps_more = False  # Whether forward passes keep what the backward would otherwise find again
 
     def __init__(self, driver: Driver, processes: Processes) -> None:
         self._driver, self._processes, model = driver, processes, driver.model
@@ -71,13 +73,12 @@ class GraphedPasses:
             else Buckets({p: stand_ins[p] for p in trained}, processes.count)
         )
 
-    def rehearse(self, dealt: Dealt, documents: int, needs_room: bool) -> str | None:
+    def rehearse(self, dealt: Dealt, documents: int) -> str | None:
         """Try the passes without a graph, and drop their results. Returns why no graph can stand for them, if so."""
         model, device, processes = self._driver.model, self._processes.device, self._processes
         # Only the last micro-batch can differ from the others in size.
         sized = [self._inputs(batch, documents) for batch, _ in (dealt[-1], dealt[0])[: len(dealt)]]
         passes = [functools.partial(self._pass, 1.0, False, False, **inputs) for inputs in sized]
-        torch.cuda.empty_cache()
         try:
             with as_if_captured(), leaving_no_trace(model, device) as have_buffers_changed:
                 for run in passes:
@@ -89,10 +90,6 @@ class GraphedPasses:
                 reason = reason or "a pass does not give each trained parameter one gradient"
         finally:
             model.zero_grad()
-        if needs_room and device.type == "cuda":
-            total = torch.cuda.mem_get_info(device)[1]
-            if torch.cuda.memory_reserved(device) > FULLEST * total:
-                reason = reason or "the GPU has too little memory to spare"
         return reason
 
     def get_ready(self) -> None:
@@ -120,6 +117,8 @@ class GraphedPasses:
         driver, weight = self._driver, share * self._gradients.factor
         if not adds:
             write_all(list(self._copies.values()), list(self._copies), adds=False)
-        with self._gradients.collecting(adds, reduces=is_last):  # Gradient checkpointing needs the stand-ins too.
+        keeping = with_memory_to_spare() if self.keeps_more else contextlib.nullcontext()
+        with keeping, self._gradients.collecting(adds, reduces=is_last):
+            # Gradient checkpointing needs the stand-ins in the backward pass too.
             run = functools.partial(driver.add_gradients, driver.model, inputs, weight)
             return torch.func.functional_call(Within(driver.model), self._stand_ins, run)

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from fla.cli import atomic
@@ -34,7 +33,7 @@ from fla.train.origin import Origin
 from fla.train.parallel import Processes
 from fla.train.passes import Passes
 from fla.train.saver import Saver
-from fla.train.sharding import reshard, whole
+from fla.train.sharding import reshard
 from fla.train.trackers import check_trackers, log, start_trackers
 
 logger = logging.getLogger(__name__)
@@ -199,10 +198,8 @@ class Trainer:
         start = time.perf_counter()
         dealt = self._dealt or self._deal(step)
         loss = self._passes(dealt, after_each=self._experts.add_pass)
-        grad_norm = whole(nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf))
-
         learning_rate = learning_rate_at(step, self._progress.warmup_steps, config)
-        self._optimizers.step(learning_rate)
+        grad_norm = self._optimizers.step(learning_rate)
         expert_load = self._experts.end_step(learning_rate if self._balances else 0)
         # The GPU is still busy with this step.
         flops = sum(self._count_flops(batch.offsets) for batch, share in dealt if share) / processes.team_size

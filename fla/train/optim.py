@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fla.train.config import TrainConfig
+from fla.train.sharding import whole
 
 
 class Optimizers:
@@ -23,7 +24,7 @@ class Optimizers:
             ends = [model.get_output_embeddings(), *(x for x in model.modules() if isinstance(x, nn.Embedding))]
             outer = {p for module in ends if module is not None for p in module.parameters()}
             hidden = [p for p in self._names if p.ndim == 2 and p in decaying and p not in outer]
-        taken = set(hidden)
+        self._hidden, self._max_norm, taken = hidden, config.max_grad_norm, set(hidden)
         rest, rate, decay = [p for p in self._names if p not in taken], config.learning_rate, config.weight_decay
         groups = [
             {"params": [p for p in rest if p in decaying], "weight_decay": decay},
@@ -53,7 +54,14 @@ class Optimizers:
         for state in self.adamw.state.values():
             state["step"].fill_(count)
 
-    def step(self, learning_rate: float) -> None:
+    def step(self, learning_rate: float) -> Tensor:
+        """Returns the gradients' norm, before they are clipped."""
+        norm = whole(nn.utils.get_total_norm([p.grad for p in self._names if p.grad is not None]))
+        if self._max_norm is not None:
+            # As for a GradScaler, the fused AdamW divides by this as it reads, which spares a pass over the gradients.
+            self.adamw.grad_scale = scale = ((norm + 1e-6) / self._max_norm).clamp(min=1)  # type: ignore[attr-defined]
+            for grad in (p.grad for p in self._hidden if p.grad is not None):
+                grad /= scale
         for parameter, state in self.adamw.state.items():
             if parameter.grad is None:  # A checkpoint has one count for all.
                 state["step"] += 1
@@ -62,6 +70,7 @@ class Optimizers:
                 group["lr"] = learning_rate
             optimizer.step()
             optimizer.zero_grad()
+        return norm
 
 
 def learning_rate_at(step: int, warmup: int, config: TrainConfig) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fla.models.contract import Driver
+from fla.runtime.graphs import has_room
 from fla.train import graphs
 from fla.train.graphs import Dealt, GraphedPasses
 from fla.train.parallel import Processes
@@ -16,6 +17,8 @@ from fla.train.parallel import Processes
 logger = logging.getLogger(__name__)
 
 STEPS_TO_REPAY = 100  # A model that is changed more often than this is not worth capturing again.
+# The GPU's memory, over a plain pass's peak. Keeping more at most doubles the activations.
+ROOM_FOR_GRAPHS, ROOM_TO_KEEP = 1.15, 2
 
 
 class Passes:
@@ -75,6 +78,9 @@ class Passes:
         self._stop_graphs_for(reason or ("the model keeps being changed between steps" if is_restless else None))
         if self.is_graphed:
             self._stop_graphs_for(self._rehearse(dealt, documents))
+        if self._graphs and not self._processes.most(not has_room(self._processes.device, ROOM_TO_KEEP))[0]:
+            self._graphs.keeps_more = True
+            self._stop_graphs_for(self._graphs.rehearse(dealt, documents))  # Nothing is to compile in a capture.
         if self._graphs:
             self._graphs.get_ready()
         return documents
@@ -82,11 +88,13 @@ class Passes:
     def _rehearse(self, dealt: Dealt, documents: int) -> str | None:
         try:
             self._graphs = GraphedPasses(self._driver, self._processes)
-            return self._graphs.rehearse(dealt, documents, needs_room=not self._insists)
+            reason = self._graphs.rehearse(dealt, documents)
+            if reason or self._insists or has_room(self._processes.device, ROOM_FOR_GRAPHS):
+                return reason
         except torch.OutOfMemoryError:
             if self._insists or self._processes.sharded:
                 raise
-            return "the GPU has too little memory to spare"
+        return "the GPU has too little memory to spare"
 
     def _stop_graphs_for(self, reason: str | None, is_announced: bool = True) -> None:
         """Unless no process has a reason."""

@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from fla import KimiDeltaAttention
 from fla.models.utils import Cache
 from fla.modules import backend
+from fla.runtime.autograd import with_memory_to_spare
 from tests.layers.common import assert_agree, assert_gradients_agree, gradients
 from tests.models.common import tiny_model, tokens
 
@@ -73,6 +74,16 @@ def test_cheap_results_are_not_kept(adapted, device, monkeypatch):
     made = dict(made)
     assert loss.requires_grad and made["convolve_forward"]() is None and "swiglu_forward" not in made
     assert adapted or made["project_forward"]() is not None
+
+
+@pure
+def test_with_memory_to_spare_nothing_is_found_again(name, device, monkeypatch):
+    made, ids, model = watch_kernels(monkeypatch), tokens(device, 1, 70), both(name, device)[0].train()
+    lean = gradients(model, model(ids, labels=ids).loss)
+    made.clear()
+    with with_memory_to_spare():
+        assert_gradients_agree(gradients(model, model(ids, labels=ids).loss), lean)
+    assert [name for name, _ in made].count("convolve_forward") == len(model.model.layers)
 
 
 def test_checkpointing_convolves_no_third_time(device, monkeypatch):

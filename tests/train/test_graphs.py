@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from fla.models.contract import Driver
+from fla.runtime.autograd import has_memory_to_spare
 from fla.runtime.tracing import as_if_captured
-from fla.train import Trainer, graphs
+from fla.train import Trainer, graphs, passes
 from tests.ranks import ON_GPU
 from tests.train.common import HYBRID, foreign_config, model_config, read_metrics, run, small_config
 
@@ -51,6 +53,7 @@ class RunnerOnTheCpu:
 
 def allow_graphs(monkeypatch):
     """A CPU keeps only the obstacle of hooks."""
+    monkeypatch.setattr(passes, "has_room", lambda *_: True)  # Other tests share the GPU.
     if not ON_GPU:
         monkeypatch.setattr(graphs, "GraphRunner", RunnerOnTheCpu)
         monkeypatch.setattr(graphs, "obstacle", lambda driver, _: driver.hooks_obstacle())
@@ -81,6 +84,20 @@ def test_a_graphed_run_resumes_bit_for_bit(anywhere):
     assert (run(config, until=4), run(config)) == ([1, 2, 3, 4], [4, 5, 6])
     run(dataclasses.replace(config, output="unbroken"))
     assert read_metrics("broken") == read_metrics("unbroken")
+
+
+@pytest.mark.parametrize(
+    ("times", "is_graphed", "keeps_more"), [(1.1, False, False), (1.5, True, False), (3, True, True)]
+)
+def test_spare_memory_goes_to_graphs_and_then_to_keeping_more(anywhere, monkeypatch, times, is_graphed, keeps_more):
+    monkeypatch.setattr(passes, "has_room", lambda device, needed: times >= needed)
+    add_gradients, kept = Driver.add_gradients, []
+    monkeypatch.setattr(
+        Driver, "add_gradients", lambda *args: kept.append(has_memory_to_spare()) or add_gradients(*args)
+    )
+    lines = list((trainer := Trainer(config := dataclasses.replace(RUNS["kda"], steps=2))).run())
+    assert (trainer.is_graphed, kept[-1], has_memory_to_spare()) == (is_graphed, keeps_more, False)
+    assert_same_lines(lines, list(Trainer(dataclasses.replace(config, cuda_graphs=False)).run()), TOLERANCE)
 
 
 def test_frozen_matrices_have_copies_like_their_neighbours(anywhere):

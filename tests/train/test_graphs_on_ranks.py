@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from fla.train import Trainer, gradients
-from tests.ranks import as_own_host, on_ranks, with_ranks
+from tests.ranks import LENGTHY, as_own_host, on_ranks, with_ranks
 from tests.train.common import finish, free_port, read_metrics, start, write_config
 from tests.train.ranks import train
 from tests.train.test_cp import join
@@ -28,7 +28,9 @@ def train_with_graphs(group, folder, config, mode, monkeypatch, stop=None):
 
 @with_ranks(2)
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
-@pytest.mark.parametrize("name", ["kda", pytest.param("checkpointed", marks=pytest.mark.gpu), "qwen"])
+@pytest.mark.parametrize(
+    "name", ["kda", pytest.param("checkpointed", marks=pytest.mark.gpu), pytest.param("qwen", marks=LENGTHY)]
+)
 def test_two_processes_train_save_and_resume_as_one_without_graphs(group, name, mode):
     """The second one's last micro-batch is a filler, and their documents differ in number."""
     config = dataclasses.replace(RUNS[name], output="two")

@@ -25,7 +25,7 @@ from fla.modules.backend import runs_kernels
 from fla.modules.projection import snapshot_linear
 from fla.runtime.autograd import are_saved_tensors_hooked
 from fla.runtime.graphed_pass import GraphedPass
-from fla.runtime.graphs import GraphRunner
+from fla.runtime.graphs import GraphRunner, has_room
 from fla.runtime.modules import KEPT, ORDINARY, Fingerprint, has_global_hooks, has_working_hooks
 from fla.runtime.tracing import can_wait
 from fla.utils import autocast_dtype, setting_of
@@ -132,7 +132,7 @@ def graphed_forward(decoder: Any, call: dict[str, Any], documents: Documents) ->
     count, (room, longest, graphs) = 0 if offsets is None else len(offsets), steps.graphs.get(key, (0, 0, None))
     if count > room or documents.longest > longest:
         # The first pass of a shape compiles its kernels, and shows how much memory the job needs.
-        if steps.seen[key] < 2 or len(steps.graphs.keys() | {key}) > MOST_GRAPHS or not has_room(x.device):
+        if steps.seen[key] < 2 or len(steps.graphs.keys() | {key}) > MOST_GRAPHS or not has_room(x.device, 2):
             return None
         room, graphs = max(room, rounded(2 * count, 1, 8) + 1), None
         longest = max(longest, min(2 * documents.longest, length + spare))
@@ -163,12 +163,6 @@ def run(
     output = call_unpatched(decoder, call | {"attention_mask": masks, "use_cache": False})
     steps.output = type(output)
     return output.last_hidden_state
-
-
-def has_room(device: torch.device) -> bool:
-    """Nothing else can use the graphs' memory, so they must leave as much as the process has ever needed."""
-    available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return available >= 2 * torch.cuda.max_memory_allocated(device)
 
 
 @contextlib.contextmanager

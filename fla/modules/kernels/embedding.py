@@ -9,7 +9,7 @@ from fla.ops.kernels.tiles import cdiv, like
 from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch, replayed
 
-CONFIG = {"BT": 8, "BD": 512, "num_warps": 2}
+CONFIG = {"BT": 32, "BD": 256, "num_warps": 4}  # The commonest word sets the time, and a byte may be a third of all.
 
 
 @kernel("padding")

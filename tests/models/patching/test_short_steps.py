@@ -62,7 +62,7 @@ def test_only_our_own_code_is_captured():
 def replayed(monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    monkeypatch.setattr(short_steps, "has_room", lambda device: True)  # Other tests share the GPU.
+    monkeypatch.setattr(short_steps, "has_room", lambda *_: True)  # Other tests share the GPU.
     return replays
 
 
