@@ -62,7 +62,7 @@ def test_the_cases_launch_every_kernel_on_an_h100():
 def test_the_command():
     done = python("-m", "fla.check", TRITON_INTERPRET="0")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "[19/19]" in done.stdout and done.stdout.count("backward  dq") >= 15
+    assert "[20/20]" in done.stdout and done.stdout.count("backward  dq") >= 15
 
 
 def test_it_reports_versions_kernels_and_errors(run, device):

@@ -12,13 +12,14 @@ import traceback
 import torch
 
 from fla.check.decoding import Decoding
+from fla.check.fp8 import Fp8Layers
 from fla.check.machine import describe
 from fla.check.modules import Modules
 from fla.check.ops import SHAPES
 from fla.check.trial import Case, judge
 from fla.runtime.card import why_unsupported
 
-CASES: list[Case] = [*SHAPES, Modules(), Decoding()]
+CASES: list[Case] = [*SHAPES, Modules(), Decoding(), Fp8Layers()]
 
 
 def check(case: Case, device: torch.device, impl: str) -> str:

@@ -1,6 +1,6 @@
 """The arguments that the modules' kernels and their references both take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ FEW_TOKENS = 16  # A linear layer on so few is bound by its launch, so one kerne
 MOST_ROWS = 128  # Up to so many, a step of decoding uses that kernel too. With more, cuBLAS is faster.
 IGNORED = -100  # A target that no loss counts
 PERIOD = 8  # Decoding writes a recurrent state once in so many steps.
+FP8_MULTIPLE = 16  # Of the widths in a scaled matmul
 
 
 class NormOptions(NamedTuple):
@@ -39,6 +40,37 @@ class Form(NamedTuple):
 
     scale: float  # The adapter's
     widths: tuple[int, ...]  # Those of the parts of its result. Empty for one part
+
+
+def fp8_padded(size: int) -> int:
+    return (size + FP8_MULTIPLE - 1) // FP8_MULTIPLE * FP8_MULTIPLE
+
+
+class Cast(NamedTuple):
+    """A matrix in FP8, in one or both layouts. Its values are these times the scale."""
+
+    rows: Any  # [M,N]
+    columns: Any  # [N,fp8_padded(M)], with zeros as padding
+    scale: Tensor
+
+
+class Maxima(NamedTuple):
+    """The largest magnitude of a tensor that each pass writes anew."""
+
+    expected: Tensor  # From the passes before
+    seen: Tensor  # So far in this pass
+
+
+class Joint(NamedTuple):
+    """FP8 layers that share an input, as one layer with their weights one below the other."""
+
+    weights: tuple[Tensor, ...]
+    copy: Cast | None  # The weights', if it is kept between passes
+    largest: Tensor  # Their maximum
+    input: Maxima
+    grad: Maxima  # The results'
+    measures: bool  # Whether nothing is expected yet, so that each tensor is measured before it is cast
+    is_trained: bool
 
 
 class Branch(NamedTuple):

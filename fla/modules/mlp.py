@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fla.modules.backend import IMPLS, fused, fused_last, kernels, runs_kernels
 from fla.modules.projection import are_bare, project, snapshot_linear
+from fla.modules.scaled import Scaled, are_bare_scaled, scaled_mlp
 from fla.ops.inputs import Impl
 from fla.runtime.modules import are_snapshots, members
 from fla.runtime.replay import replayed
@@ -46,6 +47,8 @@ def gate_and_project(
 
 
 def gated_mlp(x: Tensor, gate_proj: Any, up_proj: Any, down_proj: Any, impl: Impl | str | None) -> Tensor:
+    if type(down_proj) is Scaled and are_bare_scaled(gate_proj, up_proj, down_proj):
+        return scaled_mlp(x, gate_proj, up_proj, down_proj)
     gate, up = project(x, [gate_proj, up_proj])
     return gate_and_project(gate, "silu", up, down_proj, impl, are_snapshots(gate_proj, up_proj))
 

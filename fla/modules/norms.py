@@ -10,6 +10,7 @@ from torch.types import Device
 from fla.modules.backend import IMPLS, fused, kernels, runs_kernels
 from fla.modules.inputs import NormOptions
 from fla.modules.projection import are_bare
+from fla.modules.scaled import WIDEST_HEAD, are_bare_scaled, scaled_norm
 from fla.ops.checks import check_tensor
 from fla.ops.inputs import Impl
 from fla.runtime.modules import unmodified_weights
@@ -178,12 +179,15 @@ def snapshot_norm(module: Any, kind: type[BaseRMSNorm]) -> Any:
 
 def normalize_and_project(norm: Any, x: Tensor, gate: Tensor | None, linear: Any) -> Tensor:
     """`linear(norm(x, gate).flatten(2))` for heads `[B, T, H, D]`. Between snapshots nothing is kept."""
-    if type(norm) is Norm and runs_kernels(norm.impl, x) and are_bare(x.flatten(2), linear):
+    if type(norm) is Norm and runs_kernels(norm.impl, x):
         options, k = NormOptions(norm.eps, norm.activation, x.dtype, None, False, norm.offset), kernels()
         inputs = x, None, gate, norm.weight, norm.bias
-        return fused(
-            k.norm_linear_forward, k.norm_linear_backward, (options, linear.form()), inputs, linear.matrices()
-        )[0]
+        if are_bare(x.flatten(2), linear):
+            return fused(
+                k.norm_linear_forward, k.norm_linear_backward, (options, linear.form()), inputs, linear.matrices()
+            )[0]
+        if are_bare_scaled(linear) and x.shape[-1] <= WIDEST_HEAD:
+            return scaled_norm(options._replace(dtype=autocast_dtype(x)), inputs, linear)
     return linear((norm(x) if gate is None else norm(x, gate)).flatten(2))
 
 

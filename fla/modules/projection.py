@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fla.modules.backend import fused, kernels
 from fla.modules.inputs import FEW_TOKENS, Form, Matrices
+from fla.modules.scaled import Fp8Linear, Scaled, project_scaled
 from fla.runtime.modules import children_of, is_unmodified, unmodified_weights
 from fla.utils import autocast_dtype
 
@@ -52,10 +53,12 @@ class LowRank(NamedTuple):
 
 
 def snapshot_linear(module: Any) -> Any:
-    """A `Linear` or a `LowRank`, or else the module itself."""
+    """A `Linear`, a `LowRank` or a `Scaled`, or else the module itself."""
     if weights := unmodified_weights(module, nn.Linear):
         return Linear(*weights)
     kind = type(module)
+    if kind is Fp8Linear and (weights := unmodified_weights(module, kind)):
+        return Scaled(*weights, module) if module.is_on() else Linear(*weights)
     if kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer" and is_unmodified(module, kind):
         return snapshot_lora(module) or module
     if is_unmodified(module, nn.Sequential) and len(module) == 2:
@@ -126,9 +129,13 @@ def project_few(x: Tensor, layers: Sequence[Any], norm: Any = None) -> list[Tens
     return ys
 
 
+def count_parts(layer: Any) -> int:
+    return len(getattr(layer, "widths", ())) or 1
+
+
 def second_halves(layers: Sequence[Any]) -> dict[int, Linear]:
     """Those of the `LowRank` layers, by their places among the results."""
-    places = accumulate((len(getattr(layer, "widths", ())) or 1 for layer in layers), initial=0)
+    places = accumulate(map(count_parts, layers), initial=0)
     return {place: layer.second for place, layer in zip(places, layers, strict=False) if type(layer) is LowRank}
 
 
@@ -139,6 +146,8 @@ def project(x: Tensor, layers: Sequence[Any]) -> list[Tensor]:
     if not training and x.shape[:-1].numel() <= FEW_TOKENS and suit_one_launch(x, layers):
         return project_few(x, layers)
     if not are_bare(x, *first) or (training and not any(layer.is_trained() for layer in first)):  # These keep no input.
+        if Scaled in map(type, layers):
+            return project_mixed(x, layers)
         parts = (layer(x).split(layer.widths, -1) if getattr(layer, "widths", ()) else [layer(x)] for layer in layers)
         return [y.contiguous() for ys in parts for y in ys]
 
@@ -147,3 +156,17 @@ def project(x: Tensor, layers: Sequence[Any]) -> list[Tensor]:
     for place, layer in second_halves(layers).items():
         ys[place] = layer(ys[place])
     return ys
+
+
+def project_mixed(x: Tensor, layers: Sequence[Any]) -> list[Tensor]:
+    """`project` where some of the layers are in FP8."""
+    large, rest = ([layer for layer in layers if (type(layer) is Scaled) == is_large] for is_large in (True, False))
+    first, count = [layer.first if type(layer) is LowRank else layer for layer in rest], sum(map(count_parts, large))
+    if rest and are_bare(x, *first):
+        ys = project_scaled(x, large, first)
+        for place, layer in second_halves(rest).items():
+            ys[count + place] = layer(ys[count + place])
+    else:
+        ys = project_scaled(x, large) + (project(x, rest) if rest else [])
+    found = {True: iter(ys[:count]), False: iter(ys[count:])}
+    return [next(found[type(layer) is Scaled]) for layer in layers for _ in range(count_parts(layer))]

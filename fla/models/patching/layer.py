@@ -23,6 +23,7 @@ from fla.modules import steps
 from fla.modules.backend import runs_kernels
 from fla.modules.convolution import Filter
 from fla.modules.projection import Linear, LowRank, project, snapshot_linear
+from fla.modules.scaled import Scaled
 from fla.ops.checks import activated
 from fla.runtime.autograd import needs_grad
 from fla.runtime.modules import is_unmodified
@@ -101,13 +102,13 @@ def read_in(
         chain = [getattr(decay if parts == "g" else module, name) for name in names.split()]
         chain = [snapshot_linear(link) for link in chain] if fusing else chain
         layer = LowRank(*chain) if len(chain) == 2 else chain[0]
-        if " " in parts and type(layer) is Linear and not family.by_head:
+        if " " in parts and type(layer) in (Linear, Scaled) and not family.by_head:
             layer = layer._replace(widths=tuple(widths[part] for part in parts.split()))
         layers[parts] = layer
 
     found, results, groups = {}, iter(project(x, list(layers.values()))), H if family.by_head else 1
     for parts, layer in layers.items():
-        if " " not in parts or (type(layer) is Linear and layer.widths):
+        if " " not in parts or (type(layer) in (Linear, Scaled) and layer.widths):
             found.update({part: next(results).flatten(2) for part in parts.split()})
             continue
         pieces = next(results).unflatten(2, (groups, -1)).split([widths[part] // groups for part in parts.split()], 3)

@@ -23,6 +23,7 @@ from fla.models.patching.classes import call_unpatched, foreign_methods
 from fla.models.patching.families import is_stock
 from fla.modules.backend import runs_kernels
 from fla.modules.projection import snapshot_linear
+from fla.modules.scaled import Fp8Linear
 from fla.runtime.autograd import are_saved_tensors_hooked
 from fla.runtime.graphed_pass import GraphedPass
 from fla.runtime.graphs import GraphRunner
@@ -65,7 +66,7 @@ def rounded(size: int, steps: int, least: int) -> int:
 def is_known(module: Any) -> bool:
     """Whether it and all below it is ours, or is a part of transformers' that holds ours or finds their positions."""
     if isinstance(snapshot_linear(module), tuple):
-        return True
+        return type(module) is not Fp8Linear  # These graphs would not see whether FP8 is on.
     kind = type(module)
     is_plain = kind in (nn.ModuleList, nn.Conv1d, nn.SiLU) or kind.__module__ == "transformers.activations"
     is_holder = is_stock(kind) and kind.__name__.endswith(("DecoderLayer", "RotaryEmbedding"))

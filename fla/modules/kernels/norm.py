@@ -35,6 +35,28 @@ def load_wide(x: tl.tensor, at: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr
         return tl.load(x + at, mask, 0.0).to(tl.float32)
 
 
+@triton.jit
+def normalize(
+    inputs: "tuple",
+    at: tl.tensor,
+    mask: tl.tensor,
+    eps: float,
+    ACTIVATION: tl.constexpr,
+    OFFSET: tl.constexpr,
+    D: tl.constexpr,
+    BD: tl.constexpr,
+) -> tuple:
+    """A tile of y and of s. `inputs` are x, residual, gate, weight and bias."""
+    d = tl.arange(0, BD)[None, :]
+    s = load_wide(inputs[0], at, mask, 0.0) + load_wide(inputs[1], at, mask, 0.0)
+    gate = load_wide(inputs[2], at, mask, 0.0)
+    weight, bias = load_wide(inputs[3], d, d < D, 1.0) + OFFSET, load_wide(inputs[4], d, d < D, 0.0)
+    out = s * tl.rsqrt(tl.sum(s * s, 1) / D + eps)[:, None] * weight + bias
+    if inputs[2] is not None:
+        out *= activate(gate, ACTIVATION)[0]
+    return out, s
+
+
 @kernel("rows")
 def norm_kernel(
     inputs: "tuple",
@@ -49,16 +71,9 @@ def norm_kernel(
     BD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """`inputs` are x, residual, gate, weight and bias."""
     wait(OVERLAPS)
     at, mask = locate_rows(tl.program_id(0), rows, D, R, BD)
-    d = tl.arange(0, BD)[None, :]
-    s = load_wide(inputs[0], at, mask, 0.0) + load_wide(inputs[1], at, mask, 0.0)
-    gate = load_wide(inputs[2], at, mask, 0.0)
-    weight, bias = load_wide(inputs[3], d, d < D, 1.0) + OFFSET, load_wide(inputs[4], d, d < D, 0.0)
-    out = s * tl.rsqrt(tl.sum(s * s, 1) / D + eps)[:, None] * weight + bias
-    if inputs[2] is not None:
-        out *= activate(gate, ACTIVATION)[0]
+    out, s = normalize(inputs, at, mask, eps, ACTIVATION, OFFSET, D, BD)
     tl.store(y + at, out, mask)
     if total is not None:
         tl.store(total + at, s, mask)

@@ -88,9 +88,10 @@ class Products:
             if part.up is not None:
                 self.dreduced[:, part.ranks].addmm_(dy, part.up, beta=int(part.rows.start > 0), alpha=part.scale)
 
-    def input_grad(self) -> Tensor:
-        """The matmuls add into it as they go, which spares a pass over it for each layer."""
-        dx: Any = None if self.dreduced is None else self.dreduced @ self.downs
+    def input_grad(self, dx: Any = None) -> Tensor:
+        """The matmuls add into it as they go, which spares a pass over it for each layer. `dx` is what it starts as."""
+        if self.dreduced is not None:
+            dx = self.dreduced @ self.downs if dx is None else dx.addmm_(self.dreduced, self.downs)
         for group, dy in zip(self.groups, self.grouped, strict=True):
             matrix = self.matrix(group, dy.dtype)
             dx = dy @ matrix if dx is None else dx.addmm_(dy, matrix)

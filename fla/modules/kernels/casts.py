@@ -1,0 +1,145 @@
+"""Write a matrix in FP8, divided by a power of two. Kernels that produce one end in `write`.
+
+Hopper multiplies in FP8 only along contiguous axes, so a matrix may be needed both as it is and transposed. Each tile
+is read once and written both ways. Its largest magnitude is noted on the way, for the scales of later passes.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.runtime import interpreter
+
+from fla.modules.inputs import FP8_MULTIPLE, Cast, Maxima, fp8_padded
+from fla.ops.kernels.tiles import cdiv, like
+from fla.runtime.compiler import INTERPRETED, kernel
+from fla.runtime.replay import launch, replayed
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+# The expected maximum is scaled to at most these. An activation can grow 4 times before it saturates, a gradient 32.
+E4M3_LIMIT, E5M2_LIMIT = tl.constexpr(448 / 4), tl.constexpr(57344 / 32)
+LEAST_SCALE = tl.constexpr(2.0**-60)  # The product of two is still a normal float32.
+MULTIPLE = tl.constexpr(FP8_MULTIPLE)
+TILE = {"R": 64, "C": 128, "num_warps": 8}
+
+
+def round_as_a_gpu(original: Any, builder: Any, x: Any, dtype: Any, rounding: Any) -> Any:
+    """The interpreter's own cast to FP8 loses the carry into the exponent, and does not saturate."""
+    if (kind := {"fp8e4nv": E4M3, "fp8e5": E5M2}.get(dtype.scalar.name)) is None:
+        return original(builder, x, dtype, rounding)
+    values = torch.from_numpy(np.array(x.data)).clamp(torch.finfo(kind).min, torch.finfo(kind).max)
+    return interpreter.TensorHandle(values.to(kind).view(torch.uint8).numpy(), dtype.scalar)
+
+
+if INTERPRETED:
+    from fla.runtime.interpreter import wrap
+
+    wrap(interpreter.InterpreterBuilder, "create_fp_to_fp", round_as_a_gpu)
+
+
+class Target(NamedTuple):
+    """Where a kernel writes a `Cast`, or a part of one. Without a scale, it only measures."""
+
+    rows: Any
+    columns: Any
+    scale: Any
+    bound: Any  # The maximum that the scale follows from
+    seen: Any
+    row_stride: int
+    column_stride: int
+
+
+@triton.jit
+def locate_tile(width: int, R: tl.constexpr, C: tl.constexpr) -> tuple:
+    """This program's rows and columns."""
+    tile, across = tl.program_id(0), tl.cdiv(width, C)
+    return (tile // across).to(tl.int64) * R + tl.arange(0, R), tile % across * C + tl.arange(0, C)
+
+
+@triton.jit
+def write(x: tl.tensor, target: "tuple", row: tl.tensor, column: tl.tensor, height: int, end: int) -> None:
+    """x is float32, and zero from the row `height` and the column `end` on."""
+    if target.scale is not None:
+        kind: tl.constexpr = (target.columns if target.rows is None else target.rows).dtype.element_ty
+        least = tl.maximum(tl.load(target.bound) / (E5M2_LIMIT if kind == tl.float8e5 else E4M3_LIMIT), LEAST_SCALE)
+        exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # It rounds up to a power of two.
+        y = (x * (0x7F000000 - exponent).to(tl.float32, bitcast=True)).to(kind)  # The cast saturates.
+        if target.rows is not None:
+            mask = (row < height)[:, None] & (column < end)[None, :]
+            tl.store(target.rows + row[:, None] * target.row_stride + column[None, :], y, mask)
+        if target.columns is not None:
+            mask = (column < end)[:, None] & (row < tl.cdiv(height, MULTIPLE) * MULTIPLE)[None, :]
+            at = column.to(tl.int64)[:, None] * target.column_stride + row[None, :]
+            tl.store(target.columns + at, tl.trans(y), mask)
+        tl.store(target.scale, exponent.to(tl.float32, bitcast=True), tl.program_id(0) == 0)
+    # Magnitudes have the order of their bits.
+    largest = tl.max(tl.max(tl.abs(x), 0), 0).to(tl.int32, bitcast=True)
+    tl.atomic_max(target.seen.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
+
+
+@kernel("height")
+def cast_kernel(x: tl.tensor, target: "tuple", height: int, width: int, R: tl.constexpr, C: tl.constexpr) -> None:
+    row, column = locate_tile(width, R, C)
+    mask = (row < height)[:, None] & (column < width)[None, :]
+    values = tl.load(x + row[:, None] * width + column[None, :], mask, 0.0)
+    write(values.to(tl.float32), target, row, column, height, width)
+
+
+def tiles_of(height: int, width: int) -> int:
+    return cdiv(height, TILE["R"]) * cdiv(width, TILE["C"])
+
+
+def new_cast(x: Tensor, height: int, width: int, dtype: torch.dtype, rows: bool = True, columns: bool = True) -> Cast:
+    """An unwritten one on x's device."""
+    return Cast(
+        like(x, height, width, dtype=dtype) if rows else None,
+        like(x, width, fp8_padded(height), dtype=dtype) if columns else None,
+        like(x, 1, dtype=torch.float32),
+    )
+
+
+def target_of(y: Cast | None, bound: Tensor, seen: Tensor) -> Target:
+    rows, columns, scale = y or (None, None, None)
+    return Target(rows, columns, scale, bound, seen, *(0 if z is None else z.stride(0) for z in (rows, columns)))
+
+
+def targets(y: Cast, maxima: Maxima, measures: bool) -> Iterator[Target]:
+    """A kernel writes y by a launch for each. If it `measures`, a first launch finds the maximum."""
+    if measures:
+        yield target_of(None, maxima.seen, maxima.seen)
+    yield target_of(y, maxima.seen if measures else maxima.expected, maxima.seen)
+
+
+def write_parts(parts: Sequence[Tensor], axis: int, target: Target) -> None:
+    """Write the matrices' concatenation."""
+    start = 0
+    for part in parts:
+        rows = None if target.rows is None else target.rows.narrow(axis, start, part.shape[axis])
+        columns = None if target.columns is None else target.columns[start:] if axis else target.columns[:, start:]
+        own, start = target._replace(rows=rows, columns=columns), start + part.shape[axis]
+        launch(cast_kernel, tiles_of(*part.shape), part.contiguous(), own, *part.shape, **TILE)
+
+
+def cast(parts: Sequence[Tensor], dtype: torch.dtype, maxima: Maxima, measures: bool, columns: bool) -> Cast:
+    """Matrices with a row for each token, side by side."""
+    y = new_cast(parts[0], len(parts[0]), sum(part.shape[1] for part in parts), dtype, columns=columns)
+    for target in targets(y, maxima, measures):
+        write_parts(parts, 1, target)
+    return y
+
+
+def new_weights(weights: Sequence[Tensor], rows: bool = True, columns: bool = True) -> Cast:
+    return new_cast(weights[0], sum(map(len, weights)), weights[0].shape[1], E4M3, rows, columns)
+
+
+@replayed
+def cast_weights(weights: tuple[Tensor, ...], y: Cast, largest: Tensor, measures: bool) -> Cast:
+    """Write them to y, one below the other. Unless it `measures`, `largest` has their maximum already."""
+    if measures:
+        write_parts(weights, 0, target_of(None, largest.zero_(), largest))
+    write_parts(weights, 0, target_of(y, largest, largest))
+    return y
