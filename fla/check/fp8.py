@@ -12,9 +12,7 @@ from fla.modules.norms import Norm, normalize_and_project
 from fla.modules.projection import snapshot_linear
 
 TOKENS, HEADS, HEAD, INNER = 330, 4, 128, 720
-BOUND = (
-    0.15  # Rounding to e4m3 is off by 0.026 and to e5m2 by 0.053. A gradient here sums about 20 of the first's squares.
-)
+BOUND = 0.15  # Rounding to e4m3 is off by 0.026 and to e5m2 by 0.053. A gradient here passes about ten roundings.
 SHAPES = {"o_proj": (HEADS * HEAD,) * 2, "gate_proj": (INNER, HEADS * HEAD), "up_proj": (INNER, HEADS * HEAD)}
 SHAPES["down_proj"] = HEADS * HEAD, INNER
 

@@ -81,7 +81,7 @@ class Fp8:
         self._maxima = Maxima(expected, seen)
         for layer in self.names:
             layer.__class__, LAYERS[id(layer)] = Fp8Linear, layer  # type: ignore[assignment]
-            vars(layer).update(fp8=self, key=torch.tensor(id(layer), device="cpu"))
+            vars(layer).update(fp8=self, key=torch.tensor([id(layer)], device="cpu"))
 
     @contextlib.contextmanager
     def training_pass(self, weights_changed: bool) -> Iterator[None]:

@@ -146,7 +146,7 @@ def project(x: Tensor, layers: Sequence[Any]) -> list[Tensor]:
     if not training and x.shape[:-1].numel() <= FEW_TOKENS and suit_one_launch(x, layers):
         return project_few(x, layers)
     if not are_bare(x, *first) or (training and not any(layer.is_trained() for layer in first)):  # These keep no input.
-        if Scaled in map(type, layers):
+        if any(type(layer) is Scaled for layer in layers):
             return project_mixed(x, layers)
         parts = (layer(x).split(layer.widths, -1) if getattr(layer, "widths", ()) else [layer(x)] for layer in layers)
         return [y.contiguous() for ys in parts for y in ys]

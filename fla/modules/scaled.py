@@ -15,7 +15,7 @@ from fla.runtime.tracing import is_eager
 from fla.runtime.trees import leaves
 from fla.utils import autocast_once
 
-WIDEST_HEAD = 512  # The norm that writes FP8 holds at least 16 tokens of a head in registers.
+WIDEST_HEAD = 256  # The norm that writes FP8 holds at least 16 tokens of a head in registers.
 LAYERS: weakref.WeakValueDictionary[int, "Fp8Linear"] = weakref.WeakValueDictionary()
 
 

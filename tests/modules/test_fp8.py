@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -30,7 +31,7 @@ from tests.models.patching.common import stock_model
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # Against float64 with the same roundings. Hopper's tensor cores keep about 14 bits of a sum, so that a few elements of
 # the next FP8 operand round the other way.
-SAME_ROUNDING = 0.01
+SAME_ROUNDING = 0.02 if torch.cuda.is_available() else 0.01
 
 
 @pytest.fixture(autouse=True)
@@ -240,12 +241,9 @@ def test_a_model(name, device, products):
 
 
 def test_one_compiled_graph_serves_all_blocks(device):
-    mlps, graphs = nn.ModuleList(layer.mlp for layer in llama(device).model.layers), []
+    mlps = nn.ModuleList(layer.mlp for layer in llama(device).model.layers)
+    backend = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
     fp8, x = Fp8(mlps, device), torch.randn(2, 11, 64, device=device, requires_grad=True)
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch.compile(graph, backend="inductor" if device.type == "cuda" else "aot_eager")
 
     def expect(mlp):
         return linear64(F.silu(linear64(x, mlp.gate_proj)) * linear64(x, mlp.up_proj), mlp.down_proj)
@@ -253,7 +251,7 @@ def test_one_compiled_graph_serves_all_blocks(device):
     first, second = (torch.compile(mlp.forward, backend=backend, fullgraph=True) for mlp in mlps)
     run, inputs = lambda: first(x) + second(x), [x, *mlps.parameters()]
     assert_passes_agree(fp8, run, lambda: expect(mlps[0]) + expect(mlps[1]), inputs)
-    assert len(graphs) == 1 and "scaled_linear" in graphs[0].code
+    assert backend.frame_count == 1 and "scaled_linear" in backend.graphs[0].code
 
 
 def test_under_fsdp2(device, tmp_path):

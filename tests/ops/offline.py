@@ -112,6 +112,10 @@ def problems(card, dtype, args, T=RELAY_TOKENS):
     with compiling_for(card) as compiled:
         if "modules" in args.rules:
             run_modules(dtype)
+            if card.capability >= 89:
+                from fla.check.fp8 import Fp8Layers
+
+                Fp8Layers().trial(torch.device("cpu"), "fused").run()
         for rule in filter(RULES.__contains__, args.rules):
             x = draw(
                 rule, K=args.K, V=args.V, dtype=dtype, raw=not args.activated, T=T, offsets=[0, T], state=not args.fused

@@ -1,4 +1,4 @@
-"""Write a matrix in FP8, divided by a power of two. Kernels that produce one end in `write`.
+"""Write a matrix in FP8, divided by a power of two. Kernels that produce one call `write`, or its parts.
 
 Hopper multiplies in FP8 only along contiguous axes, so a matrix may be needed both as it is and transposed. Each tile
 is read once and written both ways. Its largest magnitude is noted on the way, for the scales of later passes.
@@ -24,7 +24,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3_LIMIT, E5M2_LIMIT = tl.constexpr(448 / 4), tl.constexpr(57344 / 32)
 LEAST_SCALE = tl.constexpr(2.0**-60)  # The product of two is still a normal float32.
 MULTIPLE = tl.constexpr(FP8_MULTIPLE)
-TILE = {"R": 64, "C": 128, "num_warps": 8}
+TILE = {"R": 64, "C": 64, "num_warps": 4}
 
 
 def round_as_a_gpu(original: Any, builder: Any, x: Any, dtype: Any, rounding: Any) -> Any:
@@ -54,37 +54,51 @@ class Target(NamedTuple):
 
 
 @triton.jit
-def locate_tile(width: int, R: tl.constexpr, C: tl.constexpr) -> tuple:
-    """This program's rows and columns."""
+def locate_tile(height: int, width: int, R: tl.constexpr, C: tl.constexpr) -> tuple:
+    """This program's rows and columns, and their mask."""
     tile, across = tl.program_id(0), tl.cdiv(width, C)
-    return (tile // across).to(tl.int64) * R + tl.arange(0, R), tile % across * C + tl.arange(0, C)
+    row, column = (tile // across).to(tl.int64) * R + tl.arange(0, R), tile % across * C + tl.arange(0, C)
+    return row, column, (row < height)[:, None] & (column < width)[None, :]
+
+
+@triton.jit
+def note(magnitudes: tl.tensor, target: "tuple") -> None:
+    """They have the order of their bits, and an atomic maximum of integers is one instruction."""
+    largest = tl.max(magnitudes).to(tl.int32, bitcast=True)
+    tl.atomic_max(target.seen.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, target: "tuple") -> tl.tensor:
+    """x is float32. What is too large saturates."""
+    kind: tl.constexpr = (target.columns if target.rows is None else target.rows).dtype.element_ty
+    least = tl.maximum(tl.load(target.bound) * (1 / (E5M2_LIMIT if kind == tl.float8e5 else E4M3_LIMIT)), LEAST_SCALE)
+    exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # It rounds up to a power of two.
+    tl.store(target.scale, exponent.to(tl.float32, bitcast=True), tl.program_id(0) == 0)
+    return (x * (0x7F000000 - exponent).to(tl.float32, bitcast=True)).to(kind)
+
+
+@triton.jit
+def store(y: tl.tensor, target: "tuple", row: tl.tensor, column: tl.tensor, height: int, end: int) -> None:
+    """y is zero from the row `height` on, which pads the transposed copy. Its columns stop before `end`."""
+    if target.rows is not None:
+        mask = (row < height)[:, None] & (column < end)[None, :]
+        tl.store(target.rows + row[:, None] * target.row_stride + column[None, :], y, mask)
+    if target.columns is not None:
+        mask = (column < end)[:, None] & (row < tl.cdiv(height, MULTIPLE) * MULTIPLE)[None, :]
+        tl.store(target.columns + column.to(tl.int64)[:, None] * target.column_stride + row[None, :], tl.trans(y), mask)
 
 
 @triton.jit
 def write(x: tl.tensor, target: "tuple", row: tl.tensor, column: tl.tensor, height: int, end: int) -> None:
-    """x is float32, and zero from the row `height` and the column `end` on."""
     if target.scale is not None:
-        kind: tl.constexpr = (target.columns if target.rows is None else target.rows).dtype.element_ty
-        least = tl.maximum(tl.load(target.bound) / (E5M2_LIMIT if kind == tl.float8e5 else E4M3_LIMIT), LEAST_SCALE)
-        exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # It rounds up to a power of two.
-        y = (x * (0x7F000000 - exponent).to(tl.float32, bitcast=True)).to(kind)  # The cast saturates.
-        if target.rows is not None:
-            mask = (row < height)[:, None] & (column < end)[None, :]
-            tl.store(target.rows + row[:, None] * target.row_stride + column[None, :], y, mask)
-        if target.columns is not None:
-            mask = (column < end)[:, None] & (row < tl.cdiv(height, MULTIPLE) * MULTIPLE)[None, :]
-            at = column.to(tl.int64)[:, None] * target.column_stride + row[None, :]
-            tl.store(target.columns + at, tl.trans(y), mask)
-        tl.store(target.scale, exponent.to(tl.float32, bitcast=True), tl.program_id(0) == 0)
-    # Magnitudes have the order of their bits.
-    largest = tl.max(tl.max(tl.abs(x), 0), 0).to(tl.int32, bitcast=True)
-    tl.atomic_max(target.seen.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
+        store(to_fp8(x, target), target, row, column, height, end)
+    note(tl.abs(x), target)
 
 
 @kernel("height")
 def cast_kernel(x: tl.tensor, target: "tuple", height: int, width: int, R: tl.constexpr, C: tl.constexpr) -> None:
-    row, column = locate_tile(width, R, C)
-    mask = (row < height)[:, None] & (column < width)[None, :]
+    row, column, mask = locate_tile(height, width, R, C)
     values = tl.load(x + row[:, None] * width + column[None, :], mask, 0.0)
     write(values.to(tl.float32), target, row, column, height, width)
 

@@ -24,8 +24,12 @@ from fla.modules.kernels.casts import (
     locate_tile,
     new_cast,
     new_weights,
+    note,
+    store,
+    target_of,
     targets,
     tiles_of,
+    to_fp8,
     write,
 )
 from fla.modules.kernels.common import activate, gather
@@ -36,8 +40,23 @@ from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch, replayed
 
 
+@triton.jit
+def load_pair(pair: tl.tensor, row: tl.tensor, column: tl.tensor, mask: tl.tensor, width: int) -> tuple:
+    """silu(gate), its derivative, and up. `pair` has gate and up side by side."""
+    at = row[:, None] * 2 * width + column[None, :]
+    opening, slope = activate(tl.load(pair + at, mask, 0.0).to(tl.float32), "silu")
+    return opening, slope, tl.load(pair + width + at, mask, 0.0).to(tl.float32)
+
+
 @kernel("height")
-def swiglu_cast_kernel(
+def swiglu_cast_kernel(pair: tl.tensor, y: "tuple", height: int, width: int, R: tl.constexpr, C: tl.constexpr) -> None:
+    row, column, mask = locate_tile(height, width, R, C)
+    opening, _, up = load_pair(pair, row, column, mask, width)
+    write(opening * up, y, row, column, height, width)
+
+
+@kernel("height")
+def swiglu_cast_back_kernel(
     pair: tl.tensor,
     y: "tuple",
     dy: tl.tensor,
@@ -47,17 +66,21 @@ def swiglu_cast_kernel(
     R: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`pair` has gate and up side by side. It writes silu(gate) * up, the gradient of `pair`, or both."""
-    row, column = locate_tile(width, R, C)
-    at, mask = row[:, None] * 2 * width + column[None, :], (row < height)[:, None] & (column < width)[None, :]
-    opening, slope = activate(tl.load(pair + at, mask, 0.0).to(tl.float32), "silu")
-    up = tl.load(pair + width + at, mask, 0.0).to(tl.float32)
-    if dy is not None:
-        grad = tl.load(dy + row[:, None] * width + column[None, :], mask, 0.0).to(tl.float32)
-        write(grad * up * slope, dpair, row, column, height, width)
-        write(grad * opening, dpair, row, width + column, height, 2 * width)
-    if y is not None:
-        write(opening * up, y, row, column, height, width)
+    """It also writes y again, if that has a scale. The casts come before any barrier, which frees registers."""
+    row, column, mask = locate_tile(height, width, R, C)
+    opening, slope, up = load_pair(pair, row, column, mask, width)
+    grad = tl.load(dy + row[:, None] * width + column[None, :], mask, 0.0).to(tl.float32)
+    dgate, dup = grad * up * slope, grad * opening
+    if dpair.scale is not None:
+        dgate8, dup8 = to_fp8(dgate, dpair), to_fp8(dup, dpair)
+        if y.scale is not None:
+            y8 = to_fp8(opening * up, y)
+    note(tl.maximum(tl.abs(dgate), tl.abs(dup)), dpair)
+    if dpair.scale is not None:
+        if y.scale is not None:
+            store(y8, y, row, column, height, width)
+        store(dgate8, dpair, row, column, height, width)
+        store(dup8, dpair, row, width + column, height, 2 * width)
 
 
 @kernel("height")
@@ -150,7 +173,7 @@ def scaled_swiglu_forward(down: Joint, pair: Tensor) -> Tensor:
     sizes = pair.shape[:-1].numel(), pair.shape[-1] // 2
     hidden = new_cast(pair, *sizes, E4M3, columns=False)
     for target in targets(hidden, down.input, down.measures):
-        launch(swiglu_cast_kernel, tiles_of(*sizes), pair, target, None, None, *sizes, **TILE)
+        launch(swiglu_cast_kernel, tiles_of(*sizes), pair, target, *sizes, **TILE)
     return multiply(hidden, down, pair.dtype, pair.shape[:-1])[0]
 
 
@@ -159,12 +182,12 @@ def scaled_mlp_backward(joints: tuple[Joint, Joint], wanted: tuple, x8: Cast, pa
     """SwiGLU's result is written again, now transposed. Its own gradients exist only in FP8."""
     (first, down), (height, width) = joints, (pair.shape[:-1].numel(), pair.shape[-1] // 2)
     dy8 = cast_grads([dy], down)
-    dhidden, hidden = input_grad(dy8, down, dy.dtype), new_cast(pair, height, width, E4M3, rows=False)
+    dhidden = input_grad(dy8, down, dy.dtype)
+    hidden: Any = new_cast(pair, height, width, E4M3, rows=False) if down.is_trained else None
     dpair = new_cast(pair, height, 2 * width, E5M2, columns=first.is_trained)
-    *_, again = targets(hidden, down.input, down.measures)  # The forward pass has measured it.
+    again = target_of(hidden, down.input.seen, down.input.seen)  # The forward pass has measured it.
     for target in targets(dpair, first.grad, first.measures):
-        y = again if down.is_trained and target.scale is not None else None
-        launch(swiglu_cast_kernel, tiles_of(height, width), pair, y, dhidden, target, height, width, **TILE)
+        launch(swiglu_cast_back_kernel, tiles_of(height, width), pair, again, dhidden, target, height, width, **TILE)
     del dhidden
     ddown = weight_grads(dy8, hidden, down)
     dx = input_grad(dpair, first, dy.dtype).view(*dy.shape[:-1], -1) if wanted[0] else None
