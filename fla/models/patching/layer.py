@@ -101,7 +101,7 @@ def read_in(
             continue
         chain = [getattr(decay if parts == "g" else module, name) for name in names.split()]
         chain = [snapshot_linear(link) for link in chain] if fusing else chain
-        layer = LowRank(*chain) if len(chain) == 2 else chain[0]
+        layer: Any = LowRank(*chain) if len(chain) == 2 else chain[0]
         if " " in parts and type(layer) in (Linear, Scaled) and not family.by_head:
             layer = layer._replace(widths=tuple(widths[part] for part in parts.split()))
         layers[parts] = layer

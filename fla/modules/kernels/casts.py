@@ -62,14 +62,14 @@ def locate_tile(height: int, width: int, R: tl.constexpr, C: tl.constexpr) -> tu
 
 
 @triton.jit
-def note(magnitudes: tl.tensor, target: "tuple") -> None:
+def note(magnitudes: tl.tensor, target: Target) -> None:
     """They have the order of their bits, and an atomic maximum of integers is one instruction."""
     largest = tl.max(magnitudes).to(tl.int32, bitcast=True)
     tl.atomic_max(target.seen.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
 
 
 @triton.jit
-def to_fp8(x: tl.tensor, target: "tuple") -> tl.tensor:
+def to_fp8(x: tl.tensor, target: Target) -> tl.tensor:
     """x is float32. What is too large saturates."""
     kind: tl.constexpr = (target.columns if target.rows is None else target.rows).dtype.element_ty
     least = tl.maximum(tl.load(target.bound) * (1 / (E5M2_LIMIT if kind == tl.float8e5 else E4M3_LIMIT)), LEAST_SCALE)
@@ -79,7 +79,7 @@ def to_fp8(x: tl.tensor, target: "tuple") -> tl.tensor:
 
 
 @triton.jit
-def store(y: tl.tensor, target: "tuple", row: tl.tensor, column: tl.tensor, height: int, end: int) -> None:
+def store(y: tl.tensor, target: Target, row: tl.tensor, column: tl.tensor, height: int, end: int) -> None:
     """y is zero from the row `height` on, which pads the transposed copy. Its columns stop before `end`."""
     if target.rows is not None:
         mask = (row < height)[:, None] & (column < end)[None, :]
@@ -90,14 +90,14 @@ def store(y: tl.tensor, target: "tuple", row: tl.tensor, column: tl.tensor, heig
 
 
 @triton.jit
-def write(x: tl.tensor, target: "tuple", row: tl.tensor, column: tl.tensor, height: int, end: int) -> None:
+def write(x: tl.tensor, target: Target, row: tl.tensor, column: tl.tensor, height: int, end: int) -> None:
     if target.scale is not None:
         store(to_fp8(x, target), target, row, column, height, end)
     note(tl.abs(x), target)
 
 
 @kernel("height")
-def cast_kernel(x: tl.tensor, target: "tuple", height: int, width: int, R: tl.constexpr, C: tl.constexpr) -> None:
+def cast_kernel(x: tl.tensor, target: Target, height: int, width: int, R: tl.constexpr, C: tl.constexpr) -> None:
     row, column, mask = locate_tile(height, width, R, C)
     values = tl.load(x + row[:, None] * width + column[None, :], mask, 0.0)
     write(values.to(tl.float32), target, row, column, height, width)

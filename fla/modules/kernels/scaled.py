@@ -19,6 +19,7 @@ from fla.modules.kernels.casts import (
     E4M3,
     E5M2,
     TILE,
+    Target,
     cast,
     cast_weights,
     locate_tile,
@@ -49,7 +50,7 @@ def load_pair(pair: tl.tensor, row: tl.tensor, column: tl.tensor, mask: tl.tenso
 
 
 @kernel("height")
-def swiglu_cast_kernel(pair: tl.tensor, y: "tuple", height: int, width: int, R: tl.constexpr, C: tl.constexpr) -> None:
+def swiglu_cast_kernel(pair: tl.tensor, y: Target, height: int, width: int, R: tl.constexpr, C: tl.constexpr) -> None:
     row, column, mask = locate_tile(height, width, R, C)
     opening, _, up = load_pair(pair, row, column, mask, width)
     write(opening * up, y, row, column, height, width)
@@ -58,9 +59,9 @@ def swiglu_cast_kernel(pair: tl.tensor, y: "tuple", height: int, width: int, R: 
 @kernel("height")
 def swiglu_cast_back_kernel(
     pair: tl.tensor,
-    y: "tuple",
+    y: Target,
     dy: tl.tensor,
-    dpair: "tuple",
+    dpair: Target,
     height: int,
     width: int,
     R: tl.constexpr,
@@ -86,7 +87,7 @@ def swiglu_cast_back_kernel(
 @kernel("height")
 def norm_cast_kernel(
     inputs: "tuple",
-    y: "tuple",
+    y: Target,
     height: int,
     heads: int,
     eps: float,
