@@ -22,7 +22,8 @@ TRITON = {
     "triton.runtime.jit": "KernelInterface.__getitem__",
     "triton.runtime:Autotuner": "_bench check_disk_cache",
     "triton.runtime.interpreter": "_patch_lang _patch_lang_tensor GridExecutor TensorHandle",
-    "triton.runtime.interpreter:interpreter_builder": "binary_op cast_impl create_dot options.sanitize_overflow",
+    "triton.runtime.interpreter:interpreter_builder": """binary_op cast_impl create_dot create_fp_to_fp
+        options.sanitize_overflow""",
 }
 OTHERS = {
     "sys": "_getframe",
@@ -37,6 +38,7 @@ OTHERS = {
     "torch.nn.modules.module": """Module._apply Module._load_from_state_dict
         _global_backward_hooks _global_backward_pre_hooks
         _global_forward_hooks _global_forward_pre_hooks""",
+    "torch.testing._internal.distributed.fake_pg": "FakeStore",
     "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
     "torch.utils._python_dispatch": "TorchDispatchMode",
     "transformers:GenerationMixin": """_assisted_decoding _prefill _prepare_cache_for_generation

@@ -83,6 +83,12 @@ class Fp8:
             layer.__class__, LAYERS[id(layer)] = Fp8Linear, layer  # type: ignore[assignment]
             vars(layer).update(fp8=self, key=torch.tensor([id(layer)], device="cpu"))
 
+    def remove(self) -> None:
+        """Make the layers plain again, which frees the copies."""
+        for layer in self.names:
+            layer.__class__ = nn.Linear
+            del vars(layer)["fp8"], vars(layer)["key"]
+
     @contextlib.contextmanager
     def training_pass(self, weights_changed: bool) -> Iterator[None]:
         """Around a forward pass and its backward pass. If `weights_changed`, it first casts the layers' weights."""

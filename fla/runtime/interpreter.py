@@ -73,12 +73,21 @@ def launch(original: Callable, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+def round_as_a_gpu(original: Any, builder: Any, x: Any, dtype: Any, rounding: Any) -> Any:
+    """The interpreter's own cast to FP8 loses the carry into the exponent, and does not saturate."""
+    if (kind := {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}.get(dtype.scalar.name)) is None:
+        return original(builder, x, dtype, rounding)
+    values = torch.from_numpy(np.array(x.data)).clamp(torch.finfo(kind).min, torch.finfo(kind).max)
+    return interpreter.TensorHandle(values.to(kind).view(torch.uint8).numpy(), dtype.scalar)
+
+
 def mend_interpreter() -> None:
     builder = interpreter.interpreter_builder  # It works out overflow checks, at great cost, and then drops them.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     builder.get_bf16 = lambda value: as_bfloat16(builder.get_fp32(value))
     wrap(interpreter.InterpreterBuilder, "cast_impl", cast)
     wrap(interpreter.InterpreterBuilder, "binary_op", arithmetic)
+    wrap(interpreter.InterpreterBuilder, "create_fp_to_fp", round_as_a_gpu)
     wrap(interpreter.InterpreterBuilder, "create_dot", dot)
     wrap(interpreter.GridExecutor, "__call__", launch)
     wrap(interpreter, "_patch_lang", patch_language)

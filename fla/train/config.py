@@ -127,7 +127,7 @@ _LIMITS = {
     ("seed",): ("from 0 to 4294967295", lambda x: 0 <= x < 2**32),
     ("optimizer",): ("adamw or muon", lambda x: x in ("adamw", "muon")),
     ("schedule",): ("cosine or wsd", lambda x: x in ("cosine", "wsd")),
-    ("precision",): ("bf16 or float32", lambda x: x in ("bf16", "float32")),
+    ("precision",): ("bf16, fp8 or float32", lambda x: x in ("bf16", "fp8", "float32")),
     ("trackers",): ("a list of tensorboard and wandb", lambda x: all(name in ("tensorboard", "wandb") for name in x)),
     ("imports",): ("a list of files and modules", lambda x: all(isinstance(name, str) for name in x)),
     ("output", "init_from", "fork_from", "tokenizer"): ("a name or a path", bool),

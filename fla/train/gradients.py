@@ -85,14 +85,14 @@ class Shards:
     """For FSDP2, which averages each pass's gradients over the processes, and adds them to those that it finds."""
 
     def __init__(self, parameters: list[Tensor], processes: int) -> None:
-        self._parameters, self.factor = parameters, processes
+        self._trained, self.factor = parameters, processes
         self.grads: dict[Tensor, Any] = {}
 
     def are_all_found(self) -> bool:
-        return all(p.grad is not None for p in self._parameters)
+        return all(p.grad is not None for p in self._trained)
 
     def get_ready(self) -> None:
-        self.grads = {p: torch.zeros_like(p) for p in self._parameters}
+        self.grads = {p: torch.zeros_like(p) for p in self._trained}
 
     @contextlib.contextmanager
     def collecting(self, adds: bool, reduces: bool) -> Iterator[None]:

@@ -57,7 +57,7 @@ class GraphedPasses:
         self._driver, self._processes, model = driver, processes, driver.model
         self._runner = GraphRunner(processes.device, "cuda_graphs=false", trains=True)
         weights = {} if processes.sharded else dict(model.named_parameters("module"))
-        halved = set(matrices_of(model)) if weights and processes.precision != "float32" else set()
+        halved = set(matrices_of(model)) if weights and processes.in_bf16 else set()
         halved -= set(model.get_output_embeddings().parameters())
         # All get a stand-in: a parameter's own node in autograd may belong to another stream.
         stand_ins = {
@@ -78,7 +78,8 @@ class GraphedPasses:
         model, device, processes = self._driver.model, self._processes.device, self._processes
         # Only the last micro-batch can differ from the others in size.
         sized = [self._inputs(batch, documents) for batch, _ in (dealt[-1], dealt[0])[: len(dealt)]]
-        passes = [functools.partial(self._pass, 1.0, False, False, **inputs) for inputs in sized]
+        share = max(share for _, share in dealt) or 1.0  # FP8 takes its first scales from these passes.
+        passes = [functools.partial(self._pass, share, False, False, **inputs) for inputs in sized]
         try:
             with as_if_captured(), leaving_no_trace(model, device) as have_buffers_changed:
                 for run in passes:
@@ -120,5 +121,5 @@ class GraphedPasses:
         keeping = with_memory_to_spare() if self.keeps_more else contextlib.nullcontext()
         with keeping, self._gradients.collecting(adds, reduces=is_last):
             # Gradient checkpointing needs the stand-ins in the backward pass too.
-            run = functools.partial(driver.add_gradients, driver.model, inputs, weight)
+            run = functools.partial(driver.add_gradients, driver.model, inputs, weight, not adds)
             return torch.func.functional_call(Within(driver.model), self._stand_ins, run)

@@ -21,6 +21,7 @@ from fla.data.mix import Mix
 from fla.models.contract import Packing, configs, drive
 from fla.models.contract.flops import FlopCounter
 from fla.models.contract.limits import limits_of
+from fla.modules.fp8 import Fp8
 from fla.ops.backend import resolve_impl
 from fla.reporting.plot import save_plot
 from fla.train import checkpoints, usage
@@ -86,7 +87,7 @@ class Trainer:
             packing = Packing(
                 length=config.seq_len,
                 sequences=processes.micro_batch_size,
-                in_bf16=processes.precision == "bf16",
+                in_bf16=processes.in_bf16,
                 impl=impl,
                 team=processes.team,
                 keeps_attention="attn_implementation" in config.model,
@@ -101,6 +102,8 @@ class Trainer:
         self.attention, self._experts = driver.attention, ExpertLoad(self.model, processes)
         self._count_flops = FlopCounter(self.model)
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
+        if processes.precision == "fp8":
+            driver.fp8 = Fp8(driver.blocks("precision=fp8"), self.device, weights_are_whole=not processes.sharded)
         if config.compile:
             driver.compile_blocks()
         self._passes = Passes(driver, processes, config.cuda_graphs)
@@ -155,6 +158,8 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.callback(folder.release)
             stack.callback(self._saver.wait)
+            if self._driver.fp8:
+                stack.callback(self._driver.fp8.remove)
             stack.callback(self._passes.release)
             if self._finished:
                 return

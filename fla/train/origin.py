@@ -104,7 +104,7 @@ class Origin:
             processes.share_weights(model.to(processes.device))
             return model
         # Not through accelerate, which skips FSDP on a CPU: this way a CPU tests what a GPU runs.
-        options = processes.reshards, parked, processes.shard_size, processes.precision != "float32"
+        options = processes.reshards, parked, processes.shard_size, processes.in_bf16
         shard(model, drive(model).blocks("FSDP2"), processes.device, *options)
         return model
 

@@ -16,6 +16,7 @@ from accelerate import PartialState
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fla.modules.fp8 import why_no_fp8
 from fla.train.config import TrainConfig
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,9 @@ class Processes:
                 raise ValueError(f"accelerate is set to {variable}={os.environ[variable]}; {advice}")
         cpu = _launched("ACCELERATE_USE_CPU") in ("1", "true") or not torch.cuda.is_available()
         self.precision = config.precision or ("float32" if cpu else "bf16")
-        if (launched := _launched("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", self.precision):
+        autocast = "bf16" if self.precision == "fp8" else self.precision
+        self.in_bf16 = autocast == "bf16"
+        if (launched := _launched("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", self.precision, autocast):
             raise ValueError(f"accelerate is set to {launched}, but the run to {self.precision}; set the key precision")
 
         timeout = datetime.timedelta(minutes=config.timeout_minutes) if config.timeout_minutes else None
@@ -96,6 +99,8 @@ class Processes:
         # Without cpu=True, processes launched on a CPU would each train alone.
         state = PartialState(cpu=cpu, timeout=timeout)
         self.device = torch.device("cpu") if cpu else state.device
+        if self.precision == "fp8" and (reason := why_no_fp8(self.device)):
+            raise ValueError(f"precision cannot be fp8: {reason}")
         self.index, self.count = state.process_index, state.num_processes
         self.sharded = _launched("ACCELERATE_USE_FSDP") in ("1", "true")
         self.reshards = _launched("FSDP_RESHARD_AFTER_FORWARD") != "false"

@@ -115,7 +115,6 @@ class Passes:
             # FSDP does reduce after each: holding back would keep whole gradients on every process.
             holds_back = isinstance(replica, DistributedDataParallel) and index < len(dealt) - 1
             with replica.no_sync() if holds_back else contextlib.nullcontext():  # type: ignore[operator]
-                loss = driver.add_gradients(
-                    replica, driver.inputs(batch), share * processes.count
-                )  # They are averaged.
+                weight = share * processes.count  # The processes' gradients are averaged.
+                loss = driver.add_gradients(replica, driver.inputs(batch), weight, is_first=index == 0)
             yield loss

@@ -78,7 +78,7 @@ def test_an_override_of_a_section_keeps_one_of_its_entries():
         ("schedule: linear", "cosine or wsd"),
         ("decay_steps: 5", "belongs to the schedule wsd"),
         ("warmup_steps: 301", r"warmup_steps \(301\) must fit in steps \(300\)"),
-        ("precision: fp16", "bf16 or float32"),
+        ("precision: fp16", "bf16, fp8 or float32"),
         ("steps: 1\nseed: 1\nsteps: 2", "run.yaml, line 3: the key 'steps' is given twice"),
         ("model:\n\tmodel_type: kda", "run.yaml, line 2"),
         ("seed: 1\nsteps:\xa05", "run.yaml, line 2: a no-break space"),

@@ -93,7 +93,7 @@ def test_spare_memory_goes_to_graphs_and_then_to_keeping_more(anywhere, monkeypa
     monkeypatch.setattr(passes, "has_room", lambda device, needed: times >= needed)
     add_gradients, kept = Driver.add_gradients, []
     monkeypatch.setattr(
-        Driver, "add_gradients", lambda *args: kept.append(has_memory_to_spare()) or add_gradients(*args)
+        Driver, "add_gradients", lambda *a, **k: kept.append(has_memory_to_spare()) or add_gradients(*a, **k)
     )
     lines = list((trainer := Trainer(config := dataclasses.replace(RUNS["kda"], steps=2))).run())
     assert (trainer.is_graphed, kept[-1], has_memory_to_spare()) == (is_graphed, keeps_more, False)

@@ -11,6 +11,7 @@ from tests.ranks import LENGTHY, as_own_host, on_ranks, with_ranks
 from tests.train.common import finish, free_port, read_metrics, start, write_config
 from tests.train.ranks import train
 from tests.train.test_cp import join
+from tests.train.test_fp8 import assert_close_to_bf16
 from tests.train.test_graphs import RUNS, allow_graphs, assert_same_lines, with_own_mlp
 from tests.train.test_parallel import srun
 
@@ -38,6 +39,15 @@ def test_two_processes_train_save_and_resume_as_one_without_graphs(group, name, 
         train_with_graphs(group, folder=Path.cwd(), config=config, mode=mode, stop=stop)
     one = train(dataclasses.replace(config, output="one", cuda_graphs=False))
     assert_same_lines(read_metrics("two"), read_metrics(one.folder), ROUNDING)
+
+
+@with_ranks(2)
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_two_processes_train_in_fp8(group, mode):
+    config = dataclasses.replace(RUNS["checkpointed"], precision="fp8", output="two")
+    train_with_graphs(group, folder=Path.cwd(), config=config, mode=mode)
+    assert_close_to_bf16(read_metrics("two"), config)
 
 
 @on_ranks

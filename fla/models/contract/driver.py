@@ -22,6 +22,7 @@ from fla.models.contract.limits import angles_depend_on_length, limits_of
 from fla.models.contract.probe import TRIAL, can_take_ours, has_ours, reach
 from fla.models.decoder import CACHE_KEY
 from fla.models.patching.families import stock_mixer
+from fla.modules.fp8 import Fp8
 from fla.modules.loss import IGNORED, cross_entropy, divided
 from fla.ops.availability import has_kernels
 from fla.ops.cp import build_cp_context
@@ -57,6 +58,7 @@ class Driver:
 
     attention: str | None = None  # The implementation that `prepare` has chosen
     has_unused = False  # Whether a pass can leave a parameter without a gradient
+    fp8: Fp8 | None = None  # For the training passes
     _named: str | None = None  # What the config then names, if not its own
     _is_compiled = False
 
@@ -177,10 +179,11 @@ class Driver:
         imbalance, ranks = getattr(output, "aux_loss", None), self._packing.team.size() if self._packing.team else 1
         return loss, loss if imbalance is None else loss + self._aux_weight * imbalance / ranks
 
-    def add_gradients(self, call: Callable, inputs: dict[str, Any], weight: float) -> Tensor:
-        """A forward and backward pass, with the objective times `weight`. Returns the loss."""
-        loss, objective = self.loss(call, inputs)
-        (objective * weight).backward()
+    def add_gradients(self, call: Callable, inputs: dict[str, Any], weight: float, is_first: bool) -> Tensor:
+        """A forward and backward pass, with the objective times `weight`. A step's first has new weights."""
+        with self.fp8.training_pass(weights_changed=is_first) if self.fp8 else contextlib.nullcontext():
+            loss, objective = self.loss(call, inputs)
+            (objective * weight).backward()
         return loss.detach()
 
     def _inputs(self, batch: Batch, length: int) -> dict[str, Any]:

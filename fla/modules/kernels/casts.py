@@ -7,16 +7,14 @@ is read once and written both ways. Its largest magnitude is noted on the way, f
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.runtime import interpreter
 
 from fla.modules.inputs import FP8_MULTIPLE, Cast, Maxima, fp8_padded
 from fla.ops.kernels.tiles import cdiv, like
-from fla.runtime.compiler import INTERPRETED, kernel
+from fla.runtime.compiler import kernel
 from fla.runtime.replay import launch, replayed
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -25,20 +23,6 @@ E4M3_LIMIT, E5M2_LIMIT = tl.constexpr(448 / 4), tl.constexpr(57344 / 32)
 LEAST_SCALE = tl.constexpr(2.0**-60)  # The product of two is still a normal float32.
 MULTIPLE = tl.constexpr(FP8_MULTIPLE)
 TILE = {"R": 64, "C": 64, "num_warps": 4}
-
-
-def round_as_a_gpu(original: Any, builder: Any, x: Any, dtype: Any, rounding: Any) -> Any:
-    """The interpreter's own cast to FP8 loses the carry into the exponent, and does not saturate."""
-    if (kind := {"fp8e4nv": E4M3, "fp8e5": E5M2}.get(dtype.scalar.name)) is None:
-        return original(builder, x, dtype, rounding)
-    values = torch.from_numpy(np.array(x.data)).clamp(torch.finfo(kind).min, torch.finfo(kind).max)
-    return interpreter.TensorHandle(values.to(kind).view(torch.uint8).numpy(), dtype.scalar)
-
-
-if INTERPRETED:
-    from fla.runtime.interpreter import wrap
-
-    wrap(interpreter.InterpreterBuilder, "create_fp_to_fp", round_as_a_gpu)
 
 
 class Target(NamedTuple):
