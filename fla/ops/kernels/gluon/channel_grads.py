@@ -17,7 +17,7 @@ from fla.ops.kernels.gluon.decays import (
     to_end,
     weights_before,
 )
-from fla.ops.kernels.gluon.grads import Products, start_values, value_products
+from fla.ops.kernels.gluon.grads import Products, across, start_values, value_products
 from fla.ops.kernels.gluon.moves import fetch, load_gates, pin, store_block, store_lines, times_erase, tokens_at
 from fla.ops.kernels.gluon.products import finish, product, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
@@ -171,8 +171,7 @@ def find_grads(
     dw += q * diagonal
     dq, dk, dbeta = dq + k * (w_norm * diagonal), dk + dw * w_norm, block_sums(k * dw)
     if spec.l2norm and v.along_q is not None:
-        dq -= q * (by_row(v.along_q) * q_norm * q_norm)[:, None]
-        dk -= k * (by_row(v.along_k) * k_norm * k_norm)[:, None]
+        dq, dk = across(dq, q, by_row(v.along_q), q_norm), across(dk, k, by_row(v.along_k), k_norm)
 
     # Pairs within the chunk. dG takes the products' own rounded operands, so that a pair's two ends cancel.
     step, last = gl.to_tensor(0), gl.min(c.closed_at.load(vector_layout(gl.num_warps())), 0)
@@ -205,14 +204,11 @@ def find_grads(
             dG, dk = dG + read(keys) * by_k, dk + rows * by_k
         step += 1
     if spec.l2norm and v.along_q is None:
-        dq, dk = across(dq, read(qs), by_row(c.q_norm)), across(dk, read(ks), by_row(c.k_norm))
+        q, q_norm = read(qs), by_row(c.q_norm)
+        dq = across(dq, q, gl.sum(dq * q, 1), q_norm)
+        k, k_norm = read(ks), by_row(c.k_norm)
+        dk = across(dk, k, gl.sum(dk * k, 1), k_norm)
     return Grads(dq, dk, de if spec.erase == "channel" else dbeta, dG, written, carried)
-
-
-@gluon.jit
-def across(grad: gl.tensor, x: gl.tensor, norm: gl.tensor) -> gl.tensor:
-    """Without its part along x, which l2norm takes away."""
-    return grad - x * (gl.sum(grad * x, 1) * norm * norm)[:, None]
 
 
 @gluon.jit

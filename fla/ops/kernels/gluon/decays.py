@@ -8,11 +8,12 @@ from fla.ops.kernels.gluon.products import product
 from fla.ops.kernels.gluon.tiles import (
     PRODUCT,
     Shared,
-    by_column,
-    by_row,
     columns_before,
+    columns_of,
     keys_layout,
+    pairs_layout,
     row_and_column,
+    rows_of,
     token_index,
     widen,
 )
@@ -21,17 +22,22 @@ STRETCH = gl.constexpr(16.0)
 
 
 @gluon.jit
-def decays_between(sums: Shared) -> gl.tensor:
-    """With one decay a head: 2^(G[i] - G[j]) for j <= i, and zero above."""
-    i, j = row_and_column()
-    return gl.where(j <= i, gl.exp2(by_row(sums)[:, None] - by_column(sums)[None, :]), 0.0)
+def decay_ratios(sums: Shared) -> gl.tensor:
+    """With one decay a head: 2^(G[i] - G[j]), which may overflow above the diagonal."""
+    layout: gl.constexpr = pairs_layout(gl.num_warps())
+    return gl.exp2(rows_of(sums, 0, layout) - columns_of(sums, 0, layout))
 
 
 @gluon.jit
-def head_decays(sums: Shared, end: gl.tensor) -> tuple:
-    """From `head_sums`: 2^G, 2^(G_end - G), 2^G_end, and the decays between."""
-    G = by_row(sums)
-    return gl.exp2(G), gl.exp2(end - G), gl.exp2(end), decays_between(sums)
+def decays_between(sums: Shared) -> gl.tensor:
+    i, j = row_and_column()
+    return gl.where(j <= i, decay_ratios(sums), 0.0)
+
+
+@gluon.jit
+def head_decays(G: gl.tensor, end: gl.tensor) -> tuple:
+    """From `head_sums`: 2^G and 2^(G_end - G)."""
+    return gl.exp2(G), gl.exp2(end - G)
 
 
 @gluon.jit

@@ -105,6 +105,32 @@ def diagonal_of(pairs: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def across(grad: gl.tensor, x: gl.tensor, along: gl.tensor, norm: gl.tensor) -> gl.tensor:
+    """Without its part along x, which l2norm takes away. `along` is x.grad."""
+    return grad - x * (along * norm * norm)[:, None]
+
+
+@gluon.jit
+def start_pair_grads(
+    do: Shared, dv: Shared, errors: Shared, spec: gl.constexpr, q_pairs: gl.tensor = None, k_pairs: gl.tensor = None
+) -> tuple:
+    """Add to the first two `Products`."""
+    q_pairs = start_product(do, transposed(errors), spec, q_pairs)
+    return q_pairs, start_product(dv, transposed(errors), spec, k_pairs) if spec.delta else k_pairs
+
+
+@gluon.jit
+def start_key_grads(
+    do: Shared, dv: Shared, errors: Shared, state: Shared, state_grad: Shared, totals: "tuple", spec: gl.constexpr
+) -> tuple:
+    """And to the next three."""
+    q_reads = start_product(do, state, spec, totals[0])
+    k_reads = start_product(dv, state, spec, totals[1]) if spec.delta else totals[1]
+    next_operand(spec)
+    return q_reads, k_reads, start_product(errors, state_grad, spec, totals[2])
+
+
+@gluon.jit
 def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor, spec: gl.constexpr) -> Products:
     zero = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
     q_pairs, k_pairs, q_reads, k_reads, writes = zero, zero, zero, zero, zero
@@ -116,15 +142,9 @@ def value_products(room: Room, x: Inputs, y: Scanned, s: Span, first: gl.tensor,
         slot = step % DEPTH
         do, errors, state = room.do.index(slot), room.errors.index(slot), room.state.index(slot)
         dv, state_grad = room.dv.index(slot), room.state_grad.index(slot)
-        q_pairs = start_product(do, transposed(errors), spec, q_pairs)
-        if spec.delta:
-            k_pairs = start_product(dv, transposed(errors), spec, k_pairs)
+        q_pairs, k_pairs = start_pair_grads(do, dv, errors, spec, q_pairs, k_pairs)
         next_operand(spec)
-        q_reads = start_product(do, state, spec, q_reads)
-        if spec.delta:
-            k_reads = start_product(dv, state, spec, k_reads)
-        next_operand(spec)
-        writes = start_product(errors, state_grad, spec, writes)
+        q_reads, k_reads, writes = start_key_grads(do, dv, errors, state, state_grad, (q_reads, k_reads, writes), spec)
         carried += own_sums(times(state, state_grad, LINES))
         if spec.l2norm:
             along_q += gl.sum(times(do, room.o.index(slot), ROWS), 1)

@@ -6,8 +6,9 @@ from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta, load_gate
 from fla.ops.kernels.decays import head_sums
-from fla.ops.kernels.gluon.decays import head_decays
-from fla.ops.kernels.gluon.grads import start_values, value_products
+from fla.ops.kernels.gluon.decays import decays_between, head_decays
+from fla.ops.kernels.gluon.equations import weigh
+from fla.ops.kernels.gluon.grads import across, start_values, value_products
 from fla.ops.kernels.gluon.moves import fetch, pin, store_block
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
 from fla.ops.kernels.gluon.tiles import (
@@ -75,11 +76,12 @@ def head_grads(
     v = value_products(room, x, y, s, first, spec)
 
     q_norm, k_norm, beta = by_row(q_norm), by_row(k_norm), by_row(beta)
-    from_start, to_end, decay, between = head_decays(sums, end)
+    from_start, to_end = head_decays(by_row(sums), end)
+    decay, between = gl.exp2(end), decays_between(sums)
     q_scale, w_norm, between = q_norm * x.scale, (k_norm * beta)[:, None], gl.where(j < i, between, 0.0)
-    q_pairs = share(v.q_pairs * between * q_scale[:, None], spec.operand)
+    q_pairs = share(weigh(v.q_pairs, between, q_scale), spec.operand)
     if spec.delta:
-        k_pairs = share(v.k_pairs * between * -k_norm[:, None], spec.operand)
+        k_pairs = share(weigh(v.k_pairs, between, k_norm, MINUS=True), spec.operand)
     pin()
     writes = share(read(ks) * w_norm, spec.operand) if spec.delta else ks
     publish(spec)
@@ -105,8 +107,7 @@ def head_grads(
     dw += v.writes * to_end[:, None] + q * diagonal
     dq, dk = dq + k * (w_norm * diagonal), dk + dw * w_norm
     if spec.l2norm:
-        dq -= q * (by_row(v.along_q) * q_norm * q_norm)[:, None]
-        dk -= k * (by_row(v.along_k) * k_norm * k_norm)[:, None]
+        dq, dk = across(dq, q, by_row(v.along_q), q_norm), across(dk, k, by_row(v.along_k), k_norm)
     if spec.delta:
         dbeta = gl.sum(dw * k, 1) * by_row(beta_slope)
         gl.store(out.beta + (s.first + t * spec.heads) * parts + part, dbeta, t < s.length)

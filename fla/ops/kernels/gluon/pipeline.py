@@ -153,13 +153,8 @@ def await_first_half(
 
 @gluon.jit
 def factors_at(room: Room, step: gl.tensor, index: gl.constexpr) -> Shared:
-    return vector(tile_at(room.factors, step), index)
-
-
-@gluon.jit
-def factor(room: Room, step: gl.tensor, index: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
     """What turns q, k and k into Qg, Kg and Wd, for an index of 0, 1 and 2."""
-    return 1.0 if spec.per_channel else by_column(factors_at(room, step, index))[None, :]
+    return vector(tile_at(room.factors, step), index)
 
 
 @gluon.jit

@@ -15,6 +15,7 @@ from fla.ops.kernels.gluon.decays import (
     stretched,
     to_end,
 )
+from fla.ops.kernels.gluon.equations import weigh
 from fla.ops.kernels.gluon.inverse import invert
 from fla.ops.kernels.gluon.moves import (
     await_fetches,
@@ -157,12 +158,12 @@ def prepare_channels(
     for block in range(spec.level_blocks if OPERANDS else 0):
         q, k, gates = block_of(qs, block), block_of(ks, block), block_of(all_gates, block)
         factor = from_start(gates, spec)
-        store_block(p.queries, s, block * SIDE, read(q) * factor * by_row(q_size)[:, None])
+        store_block(p.queries, s, block * SIDE, weigh(read(q), factor, q_size))
         keys = read(k)
         if spec.delta:
             erasing = times_erase(keys, x, s, block * SIDE, spec)
-            store_block(p.keys, s, block * SIDE, erasing * factor * by_row(k_size)[:, None])
-        store_block(p.writes, s, block * SIDE, keys * to_end(gates, spec) * by_row(w_size)[:, None])
+            store_block(p.keys, s, block * SIDE, weigh(erasing, factor, k_size))
+        store_block(p.writes, s, block * SIDE, weigh(keys, to_end(gates, spec), w_size))
     if SCORES:
         qk, kk = gl.zeros([SIDE, SIDE], gl.float32, PRODUCT), gl.zeros([SIDE, SIDE], gl.float32, PRODUCT)
         for block in range(spec.level_blocks):
@@ -216,13 +217,14 @@ def prepare_head(x: Inputs, p: Prepared, s: Span, spec: gl.constexpr) -> None:
     q_norm, k_norm = norm_of(q, spec), norm_of(k, spec)
     store_norms(p, s, t, q_norm, k_norm)
     q_norm, w_norm = q_norm * x.scale, k_norm * beta
-    reads, writes, decay, _ = head_decays(sums, end)
+    reads, writes = head_decays(by_row(sums), end)
+    decay = gl.exp2(end)
     store_factors(p, s, t, q_norm * reads, k_norm * reads, w_norm * writes)
     gl.store(p.decay + s.chunk, decay)
     weights = pair_weights(sums, shelve(w_norm))
     qk, kk = finish((start_pairs(q, k, spec), start_pairs(k, k, spec)), spec)
-    store(square_at(p.scores, s), qk * weights * q_norm[:, None])
-    store(square_at(p.inverse, s), invert(kk * weights * k_norm[:, None], spec))
+    store(square_at(p.scores, s), weigh(qk, weights, q_norm))
+    store(square_at(p.inverse, s), invert(weigh(kk, weights, k_norm), spec))
 
 
 @kernel("T", jit=gluon.jit)

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs
+from fla.ops.kernels.gluon.equations import scaled, surprise_of
 from fla.ops.kernels.gluon.moves import await_fetches, close_group, store_block
 from fla.ops.kernels.gluon.operands import make_operands, sum_weights
 from fla.ops.kernels.gluon.pipeline import (
@@ -17,7 +18,7 @@ from fla.ops.kernels.gluon.pipeline import (
     block_at,
     blocks_of,
     decay,
-    factor,
+    factors_at,
     fetch_keys,
     fetch_square,
     fetch_values,
@@ -119,14 +120,15 @@ def carry(
                     predicted = finish((predicted,), spec)[0]
 
         # E = Y (V - Kg S);  O = Qg S + Aqw E;  S = decay S + Wd^T E
-        surprise = widen(values) - predicted * factor(room, step, 1, spec)
+        surprise = surprise_of(widen(values), predicted, factors_at(room, step, 1), spec)
         await_half(room)
         errors = start_product(surprise, transposed(tile_at(room.inverse, step)), spec)
         fetch_first_half(room, step + ahead, p, x.v, first, segment, spec, DEPTH, reads)
         errors = finish((errors,), spec)[0]
         if reads:
-            o = product(errors, transposed(tile_at(room.scores, step)), spec, recalled * factor(room, step, 0, spec))
-        updated = start_update(decayed, errors * factor(room, step, 2, spec), room.writes, step, spec)
+            scores = transposed(tile_at(room.scores, step))
+            o = product(errors, scores, spec, scaled(recalled, factors_at(room, step, 0), spec))
+        updated = start_update(decayed, scaled(errors, factors_at(room, step, 2), spec), room.writes, step, spec)
         if reads:
             store_block(out.tokens, s, first, o.trans())
         if RESULTS and out.errors is not None:

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.activations import Inputs
+from fla.ops.kernels.gluon.equations import scaled, start_error_grads
 from fla.ops.kernels.gluon.moves import await_fetches, close_group, store_block
 from fla.ops.kernels.gluon.operands import make_operands, sum_weights
 from fla.ops.kernels.gluon.pipeline import (
@@ -13,7 +14,7 @@ from fla.ops.kernels.gluon.pipeline import (
     block_at,
     blocks_of,
     decay,
-    factor,
+    factors_at,
     fetch_keys,
     fetch_square,
     fetch_values,
@@ -110,14 +111,16 @@ def carry_back(
                 keep_state(out, s, first, b, rounded, spec)
             if b == blocks - 1 or blocks > 2:
                 carried = finish((carried,), spec)[0]
-        total = start_product(output_grad, tile_at(room.scores, step), spec, carried * factor(room, step, 2, spec))
-        updated = start_update(decayed, read(output_grad) * factor(room, step, 0, spec), room.queries, step, spec)
+        total = start_error_grads(output_grad, tile_at(room.scores, step), carried, factors_at(room, step, 2), spec)
+        read_grad = scaled(read(output_grad), factors_at(room, step, 0), spec)
+        updated = start_update(decayed, read_grad, room.queries, step, spec)
         done = finish(updated + (total,), spec)
         await_half(room)
         dv = start_product(done[blocks], tile_at(room.inverse, step), spec)
         fetch_first_half(room, step + ahead, p, do, first, segment, spec, DEPTH)
         dv = finish((dv,), spec)[0]
-        updated = start_update(done, dv * -factor(room, step, 1, spec), room.keys, step, spec)
+        erased = scaled(dv, factors_at(room, step, 1), spec, MINUS=True)
+        updated = start_update(done, erased, room.keys, step, spec)
         if RESULTS and out.tokens is not None:
             store_block(out.tokens, s, first, dv.trans())
         state_grad = finish(updated, spec)

@@ -23,6 +23,7 @@ from fla.ops.kernels.gluon.channel_grads import (
     sum_terms,
 )
 from fla.ops.kernels.gluon.decays import from_start, to_end
+from fla.ops.kernels.gluon.equations import weigh
 from fla.ops.kernels.gluon.fused.copies import (
     TILE,
     Described,
@@ -41,9 +42,9 @@ from fla.ops.kernels.gluon.fused.copies import (
 )
 from fla.ops.kernels.gluon.fused.runs import enter, leave
 from fla.ops.kernels.gluon.fused.step_back import STATE, Values, finish_back, start_back
-from fla.ops.kernels.gluon.grads import Products, diagonal_of, times
+from fla.ops.kernels.gluon.grads import Products, diagonal_of, start_key_grads, start_pair_grads, times
 from fla.ops.kernels.gluon.moves import load_gates, pin, unknown_zero
-from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
+from fla.ops.kernels.gluon.products import finish, publish
 from fla.ops.kernels.gluon.tiles import (
     PLAIN,
     SIDE,
@@ -155,23 +156,22 @@ def step_back(
     factor = from_start(c.gates, spec)
     await_signal(room.keys_in, step)
     k, k_norm = read(c.k), by_row(c.k_norm)
-    queries = share(read(c.q) * factor * (by_row(c.q_norm) * x.scale)[:, None], spec.operand)
-    keys = share(k * factor * k_norm[:, None], spec.operand)
-    writes = share(k * to_end(c.gates, spec) * (k_norm * by_row(c.beta))[:, None], spec.operand)
+    queries = share(weigh(read(c.q), factor, c.q_norm, x.scale), spec.operand)
+    keys = share(weigh(k, factor, k_norm), spec.operand)
+    writes = share(weigh(k, to_end(c.gates, spec), c.beta, k_norm), spec.operand)
     publish(spec)
 
     y = Values(output_grad, v, writes, state, new_tile(WIDE, WIDE, spec), scores, inverse)
     grad, carried = start_back(grad, by_column(decay, STATE), writes, y, spec)
     await_signal(room.values_in, step)
-    grad = finish((finish_back(grad, carried, queries, keys, None, y, None, spec),), spec)[0]
+    grad = finish((finish_back(grad, carried, queries, keys, (None, None, None), y, None, spec),), spec)[0]
     publish(spec)
 
     copy_out(d.dv, chunk_box(scanned.tokens, chunk_of(run, index, spec)), y.dv)
-    q_pairs, k_pairs = start_product(y.do, transposed(y.v), spec), start_product(y.dv, transposed(y.v), spec)
+    q_pairs, k_pairs = start_pair_grads(y.do, y.dv, y.v, spec)
     carried = column_sums(times(y.state, y.state_grad, LINES))
     pin()
-    q_reads, k_reads = start_product(y.do, y.state, spec), start_product(y.dv, y.state, spec)
-    written = start_product(y.v, y.state_grad, spec)
+    q_reads, k_reads, written = start_key_grads(y.do, y.dv, y.v, y.state, y.state_grad, (None, None, None), spec)
     q_pairs, k_pairs, q_reads, k_reads, written = finish((q_pairs, k_pairs, q_reads, k_reads, written), spec)
     await_copies_out()
     barrier()

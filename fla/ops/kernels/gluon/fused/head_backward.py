@@ -13,6 +13,8 @@ from triton.language import condition
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta, load_gate
 from fla.ops.kernels.configs import WIDE
 from fla.ops.kernels.decays import head_sums
+from fla.ops.kernels.gluon.decays import decay_ratios, head_decays
+from fla.ops.kernels.gluon.equations import weigh
 from fla.ops.kernels.gluon.fused.copies import (
     LONE,
     TILE,
@@ -32,7 +34,8 @@ from fla.ops.kernels.gluon.fused.copies import (
     warm_part,
 )
 from fla.ops.kernels.gluon.fused.runs import enter, leave
-from fla.ops.kernels.gluon.fused.step_back import STATE, TO_KG, TO_QG, TO_WD, Values, finish_back, start_back
+from fla.ops.kernels.gluon.fused.step_back import STATE, Values, finish_back, start_back
+from fla.ops.kernels.gluon.grads import across, start_pair_grads
 from fla.ops.kernels.gluon.head_grads import store_gate_grads
 from fla.ops.kernels.gluon.pipeline import tile_at
 from fla.ops.kernels.gluon.products import finish, publish, start_product, transposed
@@ -41,6 +44,7 @@ from fla.ops.kernels.gluon.tiles import (
     PLAIN,
     SIDE,
     Shared,
+    by_row,
     column_index,
     columns_of,
     keys_layout,
@@ -72,7 +76,8 @@ THREADS = gl.constexpr(
 )
 MOVING = gl.constexpr(24)  # Registers a thread. With more, Triton 3.6 leaves the eight too few to overlap products.
 
-# A chunk's vectors, after the three factors
+# A chunk's vectors
+TO_QG, TO_KG, TO_WD = map(gl.constexpr, range(3))
 DECAY, SUMS, Q_SIZE, K_SIZE, BETA, TO_END, Q_SQUARE, BY_RAW, BY_A_LOG, BY_BETA = map(gl.constexpr, range(3, 13))
 
 
@@ -140,20 +145,21 @@ def step_back(
     await_signal(signals.keys_in, step)
     grad, carried = start_back(grad, f.slice(DECAY * SIDE, 1).load(gl.SliceLayout(0, STATE)), k, t.y, spec)
     await_signal(signals.values_in, step)
-    grad = finish_back(grad, carried, q, k, f, t.y, tile_at(parts.carried, step), spec)
+    factors = vector(f, TO_QG), vector(f, TO_KG), vector(f, TO_WD)
+    grad = finish_back(grad, carried, q, k, factors, t.y, tile_at(parts.carried, step), spec)
     qk, kk = start_product(q, transposed(k), spec), start_product(k, transposed(k), spec)
     publish(spec)
     give(signals.scanned, step)
 
     # The pairs within the chunk. Their two ends take the same numbers, so that those cancel in dg.
-    q_pairs, k_pairs = start_product(t.y.do, transposed(t.y.v), spec), start_product(t.y.dv, transposed(t.y.v), spec)
+    q_pairs, k_pairs = start_pair_grads(t.y.do, t.y.dv, t.y.v, spec)
     dq = start_product(t.y.do, t.y.state, spec)
     i, j = row_index(PAIRS)[:, None], column_index(PAIRS)[None, :]
-    between = gl.exp2(rows_of(f, SUMS, PAIRS) - columns_of(f, SUMS, PAIRS)) * columns_of(f, K_SIZE, PAIRS)
+    between = decay_ratios(vector(f, SUMS)) * columns_of(f, K_SIZE, PAIRS)
     grad, qk, kk, q_pairs, k_pairs = finish((grad, qk, kk, q_pairs, k_pairs), spec, but=1)
     along_k = thread_sums(gl.where(i == j, k_pairs, 0.0))  # What a token's write adds to k.dk is dV.E.
-    q_pairs = gl.where(j <= i, q_pairs * between * rows_of(f, Q_SIZE, PAIRS), 0.0)
-    k_pairs = gl.where(j < i, k_pairs * between * -rows_of(f, K_SIZE, PAIRS), 0.0)
+    q_pairs = gl.where(j <= i, weigh(q_pairs, between, vector(f, Q_SIZE)), 0.0)
+    k_pairs = gl.where(j < i, weigh(k_pairs, between, vector(f, K_SIZE), MINUS=True), 0.0)
     beta = columns_of(f, BETA, PAIRS)
     t.q_pairs.store((q_pairs * beta).to(spec.operand))
     t.k_pairs.store((k_pairs * beta).to(spec.operand))
@@ -189,8 +195,8 @@ def step_back(
     dq = dq.to(spec.operand)
     dk = finish((dk,), spec)[0]
     if spec.l2norm:
-        k_size = rows_of(f, K_SIZE, KEYS)
-        dk -= keys * (total_of(parts.along_k, step, gl.SliceLayout(1, KEYS))[:, None] * k_size * k_size)
+        k_size = by_row(vector(f, K_SIZE))
+        dk = across(dk, keys, total_of(parts.along_k, step, gl.SliceLayout(1, KEYS)), k_size)
     barrier()
     q.store(dq)
     k.store(dk.to(spec.operand))
@@ -239,7 +245,8 @@ def bring_keys(
             copy_in(tile_at(t.q, step), d.q, chunk_box(x.q, s), signal)
             g, by_raw, by_A_log = floored_gate(raw, gate, live, spec)
             sums, end = head_sums(g, tokens, spec)
-            reads, writes, q_size, zero = gl.exp2(sums), gl.exp2(end - sums) * k_norm, q_norm * x.scale, 0 * q_norm
+            reads, writes = head_decays(sums, end)
+            writes, q_size, zero = writes * k_norm, q_norm * x.scale, 0 * q_norm
             vectors = (
                 q_size * reads,
                 k_norm * reads,

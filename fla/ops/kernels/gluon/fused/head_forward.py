@@ -13,6 +13,8 @@ from triton.language import condition
 from fla.ops.kernels.activations import Inputs, activate_beta, floored_gate, load_beta, load_gate
 from fla.ops.kernels.configs import WIDE
 from fla.ops.kernels.decays import head_sums
+from fla.ops.kernels.gluon.decays import head_decays
+from fla.ops.kernels.gluon.equations import scaled, surprise_of, weigh
 from fla.ops.kernels.gluon.fused.copies import (
     LONE,
     TILE,
@@ -41,11 +43,9 @@ from fla.ops.kernels.gluon.tiles import (
     SIDE,
     block_of,
     by_row,
-    columns_of,
     new_tile,
     new_tiles,
     read,
-    rows_of,
     vector,
 )
 from fla.ops.kernels.prepare import Prepared, store_factors, store_norms
@@ -140,11 +140,11 @@ def step_forward(
         predicted, recalled = finish((predicted, recalled), spec)
 
     # E = Y (V - Kg S);  O = Qg S + Aqw E;  S = decay S + Wd^T E
-    surprise = read(v) - predicted * columns_of(f, TO_KG, PRODUCT)
+    surprise = surprise_of(read(v), predicted, vector(f, TO_KG), spec)
     errors = start_product(surprise, transposed(tile_at(t.inverse, step)), spec)
-    recalled *= columns_of(f, TO_QG, PRODUCT)
+    recalled = scaled(recalled, vector(f, TO_QG), spec)
     errors = finish((errors,), spec)[0]
-    written = (errors * columns_of(f, TO_WD, PRODUCT)).to(spec.operand)
+    written = scaled(errors, vector(f, TO_WD), spec).to(spec.operand)
     o = start_product(errors, transposed(tile_at(t.scores, step)), spec, recalled)
     state = ()
     for b in gl.static_range(len(decayed)):
@@ -193,8 +193,8 @@ def prepare_runs(work: Work, scale: gl.tensor, t: Tiles, signals: Signals, spec:
         qk, kk = start_pairs(q, k, spec), start_pairs(k, k, spec)
         await_room(signals.sent, step + signals.sent.shape[0] - t.scores.shape[0])
         qk = finish((qk,), spec, but=spec.level_blocks)[0]
-        tile_at(t.scores, step).store((qk * weights * (rows_of(f, Q_NORM, PRODUCT) * scale)).to(spec.operand))
-        kk = finish((kk,), spec)[0] * weights * rows_of(f, K_NORM, PRODUCT)
+        tile_at(t.scores, step).store(weigh(qk, weights, vector(f, Q_NORM), scale).to(spec.operand))
+        kk = weigh(finish((kk,), spec)[0], weights, vector(f, K_NORM))
         tile_at(t.inverse, step).store(invert(kk, spec).to(spec.operand))
         publish(spec)
         give(signals.prepared, step)
@@ -215,7 +215,8 @@ def bring_keys(work: Work, x: Inputs, d: Descriptions, t: Tiles, signals: Signal
             copy_in(tile_at(t.k, step), d.k, chunk_box(x.k, s), signal)
             copy_in(tile_at(t.q, step), d.q, chunk_box(x.q, s), signal)
             sums, end = head_sums(floored_gate(raw, gate, live, spec)[0], tokens, spec)
-            vectors = sums, gl.exp2(sums), gl.exp2(end - sums), activate_beta(beta, spec)[0]
+            reads, writes = head_decays(sums, end)
+            vectors = sums, reads, writes, activate_beta(beta, spec)[0]
             await_room(signals.sent, step + signals.sent.shape[0] - t.k.shape[0])
             for n in gl.static_range(len(vectors)):
                 vector(tile_at(t.vectors, step), n).store(vectors[n])

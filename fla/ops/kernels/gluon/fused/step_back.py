@@ -9,12 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.ops.kernels.configs import WIDE
+from fla.ops.kernels.gluon.equations import scaled, start_error_grads, surprise_of
 from fla.ops.kernels.gluon.products import finish, start_product, transposed
-from fla.ops.kernels.gluon.tiles import SIDE, Shared, columns_of, product_layout, read
+from fla.ops.kernels.gluon.tiles import Shared, product_layout, read
 
 STATE = gl.constexpr(product_layout(WIDE, WIDE, 8))
-VALUES = gl.constexpr(product_layout(WIDE, SIDE, 8))  # A column for each token
-TO_QG, TO_KG, TO_WD = map(gl.constexpr, range(3))
 
 
 class Values(NamedTuple):
@@ -27,12 +26,6 @@ class Values(NamedTuple):
     state_grad: Any
     scores: Any
     inverse: Any
-
-
-@gluon.jit
-def scaled(tile: gl.tensor, factors: Shared, index: gl.constexpr) -> gl.tensor:
-    """With one decay a head, q and k stand for Qg, Kg and Wd, and their factors go to the other operand."""
-    return tile if factors is None else tile * columns_of(factors, index, VALUES)
 
 
 @gluon.jit
@@ -51,24 +44,25 @@ def finish_back(
     carried: gl.tensor,
     queries: Shared,
     keys: Shared,
-    factors: Shared,
+    factors: "tuple",
     y: Values,
     along_state: Shared,
     spec: gl.constexpr,
 ) -> gl.tensor:
     """dS, once it is through `finish`. `along_state` may take each value's part of S.dS, with the decay."""
+    to_qg, to_kg, to_wd = factors
     carried = finish((carried,), spec)[0]
-    total = start_product(transposed(y.do), y.scores, spec, scaled(carried, factors, TO_WD))
+    total = start_error_grads(transposed(y.do), y.scores, carried, to_wd, spec)
     predicted = start_product(y.state, transposed(keys), spec)
     if along_state is not None:
         along_state.store(gl.sum(grad * read(y.state), 1))
-    do = transposed(y.do) if factors is None else scaled(read(transposed(y.do)), factors, TO_QG)
+    do = transposed(y.do) if spec.per_channel else scaled(read(transposed(y.do)), to_qg, spec)
     grad = start_product(do, queries, spec, grad)
     total, predicted = finish((total, predicted), spec, but=1)
     dv = start_product(total, y.inverse, spec)
-    errors = start_product(read(transposed(y.v)) - scaled(predicted, factors, TO_KG), transposed(y.inverse), spec)
+    errors = start_product(surprise_of(read(transposed(y.v)), predicted, to_kg, spec), transposed(y.inverse), spec)
     grad, dv = finish((grad, dv), spec, but=1)
-    grad = start_product(scaled(-dv, factors, TO_KG), keys, spec, grad)
+    grad = start_product(scaled(-dv, to_kg, spec), keys, spec, grad)
     transposed(y.dv).store(dv.to(spec.operand))
     transposed(y.v).store(finish((errors,), spec, but=1)[0].to(spec.operand))
     return grad
