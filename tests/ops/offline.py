@@ -82,6 +82,20 @@ def waits_after_each_product(kernel):
     return code.count("WARPGROUP.DEPBAR") > code.count("HGMMA") / 2
 
 
+def reads_unwritten_register(kernel):
+    """For a kernel without loops. `casts.narrow` says how ptxas comes to do so."""
+    written = set()
+    for name, operands in re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@\S+ )?(\S+)([^;]*);", dump(kernel, "-sass")):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+        has_result = bool(re.match(r" (U?P\w, )*R\d+,", operands)) and "SETP" not in name
+        keeps_half = name == "PRMT" and "0x76" in operands  # The result's other half need not matter.
+        if not written.issuperset(registers[has_result : 2 if keeps_half else None]):
+            return True
+        width = 4 if re.search("128|LDSM", name) else 2 if re.search("64|WIDE|CS2R", name) else 1
+        written.update(range(registers[0], registers[0] + width) if has_result else ())
+    return False
+
+
 def run_modules(dtype):
     """A block with its loss, packed and cached, and then steps of decoding."""
     from fla.models import DeltaNetForCausalLM, GLAForCausalLM, KDAConfig, KDAForCausalLM
@@ -134,6 +148,8 @@ def problems(card, dtype, args, T=RELAY_TOKENS):
             yield f"{name} is too large"
         if args.fused and waits_after_each_product(kernel):
             yield f"{name} has too few registers, so ptxas has put its products in single file"
+        if "cast" in meta.name and card.capability <= 90 and reads_unwritten_register(kernel):
+            yield f"{name} reads a register that nothing has written"
         if dtype.itemsize == 2 and spilled > MAX_SPILLED:
             yield f"{name} spills more than {MAX_SPILLED} B"
 

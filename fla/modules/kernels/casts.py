@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fla.modules.inputs import FP8_MULTIPLE, Cast, Maxima, fp8_padded
 from fla.ops.kernels.tiles import cdiv, like
-from fla.runtime.compiler import kernel
+from fla.runtime.compiler import INTERPRETED, kernel
 from fla.runtime.replay import launch, replayed
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -22,6 +22,9 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3_LIMIT, E5M2_LIMIT = tl.constexpr(448 / 4), tl.constexpr(57344 / 32)
 LEAST_SCALE = tl.constexpr(2.0**-60)  # The product of two is still a normal float32.
 MULTIPLE = tl.constexpr(FP8_MULTIPLE)
+IS_INTERPRETED = tl.constexpr(INTERPRETED)
+FOUR_AT_ONCE = "{.reg .b16 a, b; cvt.rn.satfinite.Tx2.f32 a,$2,$1; cvt.rn.satfinite.Tx2.f32 b,$4,$3; mov.b32 $0,{a,b};}"
+TO_E4M3, TO_E5M2 = (tl.constexpr(FOUR_AT_ONCE.replace("T", name)) for name in ("e4m3", "e5m2"))
 TILE = {"R": 64, "C": 64, "num_warps": 4}
 
 
@@ -53,13 +56,26 @@ def note(magnitudes: tl.tensor, target: Target) -> None:
 
 
 @triton.jit
+def narrow(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    """Triton's own cast makes pairs of bytes. Where a pair is stored both in a word and byte by byte, as it is for the
+    two layouts, ptxas 12.9 can take a byte from a register that it has yet to write. So this one makes whole words.
+    """
+    if IS_INTERPRETED:
+        y = x.to(kind)
+    else:
+        code: tl.constexpr = TO_E5M2 if kind == tl.float8e5 else TO_E4M3
+        y = tl.inline_asm_elementwise(code, "=r,f,f,f,f", [x], tl.int8, is_pure=True, pack=4).to(kind, bitcast=True)
+    return y
+
+
+@triton.jit
 def to_fp8(x: tl.tensor, target: Target) -> tl.tensor:
     """x is float32. What is too large saturates."""
     kind: tl.constexpr = (target.columns if target.rows is None else target.rows).dtype.element_ty
     least = tl.maximum(tl.load(target.bound) * (1 / (E5M2_LIMIT if kind == tl.float8e5 else E4M3_LIMIT)), LEAST_SCALE)
     exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # It rounds up to a power of two.
     tl.store(target.scale, exponent.to(tl.float32, bitcast=True), tl.program_id(0) == 0)
-    return (x * (0x7F000000 - exponent).to(tl.float32, bitcast=True)).to(kind)
+    return narrow(x * (0x7F000000 - exponent).to(tl.float32, bitcast=True), kind)
 
 
 @triton.jit
