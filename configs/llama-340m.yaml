@@ -13,3 +13,4 @@ micro_batch_size: 8
 learning_rate: 5e-4
 eval_tokens: 131072
 save_every: 500
+compile: true  # It fuses what our kernels fuse in the other models.
