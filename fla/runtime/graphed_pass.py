@@ -4,7 +4,7 @@ The graphs of one runner keep all that they need in its pool of memory, each ove
 out at once, and a backward pass whose forward pass has been overwritten runs that again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,6 @@ def borrowed(x: Any) -> Any:
 
 
 class Within(nn.Module):
-    """For `functional_call`, to run a function while the module has other parameters."""
-
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -42,8 +40,22 @@ class Within(nn.Module):
         return function()
 
 
+def call_with(stand_ins: Mapping[Tensor, Tensor], module: nn.Module, function: Callable[[], Any]) -> Any:
+    """Run the function while these parameters of the module are replaced.
+
+    Each place is named once. Torch would swap that of a shared module twice, and then put back the stand-in.
+    """
+    named = {
+        name: stand_ins[parameter]
+        for path, owner in module.named_modules(prefix="module")
+        for name, parameter in owner.named_parameters(path, recurse=False, remove_duplicate=False)
+        if parameter in stand_ins
+    }
+    return torch.func.functional_call(Within(module), named, function, tie_weights=False)
+
+
 class GraphedPass:
-    """`function(x, *others)` reads the module's parameters. x and the `trained` ones, by name, get gradients."""
+    """`function(x, *others)` reads the module's parameters. x and the `trained` ones get gradients."""
 
     def __init__(
         self,
@@ -51,10 +63,10 @@ class GraphedPass:
         function: Callable,
         inputs: Sequence[Any],
         module: nn.Module,
-        trained: dict[str, Tensor],
+        trained: Sequence[Tensor],
     ) -> None:
         # These stand in for the parameters, whose own nodes in autograd belong to another stream.
-        self.runner, leaves = runner, {f"module.{name}": x.detach().requires_grad_() for name, x in trained.items()}
+        self.runner, leaves = runner, {x: x.detach().requires_grad_() for x in trained}
         self.weights = list(module.parameters())
         self.places = list(map(Tensor.data_ptr, self.weights))
 
@@ -84,7 +96,7 @@ class GraphedPass:
             )
 
         with torch.cuda.device(inputs[0].device):
-            torch.func.functional_call(Within(module), leaves, capture)
+            call_with(leaves, module, capture)
 
     def __call__(self, inputs: Sequence[Any], trained: Sequence[Tensor]) -> Tensor:
         return Replay.apply(self, len(inputs), *inputs, *trained)

@@ -36,16 +36,20 @@ class GraphRunner:
         self._last: Any = None  # A graph that keeps the pool alive
         self.turn: object = None  # Whose values the pool holds, for a caller that must know
 
-    def __call__(self, function: Callable, inputs: dict[str, Any], key: Hashable = None) -> Any:
-        """`function(**inputs)`. All but the inputs' tensors must be the same in each call with this `key`."""
+    def prepare(self, function: Callable, inputs: dict[str, Any], key: Hashable = None) -> Callable[[], Any]:
+        """A replay of `function(**inputs)`. All but the inputs' tensors must be the same in each call with this key."""
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
         key = key, *((name, x.shape) for name, x in tensors.items())
-        with torch.cuda.device(self._device):
-            if key not in self._graphs:
+        if key not in self._graphs:
+            with torch.cuda.device(self._device):
                 buffers = {name: torch.empty_like(x) for name, x in tensors.items()}
                 graph, result = self.capture(functools.partial(function, **inputs | buffers))
-                self._graphs[key] = graph, buffers, result
-            graph, buffers, result = self._graphs[key]
+            self._graphs[key] = graph, buffers, result
+        return functools.partial(self._replay, key, tensors)
+
+    def _replay(self, key: Hashable, tensors: dict[str, Tensor]) -> Any:
+        graph, buffers, result = self._graphs[key]
+        with torch.cuda.device(self._device):
             for name, buffer in buffers.items():
                 buffer.copy_(tensors[name])
             graph.replay()

@@ -1,7 +1,7 @@
 """Where graphed passes leave their gradients: at fixed addresses, and summed over the processes."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -25,8 +25,8 @@ class Bucket(NamedTuple):
 class Buckets:
     """For whole weights. DDP's own reducer cannot be captured with copies in the weights' places.
 
-    `leaves` has the tensor that a pass reads for each parameter. A bucket is filled and sent as soon as the backward
-    pass has all its gradients.
+    `leaves` has the tensor that a pass reads for each parameter. A bucket is filled as soon as the backward pass has
+    all its gradients. They are sent in one order, since the processes' passes may fill them in different ones.
     """
 
     factor = 1  # Of the loss
@@ -60,17 +60,18 @@ class Buckets:
     def collecting(self, adds: bool, reduces: bool) -> Iterator[None]:
         """Around a pass, whose gradients take the place of those so far, or add to them."""
         reductions: list[Any] = []
+        unsent = deque(self._buckets if reduces and self._processes > 1 else ())
         self._found.clear()
 
         def take(leaf: Tensor) -> None:
             self._found[leaf] += 1
-            whole, grads, leaves = owners[leaf]
+            _, grads, leaves = owners[leaf]
             if all(x.grad is not None for x in leaves):
                 write_all(grads, [x.grad for x in leaves], adds)  # type: ignore[misc]
                 for x in leaves:
                     x.grad = None
-                if reduces and self._processes > 1:
-                    reductions.append(dist.all_reduce(whole, async_op=True))
+                while unsent and all(self._found[x] for x in unsent[0].leaves):
+                    reductions.append(dist.all_reduce(unsent.popleft().whole, async_op=True))
 
         owners = {leaf: bucket for bucket in self._buckets for leaf in bucket.leaves}
         with contextlib.ExitStack() as stack:

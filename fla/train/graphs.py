@@ -10,19 +10,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from fla.data.batches import Batch
 from fla.models.contract import Driver
 from fla.runtime.autograd import with_memory_to_spare
-from fla.runtime.graphed_pass import Within
+from fla.runtime.graphed_pass import call_with
 from fla.runtime.graphs import GraphRunner, write_all
 from fla.runtime.rehearsal import HostState, leaving_no_trace, work_on_host
 from fla.runtime.tracing import as_if_captured
 from fla.train.gradients import Buckets, Shards
-from fla.train.matrices import matrices_of
+from fla.train.matrices import ends_of, matrices_of
 from fla.train.parallel import Processes
 
 Dealt = Sequence[tuple[Batch, float]]  # A step's micro-batches, each with its share of the step's loss
@@ -56,15 +55,12 @@ class GraphedPasses:
     def __init__(self, driver: Driver, processes: Processes) -> None:
         self._driver, self._processes, model = driver, processes, driver.model
         self._runner = GraphRunner(processes.device, "cuda_graphs=false", trains=True)
-        weights = {} if processes.sharded else dict(model.named_parameters("module"))
-        halved = set(matrices_of(model)) if weights and processes.in_bf16 else set()
-        halved -= set(model.get_output_embeddings().parameters())
+        weights = [] if processes.sharded else list(model.parameters())
+        halved = set(matrices_of(model)) - ends_of(model) if weights and processes.in_bf16 else set()
         # All get a stand-in: a parameter's own node in autograd may belong to another stream.
-        stand_ins = {
-            p: nn.Parameter(p.detach().bfloat16() if p in halved else p.detach(), p.requires_grad)
-            for p in weights.values()
+        self._stand_ins = stand_ins = {
+            p: nn.Parameter(p.detach().bfloat16() if p in halved else p.detach(), p.requires_grad) for p in weights
         }
-        self._stand_ins: dict[str, Tensor] = {name: stand_ins[p] for name, p in weights.items()}
         self._copies = {p: stand_in for p, stand_in in stand_ins.items() if p in halved}
         trained = [p for p in model.parameters() if p.requires_grad]
         self._gradients = (
@@ -99,14 +95,21 @@ class GraphedPasses:
         self.state = HostState(self._driver.model)
 
     def __call__(self, dealt: Dealt, documents: int) -> Iterator[Tensor]:
-        """Yields each micro-batch's loss, and leaves the step's gradients in the parameters."""
+        """Yields each micro-batch's loss, and leaves the step's gradients in the parameters.
+
+        All captures come first, so nothing has run if one fails.
+        """
+        replays = []
         for index, (batch, share) in enumerate(dealt):
             place = index > 0, index == len(dealt) - 1
-            yield self._runner(functools.partial(self._pass, share, *place), self._inputs(batch, documents), place)
+            run = functools.partial(self._pass, share, *place)
+            replays.append(self._runner.prepare(run, self._inputs(batch, documents), place))
+        yield from (replay() for replay in replays)
         for parameter, grad in self._gradients.grads.items():
             parameter.grad = grad
 
     def release(self) -> None:
+        """A later call captures them again."""
         self._runner.reset()
 
     def _inputs(self, batch: Batch, documents: int) -> dict[str, Any]:
@@ -122,4 +125,4 @@ class GraphedPasses:
         with keeping, self._gradients.collecting(adds, reduces=is_last):
             # Gradient checkpointing needs the stand-ins in the backward pass too.
             run = functools.partial(driver.add_gradients, driver.model, inputs, weight, not adds)
-            return torch.func.functional_call(Within(driver.model), self._stand_ins, run)
+            return call_with(self._stand_ins, driver.model, run)

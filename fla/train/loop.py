@@ -103,7 +103,7 @@ class Trainer:
         self._count_flops = FlopCounter(self.model)
         self._peak = config.peak_tflops or usage.peak_tflops(self.device)
         if processes.precision == "fp8":
-            driver.fp8 = Fp8(driver.blocks("precision=fp8"), self.device, weights_are_whole=not processes.sharded)
+            self._start_fp8().remove()  # It checks the layers, which stay plain outside `run`.
         if config.compile:
             driver.compile_blocks()
         self._passes = Passes(driver, processes, config.cuda_graphs)
@@ -119,6 +119,9 @@ class Trainer:
     @property
     def is_graphed(self) -> bool:
         return self._passes.is_graphed
+
+    def _start_fp8(self) -> Fp8:
+        return Fp8(self._driver.blocks("precision=fp8"), self.device, weights_are_whole=not self.processes.sharded)
 
     def _resume(self, model_type: str, saved: Path | None) -> None:
         def take() -> tuple[Path, float]:
@@ -158,7 +161,8 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.callback(folder.release)
             stack.callback(self._saver.wait)
-            if self._driver.fp8:
+            if self.processes.precision == "fp8":
+                self._driver.fp8 = self._start_fp8()
                 stack.callback(self._driver.fp8.remove)
             stack.callback(self._passes.release)
             if self._finished:
@@ -175,6 +179,7 @@ class Trainer:
                 with usage.advising(f"in step {step}", advice), self._driver.packed():
                     metrics = self._train_step(step)
                     if self._is_due(config.eval_every, step):
+                        self._passes.make_room()
                         metrics |= self.mix.evaluate(self._evaluate)
                 for name, value in metrics.items():
                     if value is not None and not math.isfinite(value):
@@ -211,9 +216,10 @@ class Trainer:
         self._dealt = self._deal(step + 1) if step < config.steps else None
 
         stops_here = self._stop_asked or self._saver.has_failed  # Then all learn why, when they next save.
-        own = [usage.peak_memory(self.device), flops, loss.item(), stops_here]  # This waits for the device.
-        gathered = processes.gather(torch.tensor(own, dtype=torch.float64, device=self.device))
-        peaks, all_flops, losses, stops = gathered.T.cpu()
+        own = torch.tensor([usage.peak_memory(self.device), flops, stops_here], dtype=torch.float64, device="cpu")
+        # The host first waits behind this collective, which can time out. Those in a graph cannot.
+        gathered = processes.gather(torch.cat([own.to(self.device, non_blocking=True), loss[None]]))
+        peaks, all_flops, stops, losses = gathered.T.cpu()
         self._stopping = bool(stops.any())
         seconds, tokens = time.perf_counter() - start, config.batch_size * config.seq_len
         self._seconds += seconds

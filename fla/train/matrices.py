@@ -1,11 +1,18 @@
 """The weights that a pass under autocast reads only in 16 bits, so that a bf16 copy can stand for them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fla.runtime.rehearsal import package_of
+
+
+def ends_of(model: Any) -> set[Tensor]:
+    """The parameters of the embeddings and, if the model names one, of the head."""
+    ends = [model.get_output_embeddings(), *(x for x in model.modules() if isinstance(x, nn.Embedding))]
+    return {p for module in ends if module is not None for p in module.parameters()}
 
 
 def matrices_of(module: nn.Module, is_known: bool = True, path: tuple[str, ...] = ()) -> Iterator[Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fla.train.config import TrainConfig
+from fla.train.matrices import ends_of
 from fla.train.sharding import whole
 
 
@@ -21,8 +22,7 @@ class Optimizers:
         decaying = {p for p, name in self._names.items() if p.ndim > 1 and not name.endswith(("A_log", "bias"))}
         hidden: list[Tensor] = []
         if config.optimizer == "muon":
-            ends = [model.get_output_embeddings(), *(x for x in model.modules() if isinstance(x, nn.Embedding))]
-            outer = {p for module in ends if module is not None for p in module.parameters()}
+            outer = ends_of(model)
             hidden = [p for p in self._names if p.ndim == 2 and p in decaying and p not in outer]
         self._hidden, self._max_norm, taken = hidden, config.max_grad_norm, set(hidden)
         rest, rate, decay = [p for p in self._names if p not in taken], config.learning_rate, config.weight_decay

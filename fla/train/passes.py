@@ -58,6 +58,11 @@ class Passes:
             self._stop_graphs_for(reason)
         return total(self._run_plainly(dealt))
 
+    def make_room(self) -> None:
+        """For passes outside the graphs, which cannot use their memory."""
+        if self._graphs and not self._has_room(ROOM_TO_KEEP):
+            self._graphs.release()
+
     def release(self) -> None:
         """If DDP or a graph outlived the process group, ending that could deadlock."""
         if self._graphs:
@@ -78,9 +83,8 @@ class Passes:
         self._stop_graphs_for(reason or ("the model keeps being changed between steps" if is_restless else None))
         if self.is_graphed:
             self._stop_graphs_for(self._rehearse(dealt, documents))
-        if self._graphs and not self._processes.most(not has_room(self._processes.device, ROOM_TO_KEEP))[0]:
-            self._graphs.keeps_more = True
-            self._stop_graphs_for(self._graphs.rehearse(dealt, documents))  # Nothing is to compile in a capture.
+        if self._graphs and self._has_room(ROOM_TO_KEEP):
+            self._keep_more(self._graphs, dealt, documents)
         if self._graphs:
             self._graphs.get_ready()
         return documents
@@ -95,6 +99,22 @@ class Passes:
             if self._insists or self._processes.sharded:
                 raise
         return "the GPU has too little memory to spare"
+
+    def _keep_more(self, passes: GraphedPasses, dealt: Dealt, documents: int) -> None:
+        """If that fits. Rehearsing again also leaves nothing to compile in a capture."""
+        passes.keeps_more, reason, fits = True, None, True
+        try:
+            reason = passes.rehearse(dealt, documents)
+        except torch.OutOfMemoryError:
+            if self._processes.sharded:
+                raise
+            fits = False
+        passes.keeps_more = self._has_room(ROOM_FOR_GRAPHS, fits)
+        self._stop_graphs_for(reason)
+
+    def _has_room(self, times: float, fits: bool = True) -> bool:
+        """On every process."""
+        return not self._processes.most(not (fits and has_room(self._processes.device, times)))[0]
 
     def _stop_graphs_for(self, reason: str | None, is_announced: bool = True) -> None:
         """Unless no process has a reason."""

@@ -50,6 +50,11 @@ def test_a_cpu_is_refused_by_name(on_cpu, monkeypatch):
         Trainer(small_config(precision="fp8"))
 
 
+def test_the_model_is_plain_until_the_run_begins():
+    trainer = Trainer(dataclasses.replace(RUNS["llama"], precision="fp8"))
+    assert {type(x) for x in trainer.model.modules() if isinstance(x, nn.Linear)} == {nn.Linear}
+
+
 def test_experts_are_refused():
     with pytest.raises(ValueError, match="is an expert's"):
         Trainer(foreign_config("mixtral", precision="fp8"))

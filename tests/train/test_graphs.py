@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,14 +42,18 @@ class RunnerOnTheCpu:
     def __init__(self, *args, **kwargs):
         self.graphs = {}
 
-    def __call__(self, function, inputs, key):
+    def prepare(self, function, inputs, key):
         key = key, *(x.shape for x in inputs.values())
         function, buffers = self.graphs.setdefault(key, (function, {name: x.clone() for name, x in inputs.items()}))
-        with as_if_captured():
-            return function(**{name: buffer.copy_(inputs[name]) for name, buffer in buffers.items()})
+
+        def replay():
+            with as_if_captured():
+                return function(**{name: buffer.copy_(inputs[name]) for name, buffer in buffers.items()})
+
+        return replay
 
     def reset(self):
-        self.graphs = None
+        self.graphs = {}
 
 
 def allow_graphs(monkeypatch):
@@ -100,6 +105,63 @@ def test_spare_memory_goes_to_graphs_and_then_to_keeping_more(anywhere, monkeypa
     assert_same_lines(lines, list(Trainer(dataclasses.replace(config, cuda_graphs=False)).run()), TOLERANCE)
 
 
+def test_a_run_keeps_less_if_keeping_more_runs_out_of_memory(anywhere, monkeypatch):
+    def add_gradients(*args, own=Driver.add_gradients, **kwargs):
+        if has_memory_to_spare():
+            raise torch.OutOfMemoryError
+        return own(*args, **kwargs)
+
+    monkeypatch.setattr(Driver, "add_gradients", add_gradients)
+    trainer = Trainer(dataclasses.replace(RUNS["kda"], steps=2))
+    assert len(list(trainer.run())) == 2 and trainer.is_graphed
+
+
+def test_graphs_give_up_their_memory_for_an_evaluation_that_may_need_it(anywhere, monkeypatch):
+    monkeypatch.setattr(passes, "has_room", lambda device, needed: needed < 1.5)
+    trainer, held, evaluate = Trainer(RUNS["kda"]), [], Trainer._evaluate
+
+    def note(*args):
+        runner = trainer._passes._graphs._runner
+        held.append(len(runner._graphs if ON_GPU else runner.graphs))
+        return evaluate(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_evaluate", note)
+        lines = list(trainer.run())
+    assert held == [0, 0] and trainer.is_graphed
+    assert_same_lines(lines, list(Trainer(dataclasses.replace(RUNS["kda"], cuda_graphs=False)).run()), TOLERANCE)
+
+
+def test_a_step_whose_last_capture_fails_counts_each_pass_once(anywhere, monkeypatch):
+    def prepare(runner, function, inputs, place, own=graphs.GraphRunner.prepare):
+        if place[1]:
+            raise RuntimeError("refused")
+        return own(runner, function, inputs, place)
+
+    monkeypatch.setattr(graphs.GraphRunner, "prepare", prepare)
+    lines = list((trainer := with_own_mlp("buffer", steps=1)).run())
+    assert len(lines) == 1 and not trainer.is_graphed and trainer.model.model.layers[0].mlp.mean == 3
+
+
+@pytest.mark.parametrize("oddity", ["a shared module", "no named head"])
+def test_an_unusual_model_keeps_its_float32_weights(anywhere, monkeypatch, oddity):
+    def train(cuda_graphs):
+        torch.manual_seed(0)
+        config = dataclasses.replace(RUNS["kda"], steps=2, eval_every=1, cuda_graphs=cuda_graphs)
+        model = AutoModelForCausalLM.from_config(model_config(config.model))
+        if oddity == "a shared module":
+            model.model.layers[1].mlp = model.model.layers[0].mlp
+            model._tied_weights_keys = {"model.layers.1.mlp": "model.layers.0.mlp"}
+        trainer, weights = Trainer(config, model=model), list(model.parameters())
+        if oddity == "no named head":
+            monkeypatch.setattr(model, "get_output_embeddings", lambda: None)
+        lines = list(trainer.run())
+        assert list(map(id, model.parameters())) == list(map(id, weights))
+        return lines
+
+    assert_same_lines(train(True), train(False), TOLERANCE)
+
+
 def test_frozen_matrices_have_copies_like_their_neighbours(anywhere):
     """Projections of two dtypes would not be fused."""
     trainer = Trainer(dataclasses.replace(RUNS["kda"], steps=2, cuda_graphs=True))
@@ -109,7 +171,7 @@ def test_frozen_matrices_have_copies_like_their_neighbours(anywhere):
     assert frozen.weight in set(graphs.matrices_of(trainer.model)) and torch.equal(frozen.weight, before)
 
 
-SCHEDULE = {"passes": 0}
+SCHEDULE, INNER, NAMED, SPACE = {"passes": 0}, [0], [0], SimpleNamespace(passes=0)
 
 
 class Own(nn.Module):
@@ -121,6 +183,12 @@ class Own(nn.Module):
         self.spare = nn.Parameter(torch.ones(1), requires_grad=habit == "unused")
         self.clock = torch.zeros((), device="cpu")
         self.register_buffer("mean", torch.zeros(()))
+        self.own_python, self.own_numpy = random.Random(0), np.random.default_rng(0)
+        self.own_torch = torch.Generator()
+
+    @property
+    def named(self):
+        return NAMED
 
     def forward(self, x):
         gain = self.gain
@@ -131,7 +199,21 @@ class Own(nn.Module):
             case "global":
                 SCHEDULE["passes"] += 1
             case "clock":
-                self.clock += 1
+                gain = self.clock.add_(1).item()
+            case "frozen":
+                gain = self.spare.add_(1).clone()
+            case "property":
+                self.named[0] += 1
+            case "comprehension":
+                [INNER.append(0) for _ in range(1)]
+            case "namespace":
+                SPACE.passes += 1
+            case "own python":
+                self.own_python.random()
+            case "own numpy":
+                self.own_numpy.random()
+            case "own torch":
+                torch.rand((), generator=self.own_torch, device="cpu")
             case "torch":
                 gain = torch.rand((), device="cpu")
             case "python":
@@ -161,6 +243,9 @@ def with_own_mlp(habit, **keys):
     [
         (None, None),
         ("buffer", None),
+        ("frozen", None),
+        *((habit, "changes an attribute or a variable") for habit in ("property", "comprehension", "namespace")),
+        *((f"own {habit}", "random numbers on the CPU") for habit in ("torch", "python", "numpy")),
         *((habit, "changes an attribute or a variable") for habit in ("attribute", "global", "clock")),
         *((habit, "random numbers on the CPU") for habit in ("torch", "python", "numpy")),
         ("unused", "each trained parameter one gradient"),

@@ -1,6 +1,7 @@
 """Graphs that hold collectives, on two real processes: over NCCL where there is a GPU."""
 
 import dataclasses
+import signal
 from pathlib import Path
 
 import pytest
@@ -58,18 +59,21 @@ def assert_reduces_during_the_backward_pass(group, folder, monkeypatch):
     events, write, reduce = [], gradients.write_all, dist.all_reduce
 
     def note(x, async_op=False):
-        events.extend(["reduce"] * async_op)
+        events.extend([x] * async_op)
         return reduce(x, async_op=async_op)
 
     monkeypatch.setattr(gradients, "write_all", lambda *args: events.append("found") or write(*args))
     monkeypatch.setattr(dist, "all_reduce", note)
-    train(dataclasses.replace(RUNS["kda"], steps=1, cuda_graphs=True))
-    buckets = events.count("reduce")
-    assert buckets > 4 and events[-2 * buckets :] == ["found", "reduce"] * buckets
+    trainer = Trainer(dataclasses.replace(RUNS["kda"], steps=1, cuda_graphs=True))
+    for _ in trainer.run():
+        wholes = [bucket.whole for bucket in trainer._passes._graphs._gradients._buckets]
+    last = events[-2 * len(wholes) :]
+    assert len(wholes) > 4 and [id(x) for x in events if not isinstance(x, str)] == list(map(id, wholes))
+    assert last[1] is wholes[0] and isinstance(last[-2], str)
 
 
 @with_ranks(2)
-def test_each_bucket_is_sent_once_a_step_as_soon_as_it_is_full(group):
+def test_the_buckets_are_sent_once_a_step_in_order_during_the_backward_pass(group):
     assert_reduces_during_the_backward_pass(group, folder=Path.cwd())
 
 
@@ -93,15 +97,44 @@ def test_all_processes_go_on_without_graphs_if_one_must(group, mode, habit):
     assert_all_fall_back(group, folder=Path.cwd(), mode=mode, habit=habit)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["DDP", "FSDP2"])
-def test_the_command_ends_by_itself_over_nccl(monkeypatch, mode):
-    config, port, tasks = dataclasses.replace(RUNS["kda"], save_every=1, output="two"), str(free_port()), []
+def start_two(monkeypatch, mode, *arguments):
+    port, tasks = str(free_port()), []
     for rank in (0, 1):
         with monkeypatch.context() as patch:
             launched = srun(rank, MASTER_PORT=port, ACCELERATE_USE_FSDP=str(mode == "FSDP2")) | as_own_host(rank)
             for name, value in launched.items():
                 patch.setenv(name, value)
-            tasks.append(start("-m", "fla.train", write_config(config, f"{rank}.yaml"), "cuda_graphs=true", gpu=True))
+            tasks.append(start(*arguments, gpu=True))
+    return tasks
+
+
+STALLING = """
+import datetime, sys, time, torch
+from fla.train import Trainer, graphs, load_config
+
+for line in (trainer := Trainer(load_config(sys.argv[1], cuda_graphs=True))).run():
+    if line["step"] == 4:
+        torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
+        if trainer.processes.index:
+            graphs.GraphRunner.prepare = lambda *_: time.sleep(1000)
+"""
+
+
+@pytest.mark.gpu
+def test_waiting_within_a_graph_times_out(monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100")
+    waiting, stalled = start_two(monkeypatch, "DDP", "-c", STALLING, write_config(RUNS["kda"], "run.yaml"))
+    try:
+        assert "collective operation timeout" in finish(waiting, -signal.SIGABRT)
+    finally:
+        stalled.kill()
+        stalled.communicate()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["DDP", "FSDP2"])
+def test_the_command_ends_by_itself_over_nccl(monkeypatch, mode):
+    config = dataclasses.replace(RUNS["kda"], save_every=1, output="two")
+    tasks = start_two(monkeypatch, mode, "-m", "fla.train", write_config(config, "run.yaml"), "cuda_graphs=true")
     assert f"processes: 2 ({mode}), with CUDA graphs" in "".join(map(finish, tasks))
     assert_same_lines(read_metrics("two"), list(Trainer(dataclasses.replace(config, output="one")).run()), ROUNDING)

@@ -43,11 +43,11 @@ class Steps:
     """What is known of one decoder, until any of its modules or weights is exchanged."""
 
     def __init__(self, decoder: Any, parts: dict[str, nn.Module]) -> None:
-        weights = {name: x for part, module in parts.items() for name, x in module.named_parameters(part)}
-        self.trained: dict[str, Tensor] = {name: x for name, x in weights.items() if x.requires_grad}
-        self.per_token = 6 * sum(x.numel() for x in weights.values()) / len(decoder.layers)
+        weights = [x for module in parts.values() for x in module.parameters()]
+        self.trained: list[Tensor] = [x for x in dict.fromkeys(weights) if x.requires_grad]
+        self.per_token = 6 * sum(x.numel() for x in weights) / len(decoder.layers)
         is_shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-        self.is_off = is_shared and sum(x.numel() for x in self.trained.values()) > MOST_SHARED
+        self.is_off = is_shared and sum(x.numel() for x in self.trained) > MOST_SHARED
         self.fingerprint, self.runner = (
             Fingerprint(list(parts.values())),
             GraphRunner(decoder.device, "FLA_REPLAY=0", True),
@@ -152,7 +152,7 @@ def graphed_forward(decoder: Any, call: dict[str, Any], documents: Documents) ->
             warnings.warn(f"this model trains without CUDA graphs, since a capture failed: {error}", stacklevel=2)
             steps.graphs, steps.is_off, steps.runner = {}, True, None  # type: ignore[assignment]
             return None
-    hidden = graphs(inputs, list(steps.trained.values()))
+    hidden = graphs(inputs, steps.trained)
     return steps.output(last_hidden_state=hidden[:, :length].contiguous() if spare else hidden)
 
 
@@ -168,7 +168,7 @@ def run(
 
 @contextlib.contextmanager
 def plain_checkpoints(decoder: Any) -> Iterator[None]:
-    """A capture can neither read the random generator's state, of which no part has need, nor be reentrant."""
+    """A capture cannot be reentrant, and no part needs the random generator's state."""
     ways = {block: block._gradient_checkpointing_func for block in decoder.layers if block.gradient_checkpointing}
     for block in ways:
         block._gradient_checkpointing_func = functools.partial(
