@@ -71,8 +71,8 @@ class Passes:
 
     def _prepare_graphs(self, dealt: Dealt) -> int:
         """Make new ones if the model has changed. Returns the most documents in any process's micro-batches."""
-        is_stale = not (self._graphs and self._graphs.state.is_unchanged())
-        is_stale, documents = self._processes.most(is_stale, max(len(batch.offsets) - 1 for batch, _ in dealt))
+        is_own_stale = not (self._graphs and self._graphs.state.is_unchanged())
+        is_stale, documents = self._processes.most(is_own_stale, max(len(batch.offsets) - 1 for batch, _ in dealt))
         if not is_stale:
             return documents
         self.release()

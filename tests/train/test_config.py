@@ -116,7 +116,7 @@ def test_shipped_configs(name):
 @pytest.mark.parametrize(("name", "model_type"), [("llama", "llama"), ("qwen3.5", "qwen3_5_text")])
 def test_the_shipped_baselines_differ_from_kda_only_in_the_model(name, model_type, size):
     ours, other = load_config(f"kda-{size}"), load_config(f"{name}-{size}")
-    assert dataclasses.replace(other, model=ours.model) == ours
+    assert dataclasses.replace(other, model=ours.model, compile=False) == ours  # Compiling changes only the speed.
     with torch.device("meta"):
         kda, model = (AutoModelForCausalLM.from_config(model_config(x.model)) for x in (ours, other))
     assert model.config.model_type == model_type
