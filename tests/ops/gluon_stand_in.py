@@ -18,6 +18,8 @@ import triton
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
+from fla.runtime.interpreter import as_float32
+
 TURN = threading.Condition()  # The roles run one at a time, each until it has to wait.
 ROLE = threading.local()
 
@@ -137,7 +139,12 @@ def copy_out(described, corner, tile):
 
 
 def multiply(a, b, total, use_acc=True, is_async=False):
-    return tl.dot(a.load() if isinstance(a, Shared) else a, b.load(), total if use_acc else None)
+    """It adds 16 terms at a time, as the tensor cores do, so a product in blocks has the bits of a whole one."""
+    a, b = (as_float32((x.load() if isinstance(x, Shared) else x).handle).data.astype(np.float64) for x in (a, b))
+    total = total.handle.data if use_acc else np.float32(0)
+    for first in range(0, len(b), 16):
+        total = (total + a[:, first : first + 16] @ b[first : first + 16]).astype(np.float32)
+    return tensor_of(total, tl.float32)
 
 
 def assembly(code, constraints, args, dtype, is_pure, pack):

@@ -53,6 +53,21 @@ def test_a_packed_row_with_run_ups_and_states_handed_over(rule, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("rule", "raw"),
+    [("gdn", True), *(pytest.param(*case, marks=LENGTHY) for case in (("gdn", False), ("kda", True), ("kda", False)))],
+)
+def test_run_ups_change_no_bit(rule, raw, monkeypatch):
+    """It takes many chunks for the last bit of a factor to tip a rounding."""
+    x = lasting(rule, T=1536, H=2, raw=raw)
+    x |= {"dt_bias": x["dt_bias"] - 2} if raw else {}
+    fuse(monkeypatch, multiprocessors=2)
+    whole = results(op(rule, impl="fused"), x)
+    launched = fuse(monkeypatch, multiprocessors=24)
+    assert_same_bits(results(op(rule, impl="fused"), x), whole)
+    assert launched().count("run_up") == 2
+
+
+@pytest.mark.parametrize(
     ("rule", "forward"),
     [
         ("gdn", "fused"),

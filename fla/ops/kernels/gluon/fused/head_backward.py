@@ -246,17 +246,17 @@ def bring_keys(
             g, by_raw, by_A_log = floored_gate(raw, gate, live, spec)
             sums, end = head_sums(g, tokens, spec)
             reads, writes = head_decays(sums, end)
-            writes, q_size, zero = writes * k_norm, q_norm * x.scale, 0 * q_norm
+            q_size, zero = q_norm * x.scale, 0 * q_norm
             vectors = (
                 q_size * reads,
                 k_norm * reads,
-                writes * beta,
+                k_norm * beta * writes,  # In the forward's order, since the run-ups take its bits
                 zero + gl.exp2(end),
                 sums,
                 q_size,
                 k_norm,
                 beta,
-                writes,
+                k_norm * writes,
                 q_norm * q_norm,
                 zero + by_raw,
                 zero + by_A_log,
