@@ -39,8 +39,8 @@ for statement in (
 
 from fla import check
 assert "fla.models needs transformers 5.17" in " ".join(check.describe(torch.device("cpu")))
-from fla.check.__main__ import CASES
-assert "fla.models needs transformers 5.17" in CASES[-1].obstacle(torch.device("cpu"), "fused")
+from fla.check.__main__ import Decoding
+assert "fla.models needs transformers 5.17" in Decoding().obstacle(torch.device("cpu"), "fused")
 """
 
 

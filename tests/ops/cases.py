@@ -162,4 +162,5 @@ def assert_matches(function, x):
 
 def assert_same_bits(got, want):
     assert got.keys() == want.keys()
-    assert [name for name in want if not torch.equal(got[name], want[name])] == []
+    differing = [name for name in want if not torch.equal(got[name], want[name])]
+    assert not differing, ", ".join(f"{name} differs by {error(got[name], want[name]):.1e}" for name in differing)
