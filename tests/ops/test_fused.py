@@ -42,7 +42,8 @@ def lasting(rule, **sizes):
 def test_whole_sequences(rule, monkeypatch):
     launched = fuse(monkeypatch, multiprocessors=2)
     assert_matches(op(rule, impl="fused"), lasting(rule, T=300, HV=2, raw=True))
-    assert launched() == ["channel_prepare"] * (rule == "kda") + FUSED[rule]
+    kda = ["channel_prepare", "channel_forward", "divide", "channel_backward"]
+    assert launched() == (kda if rule == "kda" else FUSED[rule])
 
 
 @both_rules

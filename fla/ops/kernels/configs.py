@@ -24,7 +24,7 @@ WIDE = tl.constexpr(128)  # The channels in a tile of a wide scan
 WIDE_SCAN = {"DEPTH": 2, "LEAD": 0, "num_warps": 8, **ALL_REGISTERS}
 ABREAST = 4  # Heads, as in schedule.py. With one, a packed row's backward takes 3 % longer.
 RUN_UP_PREPARERS = 4  # Programs for each run-up
-WHOLE_LANES = 0.92  # Of the card. Dense lanes that fill so much take a program each, which spares the schedule.
+WHOLE_LANES = 0.92  # Of the card. Dense lanes that fill so much take a program each, which spares the run-ups.
 
 
 @dataclasses.dataclass(eq=False)

@@ -64,7 +64,10 @@ def share_out(run: Stages, start: States | None, end: States | None, do: Rows | 
     lanes, segments = run.segment_slots * spec.heads, (run.segment_table, run.T, run.segments.size)
     dense, longest = run.segment_table is None, cdiv(min(run.T, run.segments.size), spec.C)
     if dense and programs >= lanes >= configs.WHOLE_LANES * programs:
-        return lanes, None, *segments, 0
+        # Two builds of KDA's backward may fuse different products into their sums, so it has only the scheduled one.
+        if do is None or not spec.per_channel:
+            return lanes, None, *segments, 0
+        programs = lanes
 
     abreast = math.gcd(spec.heads, programs, configs.ABREAST)
     most = cdiv((run.slots + run.segment_slots) * spec.heads, programs) + 1
