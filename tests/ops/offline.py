@@ -41,6 +41,11 @@ def card_named(capability, multiprocessors=1):
     return cards.Card(capability, multiprocessors, SHARED_KIB[capability] * 1024)
 
 
+def unscaled_mm(a, b, *scales, output_dtype, **options):
+    """torch 2.11 has no product in FP8 on a CPU."""
+    return (a.float() @ b.float()).to(output_dtype)
+
+
 @contextlib.contextmanager
 def compiling_for(card, cuda=(13, 0)):
     """Every launch compiles and does not run. Yields the kernels by hash. `cuda` is the driver's version."""
@@ -62,6 +67,7 @@ def compiling_for(card, cuda=(13, 0)):
         mock.patch.object(compiler, "driver_version", lambda: cuda),
         mock.patch.object(cards, "card_of", lambda device: card),
         mock.patch.object(kernels, "INTERPRETED", True),
+        mock.patch.object(torch.nn.functional, "scaled_mm", unscaled_mm),
     ):
         yield compiled
 

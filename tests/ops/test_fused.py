@@ -1,6 +1,8 @@
 """The fused kernels. `--kernels fused` gives them all the other tests too."""
 
 import itertools
+import subprocess
+import sys
 import types
 from unittest import mock
 
@@ -226,6 +228,49 @@ def test_a_documents_bits_depend_on_nothing_else(rule, gates, monkeypatch):
     monkeypatch.setattr(plan, "failures", {"fused": "a test chose the stages"})
     stages = op(rule, split_size=0)(**x)
     assert torch.equal(stages[0], first["o"]) and torch.equal(stages[1], first["state"])
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="it watches the interpreter")
+@pytest.mark.parametrize("training", [False, True])
+def test_every_signal_is_awaited(training, monkeypatch):
+    from tests.ops.gluon_stand_in import Signal
+
+    fuse(monkeypatch, multiprocessors=1)
+    for name in "init", "wait":
+        monkeypatch.setattr(Signal, name, mock.create_autospec(method := getattr(Signal, name), side_effect=method))
+    x, function = lasting("gdn", T=256), op("gdn", impl="fused")
+    results(function, x) if training else function(**x)
+    made, awaited = (
+        {call.args[0].numbers.ctypes.data for call in spy.mock_calls} for spy in (Signal.init, Signal.wait)
+    )
+    assert made and made == awaited
+
+
+@pytest.mark.gpu
+@both_rules
+@pytest.mark.parametrize("training", [False, True])
+def test_another_process_on_the_gpu_changes_no_bit(rule, training, monkeypatch):
+    """The two take turns of a few milliseconds. With a long queue, a turn ends in the middle of a kernel."""
+    launched, function = fuse(monkeypatch, kernels="gluon"), op(rule)
+    x = draw(rule, T=512, H=16, K=128, V=128, state=False)
+    x = {name: y.repeat(9, 8, *[1] * (y.ndim - 2)).requires_grad_(training) for name, y in x.items()}
+
+    def call():
+        o = function(**x)[0]
+        return o, *(torch.autograd.grad(o, list(x.values()), x["v"]) if training else ())
+
+    first = call()
+    assert set(FUSED[rule][: 1 + training]) <= set(launched())
+    monkeypatch.undo()  # The spy would keep every call's tensors.
+    choose_kernels("gluon", monkeypatch)
+    spin = "import torch\nwhile True: torch.cuda._sleep(10**7); torch.cuda.synchronize(); print(flush=True)"
+    with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            differing = sum((got != want).sum() for _ in range(200) for got, want in zip(call(), first, strict=True))
+            assert differing == 0
+        finally:
+            other.kill()
 
 
 @pytest.mark.gpu

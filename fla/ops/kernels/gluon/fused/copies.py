@@ -106,6 +106,7 @@ def await_copies_out() -> None:
 
 @gluon.jit
 def new_signals(count: gl.constexpr, givers: gl.constexpr = 1) -> Shared:
+    """Make none that goes unused. The compiler lays a tile over it, which the GPU spoils when it switches processes."""
     signals = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(count):
         mbarrier.init(signals.index(index), givers)

@@ -309,17 +309,17 @@ def head_forward(
         new_tiles(2, SIDE, spec),
         new_tile(8 if S is None else WIDE, SIDE if S is None else WIDE, spec),
     )
+    states: gl.constexpr = S is not None
     signals = Signals(
         new_signals(KEYS, 2),
         new_signals(VALUES),
         new_signals(KEYS, 2),
         new_signals(2),
-        new_signals(1, 2),
-        new_signals(1),
+        new_signals(1, 2) if states else None,
+        new_signals(1) if states else None,
         new_signals(4, 2),
         new_signals(4),
     )
-    states: gl.constexpr = S is not None
     gl.warp_specialize(
         [
             (scan_runs, (work, start, out.end, x.scale, t, signals, spec, 0, states)),
