@@ -228,6 +228,8 @@ def loss_of(model, ids):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model(name, device, products):
+    if name != "llama" and not fla.requirements.is_recent("transformers"):
+        pytest.skip("our models need a newer transformers")
     build, count, own = MODELS[name]
     model, ids = build(device).train(), tokens(device, 1, 21)
     expected = gradients(model, loss_of(model, ids))

@@ -6,6 +6,10 @@ import torch.nn.functional as F
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import fla
+
+if not fla.requirements.is_recent("transformers"):
+    pytest.skip("the layers need a newer transformers", allow_module_level=True)
+
 from fla.layers.cache import State
 from fla.layers.slots import ENTRIES, Keys, Slots, States, Step
 from fla.layers.steps import attention_step
