@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch._subclasses.fake_tensor import DataDependentOutputException
 
 from fla.train import Trainer, checkpoints
 from tests.train.common import WITH_EXPERTS, column, foreign_config, read_metrics, run
@@ -79,3 +80,24 @@ def test_compiled_blocks_are_balanced_alike(monkeypatch, model_type):
     plain = list(Trainer(config).run())
     for key in ("loss", "grad_norm", "max_expert_load"):
         assert column(compiled, key) == pytest.approx(column(plain, key), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_dense_block_is_recomputed_alike_after_the_compiler_gives_up_on_the_experts(monkeypatch):
+    """It does so by itself with transformers 5.17. The dropout shows that no random number is lost."""
+    refused = []
+
+    def backend(graph, inputs):
+        if "grouped_mm" in graph.code:
+            refused.append(graph)
+            raise DataDependentOutputException(torch.ops.aten._local_scalar_dense.default)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    config = foreign_config("kimi_linear", {"attention_dropout": 0.5}, steps=2, compile=True)
+    checkpointed = list(Trainer(dataclasses.replace(config, gradient_checkpointing=True)).run())
+    plain = list(Trainer(config).run())
+    assert refused
+    for key in ("loss", "grad_norm", "max_expert_load"):
+        assert column(checkpointed, key) == pytest.approx(column(plain, key), rel=1e-4)

@@ -330,7 +330,8 @@ def test_checkpointed_blocks_are_compiled_too(on_cpu, monkeypatch, model_type):
         config = foreign_config(model_type, steps=2, compile=True, gradient_checkpointing=checkpoints)
         losses.append(column(Trainer(config).run(), "loss"))
         counts.append(len(calls) - sum(counts))
-    assert counts[1] == 2 * counts[0] > 0  # Each block runs again in the backward pass.
+    # Each block runs again in both steps' backward passes, and once before the first.
+    assert counts[1] / 5 == counts[0] / 2 > 0
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
 
 

@@ -28,6 +28,7 @@ from fla.ops.availability import has_kernels
 from fla.ops.cp import build_cp_context
 from fla.runtime.autograd import are_saved_tensors_hooked
 from fla.runtime.modules import is_watched
+from fla.runtime.rehearsal import leaving_no_trace
 from fla.runtime.tracing import mark_dynamic
 
 _PROBED_TOKENS = 384
@@ -61,6 +62,7 @@ class Driver:
     fp8: Fp8 | None = None  # For the training passes
     _named: str | None = None  # What the config then names, if not its own
     _is_compiled = False
+    _may_recompute_otherwise = False  # Until the compiler has seen every block
 
     def __init__(self, model: Any) -> None:
         self.model, self.limits = model, limits_of(model.config)
@@ -102,6 +104,7 @@ class Driver:
     def _compile(self, block: Any) -> None:
         # It may have parts that no graph can hold, such as a loop over its experts.
         block.forward = torch.compile(block.forward, fullgraph=False)
+        self._may_recompute_otherwise |= getattr(block, "gradient_checkpointing", False)
 
     def graph_obstacle(self) -> str | None:
         """Why a CUDA graph cannot stand for a forward and backward pass, if the model shows that without a trial."""
@@ -182,6 +185,12 @@ class Driver:
     def add_gradients(self, call: Callable, inputs: dict[str, Any], weight: float, is_first: bool) -> Tensor:
         """A forward and backward pass, with the objective times `weight`. A step's first has new weights."""
         with self.fp8.training_pass(weights_changed=is_first) if self.fp8 else contextlib.nullcontext():
+            if self._may_recompute_otherwise:
+                # Blocks share their code. Where the compiler gives up on one, it drops the graphs of the earlier ones,
+                # whose recomputation would then save other tensors than their forward pass did.
+                with leaving_no_trace(self.model, self.model.device):
+                    self.loss(call, inputs)
+                self._may_recompute_otherwise = False
             loss, objective = self.loss(call, inputs)
             (objective * weight).backward()
         return loss.detach()
