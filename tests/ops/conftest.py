@@ -89,7 +89,9 @@ def choose_kernels(language, monkeypatch):
 def spy_on_launches(monkeypatch):
     """Returns a function that lists the chunked kernels launched since, with their warps."""
     from fla.ops.kernels import fused, stages
+    from fla.runtime.replay import forget_recordings
 
+    forget_recordings()  # A replay would pass the spy by.
     monkeypatch.setattr(stages, "launch", spy := mock.Mock(wraps=stages.launch))
     monkeypatch.setattr(fused, "launch", spy)
     return lambda: [(call.args[0].fn.__name__, call.kwargs.get("num_warps", 4)) for call in spy.call_args_list]
