@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import cached_file
 
-from fla.cli.atomic import atomic_folder
+from fla.cli.atomic import atomic_files
 from fla.cli.flags import Parser, exit_on_error
 from fla.data.tokenizer import is_bytes, load_tokenizer, to_publish
 from fla.models.contract.loading import load_model, saved_config
@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
     with contextlib.suppress(OSError):
         card = Path(str(cached_file(source, "README.md"))).read_text(encoding="utf-8-sig", errors="replace")
     kept = card.replace(how_to_load(model), "").rstrip()
-    with atomic_folder(target) as folder:
+    with atomic_files(target, last="config.json") as folder:
         # `save_pretrained` refuses settings that many published models have, such as a temperature without sampling.
         generation = exported.generation_config
         exported.generation_config = type(generation)()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +38,26 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         flush(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def atomic_files(folder: Path, last: str) -> Iterator[Path]:
+    """Yield a folder to fill, whose files then move to `folder`, with the one named `last` after the others.
+
+    `folder` itself stays, since it may be a mount point or a shell's working directory.
+    """
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with writing(folder), tempfile.TemporaryDirectory(PARTIAL, dir=folder) as partial:
+            yield Path(partial)
+            for written in sorted(Path(partial).iterdir(), key=lambda path: path.name == last):
+                flush(written)
+                written.rename(folder / written.name)
+        flush(folder)
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def remove_folder(path: Path) -> None:

@@ -142,6 +142,17 @@ def test_the_folder_has_what_engines_read_and_what_came_with_the_model(name, tmp
         assert {"model.layers.1.self_attn.q_conv1d.weight", "model.layers.1.self_attn.A_log"} <= names
 
 
+def test_the_target_may_be_the_working_directory_and_its_neighbours_stay(tmp_path, monkeypatch):
+    exportable("gdn hybrid").save_pretrained(tmp_path / "source")
+    for name in ("here", "here.partial"):
+        (tmp_path / name).mkdir()
+    (notes := tmp_path / "here.partial/notes").write_text("mine")
+    monkeypatch.chdir(tmp_path / "here")
+    main(["../source", "."])
+    assert Path("config.json").is_file() and all(path.is_file() for path in Path().iterdir())
+    assert notes.read_text() == "mine"
+
+
 def test_bad_folders_are_named_and_nothing_is_overwritten(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exportable("gdn hybrid").save_pretrained("run/final")
