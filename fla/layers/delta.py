@@ -29,7 +29,7 @@ from fla.runtime.modules import MarksParameters, are_snapshots, members
 from fla.runtime.tracing import is_eager
 from fla.utils import autocast_once, check_choice, check_flags, check_keywords, check_positive, check_sizes
 
-MODES = ("chunk", "fused_recurrent")
+MODES = ("chunk", "fused_chunk", "fused_recurrent")
 DECAY_PARAMETERS = ("A_log", "dt_bias")
 PROJECTIONS = {
     "q": "q_proj",

@@ -61,10 +61,7 @@ class GatedLinearAttention(DeltaLayer):
         check_choice("fuse_norm", fuse_norm, [True])
         check_positive(gate_logit_normalizer=gate_logit_normalizer)
         check_sizes(gate_low_rank_dim=gate_low_rank_dim)
-        heads, mode = (
-            shared_heads(hidden_size, expand_k, expand_v, num_heads),
-            "chunk" if mode == "fused_chunk" else mode,
-        )
+        heads = shared_heads(hidden_size, expand_k, expand_v, num_heads)
         super().__init__(hidden_size, *heads, mode, use_short_conv, False, conv_size, conv_bias, layer_idx, **kwargs)
         self.expand_k, self.expand_v, self.gate_logit_normalizer = expand_k, expand_v, gate_logit_normalizer
         self.num_kv_heads, self.feature_map, self.clamp_min = num_kv_heads, feature_map, clamp_min

@@ -11,18 +11,25 @@ MISSING = """abc cat comba cyclic_flow_attention deltaformer forgetting_transfor
 hgrn2 iso_kdn lightnet linear_attn log_linear_mamba2 mamba3 memory_attn mesa_net mla moba mom nsa parallax path_attn
 precond_gated_deltanet precond_kda raven retnet rodimus rwkv6 rwkv7 samba stickbreaking_attn transformer
 wall_transformer yoco"""
+OURS: list[str] = []
+
+
+def check_not_missing(model_type: str) -> None:
+    """For a type that transformers does not know."""
+    if model_type in MISSING.split():
+        cause = f"flash-linear-attention has the model type {model_type!r}, which fla-delta lacks"
+        raise ValueError(f"{cause}. It has {', '.join(OURS)}") from None
 
 
 def explain_missing_types(ours: list[str]) -> None:
     """It changes only that error. A placeholder for each type would hide a checkpoint's own code."""
+    OURS[:] = ours
 
     @wrapt.patch_function_wrapper(AutoConfig, "from_pretrained")
     def explained(load: Callable, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
             return load(*args, **kwargs)
         except ValueError as error:
-            found = re.search(r"model type `(\w+)` but Transformers does not recognize", str(error))
-            if found is None or found[1] not in MISSING.split():
-                raise
-            cause = f"this checkpoint has flash-linear-attention's model type {found[1]!r}, which fla-delta lacks"
-            raise ValueError(f"{cause}. It has {', '.join(ours)}") from None
+            if found := re.search(r"model type `(\w+)` but Transformers does not recognize", str(error)):
+                check_not_missing(found[1])
+            raise

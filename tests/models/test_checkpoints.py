@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import fla
+from fla.models.contract.loading import saved_config
 from fla.models.utils import Cache
 from tests.layers.common import assert_agree
 from tests.models.common import greedy_by_full_passes, tiny_config, tiny_model, tokens
@@ -59,6 +60,17 @@ def test_a_type_that_we_lack_is_named(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
         with pytest.raises(ValueError, match=message):
             AutoModelForCausalLM.from_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "retnet"}))
+    with pytest.raises(ValueError, match=r"'retnet', which fla-delta lacks. It has .*kda"):
+        saved_config(str(tmp_path))
+
+
+@peer_folders
+@torch.no_grad()
+def test_a_checkpoint_may_ask_for_the_fused_chunk_mode(name):
+    expected = load_file(CHECKPOINTS / name / "expected.safetensors")
+    model = load_completely(CHECKPOINTS / name, attn_mode="fused_chunk")
+    assert_agree(model(expected["input_ids"]).logits, expected["logits"], 2e-3)
 
 
 @pytest.mark.parametrize("name", ["delta_net", "gla"])

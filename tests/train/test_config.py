@@ -52,6 +52,7 @@ def test_an_override_of_a_section_keeps_one_of_its_entries():
         ("model: {model_type: kda, hidden_ratio: 2, intermediate_size: 8}", "hidden_ratio has no effect"),
         ("model: {model_type: kda, use_gate: false}", "unknown key 'model.use_gate'"),
         ("model: {model_type: gdn}", "'gdn' is not known to transformers; the nearest one is 'gated_deltanet'"),
+        ("model: {model_type: retnet}", "'retnet', which fla-delta lacks"),
         ("model: {model_type: lama}", "the nearest one is 'llama'"),
         ("model: {model_type: t5}", "'t5' has no causal language model"),
         ("model: {model_type: llama, hiden_size: 8}", "the nearest valid one is 'model.hidden_size'"),

@@ -15,6 +15,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrained
 
 from fla.models.config import DeltaConfig
 from fla.models.contract.loading import REGISTER, new_model, saved_config
+from fla.models.missing import check_not_missing
 from fla.modules.backend import IMPLS
 from fla.utils import check_choice, check_keys, check_type, nearest
 
@@ -94,6 +95,7 @@ def _config_class(model_type: object) -> Any:
     if not isinstance(model_type, str):
         raise ValueError(f"model.model_type must be a name such as kda, gated_deltanet or llama, not {model_type!r}")
     if model_type not in CONFIG_MAPPING:
+        check_not_missing(model_type)
         hint = "gated_deltanet" if model_type == "gdn" else nearest(model_type, list(CONFIG_MAPPING.keys()))
         raise ValueError(
             f"model.model_type {model_type!r} is not known to transformers; the nearest one is {hint!r}. "

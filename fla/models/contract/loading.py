@@ -10,6 +10,7 @@ from accelerate.utils import patch_environment
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+from fla.models.missing import check_not_missing
 from fla.models.patching import patch
 from fla.models.patching.families import stock_mixer
 
@@ -32,6 +33,7 @@ def explain_missing_model(name: str, subfolder: str = "") -> Iterator[str]:
         settings = PreTrainedConfig.get_config_dict(path if path.exists() else name, subfolder=subfolder)[0]
         if (model_type := settings.get("model_type")) is None or model_type in CONFIG_MAPPING:
             raise
+        check_not_missing(model_type)
         raise ValueError(
             f"{name} has the model type {model_type!r}, which is not known to transformers; upgrade that, or {REGISTER}"
         ) from error
