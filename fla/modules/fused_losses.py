@@ -32,7 +32,8 @@ class BaseLoss(nn.Module):
         return LossTerms(float(self.label_smoothing), float(self.logit_scale), float(self.lse_square_scale))
 
     def _targets(self, x: Tensor, target: Tensor) -> Tensor:
-        if x.ndim < 2 or x.shape[:-1].numel() != target.numel():
+        is_flat = x.ndim == 2 or target.ndim == 1
+        if x.ndim < 2 or not (x.shape[:-1].numel() == target.numel() if is_flat else x.shape[:-1] == target.shape):
             raise ValueError(
                 f"target must have one label for each token of {tuple(x.shape)}, got {tuple(target.shape)}"
             )

@@ -84,3 +84,5 @@ def test_refusals_name_the_option(key, value):
 def test_labels_must_fit():
     with pytest.raises(ValueError, match="one label for each token"):
         FusedCrossEntropyLoss()(torch.ones(4, 9), torch.ones(3, dtype=torch.long))
+    with pytest.raises(ValueError, match="one label for each token"):
+        FusedLinearCrossEntropyLoss()(torch.ones(2, 5, 8), torch.ones(5, 2, dtype=torch.long), torch.ones(9, 8))
