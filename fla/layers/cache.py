@@ -46,6 +46,8 @@ class RecurrentCacheLayer(CacheLayerMixin):
 
     is_sliding = False
     supports_early_init = False
+    was_assigned = False  # Then its tokens alone would not lead to its state again.
+    is_count_assumed = False  # Whether its first state came without a number of tokens
 
     def __init__(self, max_cache_len: int | None = None, record_past: bool = False) -> None:
         super().__init__()
@@ -122,7 +124,7 @@ class RecurrentCacheLayer(CacheLayerMixin):
         state = state.map(lambda x: x.clone(memory_format=torch.contiguous_format))
         if self.state is None:
             self._store(state)
-        self.state, self.history = state, []
+        self.state, self.history, self.was_assigned = state, [], True
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         self.record_past = True
@@ -149,7 +151,7 @@ class RecurrentCacheLayer(CacheLayerMixin):
     def reset(self) -> None:
         self._store(None)
         self.seen *= 0
-        self.history = []
+        self.history, self.was_assigned, self.is_count_assumed = [], False, False
 
     def _select_rows(self, select: Callable[[Tensor], Tensor]) -> None:
         if self.state is not None:

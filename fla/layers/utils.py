@@ -11,7 +11,7 @@ __all__ = ["get_layer_cache", "get_unpad_data", "index_first_axis", "pad_input",
 
 def get_layer_cache(module: Any, cache: Any) -> dict[str, Any] | None:
     """`cache[module.layer_idx]`, or None if there is no cache or the layer has stored nothing in it."""
-    if cache is None or layer_index(module) >= len(cache):
+    if cache is None or layer_index(module, cache) >= len(cache):
         return None
     entry = cache[module.layer_idx]
     return entry if any(x is not None for x in entry.values()) else None
@@ -19,10 +19,12 @@ def get_layer_cache(module: Any, cache: Any) -> dict[str, Any] | None:
 
 def update_layer_cache(module: Any, cache: Any, **states: Any) -> dict[str, Any] | None:
     """`cache.update` for the module's layer, if there is a cache."""
-    return None if cache is None else cache.update(layer_idx=layer_index(module), **states)
+    return None if cache is None else cache.update(layer_idx=layer_index(module, cache), **states)
 
 
-def layer_index(module: Any) -> int:
+def layer_index(module: Any, cache: Any) -> int:
+    if not hasattr(cache, "__setitem__"):
+        raise TypeError(f"{type(module).__name__} needs a fla.models.utils.Cache, got a {type(cache).__name__}")
     if getattr(module, "layer_idx", None) is None:
         raise ValueError(f"{type(module).__name__} needs layer_idx to use a cache")
     return module.layer_idx

@@ -99,6 +99,13 @@ class DeltaGenerationMixin(GenerationMixin):
         cache = model_kwargs.get(CACHE_KEY)
         if cache is None:
             return
+        if any(getattr(layer, "is_count_assumed", False) for layer in cache.layers):
+            raise ValueError(
+                "generate skips the tokens that a cache has counted, and cache.update counted one by default: "
+                "give it offset=0 for an initial state, or else the number of tokens that led to the state"
+            )
+        if given is not None:  # Without it, every step would feed all the tokens to the cache again.
+            generation_config.use_cache = True
         if given is None and type(cache) is DynamicCache:
             stock, cache = cache, Cache(offloading=cache.offloading)
             cache.layers, model_kwargs[CACHE_KEY] = stock.layers, cache
@@ -187,6 +194,11 @@ class DeltaGenerationMixin(GenerationMixin):
                 or tokens_in_all(length, kwargs["generation_config"], kwargs.get("attention_mask")) != length
             ):
                 raise ValueError("speculative decoding from a used cache needs input_ids to include the cached tokens")
+            if any(getattr(layer, "was_assigned", False) for layer in cache.layers):
+                raise ValueError(
+                    "speculative decoding rereads a cached prompt, which would lose the states that were assigned to "
+                    "this cache: assign them to a new cache, and pass the whole prompt"
+                )
             for layer in cache.layers:
                 if isinstance(layer, RecurrentCacheLayer):
                     layer.reset()

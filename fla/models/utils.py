@@ -24,6 +24,8 @@ class Entry(dict):
     def __setitem__(self, name: str, value: Any) -> None:
         check_choice("a cache's key", name, self)
         now, layer = Entry(self.cache, self.layer_idx), self.cache.layers[self.layer_idx]
+        if name == "conv_state" and isinstance(value, tuple | list) and all(x is None for x in value):
+            value = None  # As a layer without convolutions gives it
         if value is None and now[name] is None:
             return
         if name == "attn_state":
@@ -32,8 +34,10 @@ class Entry(dict):
             layer.keys, layer.values = value  # type: ignore[union-attr]
         else:
             recurrent, convolutions = (({**now} | {name: value})[key] for key in ("recurrent_state", "conv_state"))
-            if isinstance(convolutions, torch.Tensor):
+            if isinstance(convolutions, torch.Tensor) or not all(map(torch.is_tensor, convolutions or ())):
                 raise ValueError("conv_state must be a tuple, with a tensor for each convolution")
+            if not (recurrent is None or torch.is_tensor(recurrent)):
+                raise ValueError(f"recurrent_state must be one tensor, got a {type(recurrent).__name__}")
             if recurrent is None and now["recurrent_state"] is None:
                 raise ValueError("set a layer's recurrent_state before its conv_state")
             recurrent = torch.zeros_like(now["recurrent_state"]) if recurrent is None else widened(recurrent)
@@ -76,17 +80,18 @@ class Cache(DynamicCache):
         """transformers' `update(key_states, value_states, layer_idx)`, or with keywords, that of a recurrent layer:
 
         `update(recurrent_state=, conv_state=, layer_idx=0, offset=1)` stores the states that are given, counts `offset`
-        more tokens, and returns the layer's dict.
+        more tokens, and returns the layer's dict. An initial state takes `offset=0`.
         """
         if args or "key_states" in kwargs:
             return super().update(*args, **kwargs)
-        layer_idx, offset = kwargs.pop("layer_idx", 0), kwargs.pop("offset", 1)
+        layer_idx, offset = kwargs.pop("layer_idx", 0), kwargs.pop("offset", None)
         check_keywords(kwargs, ("recurrent_state", "conv_state"))
         layer = recurrent_cache_layer(self, layer_idx)
         self[layer_idx] = {
             name: kwargs[name] for name in ("recurrent_state", "conv_state") if kwargs.get(name) is not None
         }
-        layer.seen += offset
+        layer.is_count_assumed |= offset is None and bool(layer.seen == 0)
+        layer.seen += 1 if offset is None else offset
         return self[layer_idx]
 
     def detach(self) -> Self:

@@ -121,6 +121,41 @@ def test_a_layer_of_ones_own_keeps_its_states_in_the_cache():
         cache.update(conv_state=history, layer_idx=1)
     with pytest.raises(TypeError, match="ffn_state"):
         cache.update(ffn_state=history, layer_idx=1)
+    with pytest.raises(ValueError, match="a tensor for each convolution"):
+        cache.update(conv_state=(history, None), layer_idx=1)
+    with pytest.raises(ValueError, match="one tensor, got a tuple"):
+        cache.update(recurrent_state=(state, state), layer_idx=1)
+    assert cache.update(recurrent_state=state, conv_state=(None, None, None), layer_idx=0)["conv_state"] is None
+    for helper in (get_layer_cache, update_layer_cache):
+        with pytest.raises(TypeError, match="Cache, got a DynamicCache"):
+            helper(layer, DynamicCache())
+
+
+@torch.no_grad()
+def test_generate_neither_loses_an_initial_state_nor_a_token(device):
+    model, ids = tiny_model("kda", device), tokens(device, 1, 4).repeat(1, 2)
+    state = torch.randn_like(model(ids).past_key_values[0]["recurrent_state"])
+
+    def tuned(**count):
+        cache = Cache()
+        for i in range(2):
+            cache.update(recurrent_state=state, layer_idx=i, **count)
+        return cache
+
+    def assert_generates(cache, **options):
+        options |= {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        found = model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options)
+        expected = model(found.sequences, past_key_values=tuned(offset=0)).logits[:, 7:-1]
+        assert_agree(torch.stack(found.logits, 1), expected)
+
+    for options in ({}, {"use_cache": False}, {"prompt_lookup_num_tokens": 3}):
+        assert_generates(tuned(offset=0), **options)
+    with pytest.raises(ValueError, match="offset=0 for an initial state"):
+        assert_generates(tuned())
+    used = model(ids[:, :4], past_key_values=tuned(offset=0)).past_key_values
+    with pytest.raises(ValueError, match="would lose the states"):
+        assert_generates(used, prompt_lookup_num_tokens=3)
+    assert_generates(used)
 
 
 def test_detach_cuts_the_gradient_at_the_piece_and_keeps_the_context(model, device):
