@@ -51,4 +51,4 @@ __all__ = [
 
 for _prefix, _module in OURS.items():
     register_classes(_module, _prefix)
-explain_missing_types([getattr(module, f"{prefix}Config").model_type for prefix, module in OURS.items()])
+explain_missing_types()
