@@ -32,6 +32,7 @@ RUNS = {
     "llama": foreign_config("llama", CALM, **BF16),
     "dropout": foreign_config("gpt2", {"attn_pdrop": 0.0}, gradient_checkpointing=True, **BF16),
     "compiled": foreign_config("llama", CALM, compile=True, **BF16),
+    "recomputed": foreign_config("llama", CALM, compile=True, gradient_checkpointing=True, **BF16),
 }
 TOLERANCE = 5e-3 if ON_GPU else 1e-5
 
@@ -75,7 +76,7 @@ def assert_same_lines(got, wanted, rel):
             assert line[key] == pytest.approx(plain[key], rel=rel), (key, line["step"])
 
 
-@pytest.mark.parametrize("name", [*list(RUNS)[:-2], *(pytest.param(x, marks=pytest.mark.gpu) for x in list(RUNS)[-2:])])
+@pytest.mark.parametrize("name", [*list(RUNS)[:-3], *(pytest.param(x, marks=pytest.mark.gpu) for x in list(RUNS)[-3:])])
 def test_graphs_train_as_plain_passes_do(anywhere, name):
     graphed, plain = (Trainer(dataclasses.replace(RUNS[name], output=str(x), cuda_graphs=x)) for x in (None, False))
     lines = list(graphed.run())
