@@ -29,7 +29,8 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     turned, rest = widened(x[..., : cos.shape[2]]), x[..., cos.shape[2] :]
     first, second = turned.chunk(2, 3)
     turned = turned * cos[:, :, None] + torch.cat([-second, first], 3) * sin[:, :, None]
-    return torch.cat([turned.to(x.dtype), rest], 3)
+    # On four axes, torch.compile would join one token's parts as channels-last, whose strides attention refuses.
+    return torch.cat([turned.to(x.dtype).flatten(0, 1), rest.flatten(0, 1)], 2).view(x.shape)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, impl: Impl | str | None) -> tuple[Tensor, Tensor]:
