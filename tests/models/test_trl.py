@@ -104,6 +104,7 @@ def test_the_command_keeps_the_packed_documents_of_trl_sft_apart(processes):
     ]
     path = os.pathsep.join(filter(None, [str(Path(fla.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "HF_DATASETS_CACHE": "cache"}
+    environment["CUDA_VISIBLE_DEVICES"] = ""  # Even with `use_cpu`, accelerate gives each process a GPU.
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("fla.run: patched Qwen3_5ForCausalLM") == processes
