@@ -31,6 +31,10 @@ endif
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal
 # The offline compiles take an hour, in processes that --kernels and --record do not reach.
 OPS_AGAIN := tests/ops --ignore tests/ops/test_offline.py
+define TEST_OTHER_WAYS
+for kernels in $(OTHER_KERNELS); do $(PYTEST) $(OPS_AGAIN) --kernels $$kernels $(ARGS) || exit; done
+$(OTHER_REPLAY) -m "not slow" $(OPS_AGAIN) tests/modules tests/layers tests/models $(ARGS)
+endef
 USES_TRANSFORMERS := tests/modules tests/layers tests/models tests/data tests/train tests/evals tests/test_import.py
 WITH_OLD_TRANSFORMERS := tests/ops/test_arguments.py tests/modules tests/frameworks tests/test_requirements.py
 
@@ -48,8 +52,7 @@ test-all: $(SETUP) $(VENV)/with/transformers-4.57 $(VENV)/with/transformers-5.17
 	$(INSTALL) --quiet --upgrade transformers
 	$(INSTALL) --quiet --editable ".[serve]" trl bitsandbytes
 	LLAMA_CPP=$(abspath $(LLAMA)) $(PYTEST) $(ALL_TRITONS:%=--triton=%) $(ARGS)
-	for kernels in $(OTHER_KERNELS); do $(PYTEST) $(OPS_AGAIN) --kernels $$kernels $(ARGS) || exit; done
-	$(OTHER_REPLAY) -m "not slow" $(OPS_AGAIN) tests/modules tests/layers tests/models $(ARGS)
+	$(TEST_OTHER_WAYS)
 	@# The newer huggingface_hub announces a pytest plugin that the older one lacks.
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/with/transformers-5.17) \
 		$(PYTEST) -p xdist $(USES_TRANSFORMERS) $(ARGS)
@@ -60,8 +63,7 @@ else
 test-all:
 	@echo "Testing only the versions of transformers and Triton that $(PYTHON) has."
 	$(PYTEST) $(ARGS)
-	for kernels in $(OTHER_KERNELS); do $(PYTEST) $(OPS_AGAIN) --kernels $$kernels $(ARGS) || exit; done
-	$(OTHER_REPLAY) -m "not slow" $(OPS_AGAIN) tests/modules tests/layers tests/models $(ARGS)
+	$(TEST_OTHER_WAYS)
 endif
 
 bench: $(SETUP)

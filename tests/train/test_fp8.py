@@ -26,8 +26,10 @@ def assert_close_to_bf16(lines, config):
     [
         ("llama", True),
         ("llama", False),
-        *(pytest.param(name, True, marks=pytest.mark.gpu) for name in ("kda", "checkpointed", "qwen")),
-        *(pytest.param(name, True, marks=pytest.mark.gpu) for name in ("compiled", "recomputed")),
+        *(
+            pytest.param(name, True, marks=pytest.mark.gpu)
+            for name in ("kda", "checkpointed", "qwen", "compiled", "recomputed")
+        ),
     ],
 )
 def test_it_trains_as_bf16_does_and_leaves_a_plain_model(monkeypatch, name, cuda_graphs):

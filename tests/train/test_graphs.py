@@ -34,6 +34,7 @@ RUNS = {
     "compiled": foreign_config("llama", CALM, compile=True, **BF16),
     "recomputed": foreign_config("llama", CALM, compile=True, gradient_checkpointing=True, **BF16),
 }
+GPU_ONLY = "dropout", "compiled", "recomputed"
 TOLERANCE = 5e-3 if ON_GPU else 1e-5
 
 
@@ -76,7 +77,7 @@ def assert_same_lines(got, wanted, rel):
             assert line[key] == pytest.approx(plain[key], rel=rel), (key, line["step"])
 
 
-@pytest.mark.parametrize("name", [*list(RUNS)[:-3], *(pytest.param(x, marks=pytest.mark.gpu) for x in list(RUNS)[-3:])])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.gpu] if x in GPU_ONLY else []) for x in RUNS])
 def test_graphs_train_as_plain_passes_do(anywhere, name):
     graphed, plain = (Trainer(dataclasses.replace(RUNS[name], output=str(x), cuda_graphs=x)) for x in (None, False))
     lines = list(graphed.run())
