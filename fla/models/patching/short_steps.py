@@ -31,7 +31,7 @@ from fla.runtime.modules import KEPT, ORDINARY, Fingerprint, has_global_hooks, h
 from fla.runtime.tracing import can_wait
 from fla.utils import autocast_dtype, setting_of
 
-# In a block's forward and backward pass. With more, a graph saves at most a quarter of a step, and costs memory.
+# In a block's forward and backward pass. With more, an H100 works for most of a step without a graph and its memory.
 MOST_FLOPS = 4e12
 MOST_SHARED = 1e9  # Trained weights on several GPUs. Their gradients come all at once, so no reduction overlaps.
 MOST_GRAPHS = 32
