@@ -1,9 +1,6 @@
 """TRL's trainers and its command, on tiny saved models that they load by name."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +14,7 @@ from tests.layers.common import assert_agree, lengthen_memory
 from tests.models.common import tiny_model
 from tests.models.patching.common import stock_model
 from tests.models.patching.test_on_load import is_patched, multimodal_config
+from tests.train import common
 
 trl, peft, datasets = (pytest.importorskip(name) for name in ("trl", "peft", "datasets"))
 pytestmark = pytest.mark.slow
@@ -85,7 +83,7 @@ def test_a_multimodal_checkpoint_is_patched_and_saved_whole(method):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_the_command_keeps_the_packed_documents_of_trl_sft_apart(processes):
+def test_the_command_keeps_the_packed_documents_of_trl_sft_apart(processes, monkeypatch):
     stock = save(stock_model("qwen3_5_text", **TOKENS))
     texts = [f"Say {word}" for word in WORDS]
     Path("data").mkdir()
@@ -94,20 +92,13 @@ def test_the_command_keeps_the_packed_documents_of_trl_sft_apart(processes):
     settings |= {"packing": True, "max_length": 32, "per_device_train_batch_size": 2 // processes}
     Path("sft.yaml").write_text(json.dumps(settings))
     launcher = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "trl.scripts.sft"]
-    command = [
-        sys.executable,
-        "-m",
-        "fla.run",
-        *(launcher if processes == 2 else ["trl", "sft"]),
-        "--config",
-        "sft.yaml",
-    ]
-    path = os.pathsep.join(filter(None, [str(Path(fla.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "HF_DATASETS_CACHE": "cache"}
-    environment["CUDA_VISIBLE_DEVICES"] = ""  # Even with `use_cpu`, accelerate gives each process a GPU.
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("fla.run: patched Qwen3_5ForCausalLM") == processes
+    monkeypatch.setenv("HF_DATASETS_CACHE", "cache")
+    command = launcher if processes == 2 else ["trl", "sft"]
+    # It hides the GPUs. Even with `use_cpu`, accelerate would give each process one.
+    process = common.start("-m", "fla.run", *command, "--config", "sft.yaml")
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert errors.count("fla.run: patched Qwen3_5ForCausalLM") == processes
     documents = [torch.tensor([[*text.encode(), 256]]) for text in texts]
     total = sum(stock(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
     first = json.loads(Path("tuned/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
