@@ -23,6 +23,15 @@ WORDS = ["one", "three", "eleven", "a hundred"]
 QUICK = {"max_steps": 2, "learning_rate": 0.01, "use_cpu": True, "bf16": False, "report_to": "none", "logging_steps": 1}
 ROLLOUTS = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 6, "beta": 0.1}
 TOKENS = {"vocab_size": 257, "pad_token_id": 256, "bos_token_id": 256, "eos_token_id": 256}
+# TRL's script leaves DDP as the last owner of the gloo group, and torch can deadlock in freeing it from there.
+SFT_HOLDING_THE_GROUP = """
+import runpy
+import torch.distributed as dist
+dist.init_process_group("gloo")
+group = dist.group.WORLD
+runpy.run_module("trl.scripts.sft", run_name="__main__")
+del group
+"""
 
 
 def chat(word, answer=None):
@@ -91,14 +100,13 @@ def test_the_command_keeps_the_packed_documents_of_trl_sft_apart(processes, monk
     settings = QUICK | {"model_name_or_path": "start", "dataset_name": "data", "output_dir": "tuned"}
     settings |= {"packing": True, "max_length": 32, "per_device_train_batch_size": 2 // processes}
     Path("sft.yaml").write_text(json.dumps(settings))
-    launcher = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "trl.scripts.sft"]
+    Path("script.py").write_text(SFT_HOLDING_THE_GROUP)
+    launcher = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "script.py"]
     monkeypatch.setenv("HF_DATASETS_CACHE", "cache")
     command = launcher if processes == 2 else ["trl", "sft"]
     # It hides the GPUs. Even with `use_cpu`, accelerate would give each process one.
-    process = common.start("-m", "fla.run", *command, "--config", "sft.yaml")
-    _, errors = process.communicate()
-    assert process.returncode == 0, errors
-    assert errors.count("fla.run: patched Qwen3_5ForCausalLM") == processes
+    printed = common.finish(common.start("-m", "fla.run", *command, "--config", "sft.yaml"))
+    assert printed.count("fla.run: patched Qwen3_5ForCausalLM") == processes
     documents = [torch.tensor([[*text.encode(), 256]]) for text in texts]
     total = sum(stock(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
     first = json.loads(Path("tuned/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
