@@ -105,8 +105,13 @@ def test_the_command_keeps_the_packed_documents_of_trl_sft_apart(processes, monk
     monkeypatch.setenv("HF_DATASETS_CACHE", "cache")
     command = launcher if processes == 2 else ["trl", "sft"]
     # It hides the GPUs. Even with `use_cpu`, accelerate would give each process one.
-    printed = common.finish(common.start("-m", "fla.run", *command, "--config", "sft.yaml"))
-    assert printed.count("fla.run: patched Qwen3_5ForCausalLM") == processes
+    process = common.start("-m", "fla.run", *command, "--config", "sft.yaml")
+    try:
+        _, errors = process.communicate(timeout=600)
+    finally:
+        process.terminate()  # torchrun passes this on to its workers.
+    assert process.returncode == 0, errors
+    assert errors.count("fla.run: patched Qwen3_5ForCausalLM") == processes
     documents = [torch.tensor([[*text.encode(), 256]]) for text in texts]
     total = sum(stock(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
     first = json.loads(Path("tuned/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
